@@ -1,0 +1,28 @@
+"""Fused conv1d and matmul kernels for neural vocoders and audio codecs.
+
+One rule explains the operators: `op(..., prologue=g, epilogue=f)` equals `f(op(g(x), ...))`.
+
+The names exported here are the public API. Every submodule is private.
+"""
+
+from snakefuse.ops.activation import FusedActivation, snake
+from snakefuse.ops.context import record, use_backend
+from snakefuse.ops.convolution import conv1d, conv_transpose1d
+from snakefuse.ops.layout import channels_last
+from snakefuse.ops.matmul import linear, matmul
+from snakefuse.ops.packing import pack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FusedActivation",
+    "channels_last",
+    "conv1d",
+    "conv_transpose1d",
+    "linear",
+    "matmul",
+    "pack",
+    "record",
+    "snake",
+    "use_backend",
+]

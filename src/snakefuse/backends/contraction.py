@@ -1,0 +1,208 @@
+"""Conv, transposed conv and matmul in the one form that GPU kernels see.
+
+Every tensor is a strided (batch, row, column) view: a row is a time step and a column is a channel. A matmul is a
+convolution with one tap. A bias is one more operand of the epilogue.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.protocol import Problem, TensorInfo
+from snakefuse.expr.program import Program
+from snakefuse.geometry import ConvSpec, Polyphase, ceil_div, polyphase
+
+# Tensor cores take at least 16 channels and 8 columns at a time, so layers this thin would mostly multiply padding.
+MAX_DEPTHWISE_CHANNELS = 4
+MAX_NARROW_COLUMNS = 2
+
+
+class View(NamedTuple):
+    """Strides in elements, 0 along an axis that is broadcast or has one entry."""
+
+    batch: int
+    row: int
+    column: int
+    dtype: torch.dtype
+    is_aligned: bool = True
+
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether columns are adjacent, and each row starts on a multiple of 8 elements and of 16 bytes."""
+        return self.column == 1 and self.is_aligned and self.row % 8 == 0 and self.batch % 8 == 0
+
+
+class WeightView(NamedTuple):
+    """Strides in elements. `column` and `channel` count within a group."""
+
+    batch: int
+    group: int
+    tap: int
+    column: int
+    channel: int
+    dtype: torch.dtype
+    is_aligned: bool
+
+
+@dataclass(frozen=True)
+class Contraction:
+    spec: ConvSpec
+    batch: int
+    input_rows: int
+    output_rows: int
+    channels: int  # input channels of one group
+    columns: int  # output channels of one group
+    taps: int
+    x: View
+    weight: WeightView
+    prologue: Program
+    epilogue: Program
+    operands: tuple[View, ...]  # the prologue's, then the epilogue's
+    outputs: tuple[View | None, ...]  # None for a sum, whose view depends on the tile
+    is_convolution: bool  # if so, sums run down the rows; otherwise across the columns
+
+    @cached_property
+    def polyphase(self) -> Polyphase:
+        return polyphase(self.spec, self.taps)
+
+    @property
+    def phases(self) -> int:
+        return self.spec.stride if self.spec.transposed else 1
+
+    @property
+    def rows_per_phase(self) -> int:
+        return ceil_div(self.output_rows, self.phases)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.is_convolution and self.channels <= MAX_DEPTHWISE_CHANNELS
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.is_convolution and self.columns <= MAX_NARROW_COLUMNS
+
+    @property
+    def constants(self) -> list[float]:
+        """The prologue's, then the epilogue's, rounded to fp32."""
+        return [ctypes.c_float(value).value for value in self.prologue.constants + self.epilogue.constants]
+
+
+@lru_cache(maxsize=16)
+def lower(problem: Problem) -> Contraction:
+    operation, shape = problem.operation, problem.shape
+    split = operation.prologue.operand_count
+    epilogue, operands = operation.epilogue, list(problem.operands)
+    if problem.bias is not None:
+        bias = problem.bias
+        if operation.is_convolution:
+            bias = bias._replace(shape=(*bias.shape, 1), strides=(*bias.strides, 0))
+        epilogue, operands = epilogue.after_bias(), [*operands, bias]
+
+    def view(info: TensorInfo) -> View:
+        batch, middle, last = _strides(info)
+        row, column = (last, middle) if operation.is_convolution else (middle, last)
+        return View(batch, row, column, info.dtype, info.is_aligned)
+
+    groups = operation.spec.groups
+    first, middle, last = _strides(problem.weight)
+    if operation.is_convolution:
+        channels, columns, taps = problem.x.shape[1] // groups, shape[1] // groups, problem.weight.shape[2]
+        input_rows, output_rows = problem.x.shape[2], shape[2]
+        per_group = first * (problem.weight.shape[0] // groups)
+        weight = (0, per_group, last, *((middle, first) if operation.spec.transposed else (first, middle)))
+    else:
+        channels, columns, taps = problem.x.shape[-1], shape[-1], 1
+        input_rows = output_rows = shape[-2]
+        weight = (first, 0, 0, *((middle, last) if operation.name == "linear" else (last, middle)))
+
+    assert len(operands) == split + epilogue.operand_count
+    contraction = Contraction(
+        spec=operation.spec,
+        batch=shape[0] if len(shape) == 3 else 1,
+        input_rows=input_rows,
+        output_rows=output_rows,
+        channels=channels,
+        columns=columns,
+        taps=taps,
+        x=view(problem.x),
+        weight=WeightView(*weight, problem.weight.dtype, problem.weight.is_aligned),  # type: ignore[call-arg]
+        prologue=operation.prologue,
+        epilogue=epilogue,
+        operands=tuple(map(view, operands)),
+        outputs=tuple(
+            None if output.is_sum else view(info) for output, info in zip(epilogue.outputs, problem.outputs, strict=True)
+        ),
+        is_convolution=operation.is_convolution,
+    )
+    return contraction if operation.is_convolution else _fold_batch(contraction)
+
+
+def _strides(info: TensorInfo) -> list[int]:
+    strides = [stride if size > 1 else 0 for size, stride in zip(info.shape, info.strides, strict=True)]
+    return [0] * (3 - len(strides)) + strides
+
+
+def _fold_batch(product: Contraction) -> Contraction:
+    """Make a batch that shares its weight one tall matrix, so that short items do not each waste a tile."""
+    rows = product.output_rows
+    views = [product.x, *product.operands, *filter(None, product.outputs)]
+    if product.weight.batch or (rows > 1 and any(view.batch != view.row * rows for view in views)):
+        return product
+
+    def fold(view: View) -> View:
+        return view._replace(batch=0, row=view.row if rows > 1 else view.batch)
+
+    return replace(
+        product,
+        batch=1,
+        input_rows=product.batch * rows,
+        output_rows=product.batch * rows,
+        x=fold(product.x),
+        operands=tuple(map(fold, product.operands)),
+        outputs=tuple(view and fold(view) for view in product.outputs),
+    )
+
+
+def unsupported_by_kernels(problem: Problem) -> str | None:
+    """What no GPU kernel takes."""
+    if torch.float64 in (problem.x.dtype, *(output.dtype for output in problem.outputs)):
+        return "float64 runs on the reference back end"
+    if 0 in problem.x.shape or 0 in problem.shape:
+        return "there is nothing to multiply"
+    return None
+
+
+class OutputBuffers:
+    """Allocates what a kernel writes, and turns that into the operator's outputs.
+
+    For a sum the kernel writes `slots` partial sums, which are added afterwards. Atomics would be one launch fewer,
+    but would not give the same bits on every run.
+    """
+
+    def __init__(self, problem: Problem, slots: int) -> None:
+        work = lower(problem)
+        kept = work.columns * work.spec.groups if work.is_convolution else work.output_rows
+        partials = TensorInfo((work.batch, slots, kept), (slots * kept, kept, 1), torch.float32)
+        self._device = problem.device
+        self._sum_shape = problem.shape[:-1]
+        self._sums = [index for index, view in enumerate(work.outputs) if view is None]
+        self._buffers = [partials if index in self._sums else info for index, info in enumerate(problem.outputs)]
+        self.views = [view or View(slots * kept, kept, 1, torch.float32) for view in work.outputs]
+
+    def allocate(self) -> list[Tensor]:
+        return [info.allocate(self._device) for info in self._buffers]
+
+    def finish(self, buffers: list[Tensor]) -> list[Tensor]:
+        for index in self._sums:
+            buffers[index] = buffers[index].sum(1).view(self._sum_shape)
+        return buffers
+
+
+def with_bias(operands: Sequence[Tensor], bias: Tensor | None) -> Sequence[Tensor]:
+    """The tensors behind `Contraction.operands`."""
+    return operands if bias is None else [*operands, bias]

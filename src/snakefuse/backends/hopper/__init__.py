@@ -1,0 +1,52 @@
+"""fp16 and bf16 on Hopper's tensor cores: CUDA C++ with TMA and wgmma, compiled by NVRTC.
+
+    variant    which of the kernel's forms a layer needs
+    tiles      the tile shapes, and the heuristic that picks one
+    plan       a problem's tile, shared memory and grid
+    source     the generated headers
+    arguments  the kernel's argument, as bytes
+    kernel     a plan bound to compiled code; packing does the same for weights
+    nvrtc, driver
+
+The device code is in cuda/; start with conv.cu.
+"""
+
+import torch
+
+from snakefuse.backends.contraction import lower, unsupported_by_kernels
+from snakefuse.backends.hopper import plan
+from snakefuse.backends.protocol import Kernel, Problem
+
+
+class HopperBackend:
+    name = "hopper"
+
+    def rejects_device(self, device: torch.device) -> str | None:
+        if device.type != "cuda" or torch.version.hip:
+            return f"it needs an NVIDIA Hopper GPU, not {device}"
+        major, minor = torch.cuda.get_device_capability(device)
+        return None if (major, minor) == (9, 0) else f"it needs compute capability 9.0, and {device} has {major}.{minor}"
+
+    def toolchain_fault(self) -> str | None:
+        try:
+            from snakefuse.backends.hopper import nvrtc
+
+            version = nvrtc.version()
+        except Exception as error:  # a library that will not load fails in many ways
+            return f"NVRTC cannot be loaded through the cuda-bindings package ({str(error).partition(chr(10))[0]})"
+        return None if version >= (12, 3) else f"it needs NVRTC 12.3 or newer, found {version[0]}.{version[1]}"
+
+    def declines(self, problem: Problem) -> str | None:
+        if reason := unsupported_by_kernels(problem):
+            return reason
+        if problem.x.dtype not in (torch.float16, torch.bfloat16):
+            return f"it takes float16 and bfloat16, got {problem.x.dtype}"
+        return plan.obstacle(lower(problem), problem.weight_is_snapshot)
+
+    def is_default_on(self, device: torch.device) -> bool:
+        return self.rejects_device(device) is None
+
+    def bind(self, problem: Problem) -> Kernel:
+        from snakefuse.backends.hopper.kernel import HopperKernel
+
+        return HopperKernel(problem)

@@ -1,0 +1,35 @@
+"""The part of `Params` (cuda/params.cuh) that follows the addresses, and is the same on every call."""
+
+import struct
+from collections.abc import Sequence
+from itertools import chain
+
+from snakefuse.backends.contraction import Contraction, View
+from snakefuse.backends.hopper.plan import MAX_RUNS, Plan
+from snakefuse.geometry import ceil_div, round_up
+
+TENSOR_MAP_BYTES = 128
+_ALIGNMENT = 64
+
+
+def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> bytes:
+    weight = View(work.weight.batch, 0, 0, work.weight.dtype)
+    views = [work.x, weight, *work.operands, *outputs]
+    strides = [stride for view in views for stride in (view.batch, view.row, view.column)]
+    memory, phases = plan.memory, work.polyphase
+    runs = list(chain.from_iterable(chain.from_iterable(plan.runs)))
+    integers = [
+        *memory.inputs,
+        *memory.weights,
+        memory.weights.end,
+        *(work.input_rows, work.output_rows, work.channels, work.columns, round_up(work.columns, 32)),
+        *(work.spec.groups, work.taps, ceil_div(work.channels, plan.variant.chunk)),
+        *(work.phases, len(plan.runs[0]), phases.tap_step, phases.row_step, phases.input_step),
+        *(memory.box_rows, memory.boxes),
+        *(plan.tile_count, plan.column_tiles, plan.row_tiles),
+        *runs,
+        *[0] * (3 * MAX_RUNS - len(runs)),
+    ]
+    constants = [*work.constants, 0.0]
+    packed = struct.pack(f"={len(strides)}q{len(integers)}i{len(constants)}f", *strides, *integers, *constants)
+    return packed + bytes(-(8 * len(views) + len(packed)) % _ALIGNMENT)

@@ -1,0 +1,130 @@
+// How programs read operands and write outputs. A thread works on an octet: eight adjacent columns of one row.
+#pragma once
+
+#include "numbers.cuh"
+#include "params.cuh"
+
+using Octet = float[8];
+
+struct Site {
+  int batch, row, column;
+  int width;  // how many of the octet's columns exist: none or fewer if the row does not
+
+  template <class T>
+  T* in(const Params& p, int slot) const {
+    const Strides& strides = p.strides[slot];
+    return reinterpret_cast<T*>(p.data[slot]) + batch * strides.batch + row * strides.row;
+  }
+};
+
+// Readers. Each keeps what it loaded unconverted, so that nothing waits for the load until the value is used.
+
+// An operand that is the same on every row.
+template <class T>
+float load_column_value(const Params& p, int slot, int batch, int column) {
+  const Strides& strides = p.strides[slot];
+  return to_float(reinterpret_cast<const T*>(p.data[slot])[batch * strides.batch + column * strides.column]);
+}
+
+// An operand that is the same in every column.
+template <class T>
+struct RowValue {
+  T value;
+
+  void load(const Params& p, int slot, const Site& at) { value = at.width > 0 ? *at.in<T>(p, slot) : T{}; }
+  float operator[](int) const { return to_float(value); }
+};
+
+// Any strides.
+template <class T>
+struct Strided {
+  T values[8];
+
+  void load(const Params& p, int slot, const Site& at) {
+    const i64 stride = p.strides[slot].column;
+    const T* first = at.in<T>(p, slot) + at.column * stride;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) values[e] = e < at.width ? first[e * stride] : T{};
+  }
+
+  float operator[](int e) const { return to_float(values[e]); }
+
+  static void store(const Params& p, int slot, const Site& at, const Octet& octet) {
+    const i64 stride = p.strides[slot].column;
+    T* first = at.in<T>(p, slot) + at.column * stride;
+#pragma unroll
+    for (int e = 0; e < 8; ++e)
+      if (e < at.width) first[e * stride] = from_float<T>(octet[e]);
+  }
+};
+
+// Whole, aligned octets of 16-bit or 32-bit floats, moved 16 bytes at a time.
+template <class T>
+struct Aligned {
+  static constexpr int kVectors = sizeof(T) / 2;
+  uint4 vectors[kVectors];
+
+  void load(const Params& p, int slot, const Site& at) {
+    const uint4* first = reinterpret_cast<const uint4*>(at.in<T>(p, slot) + at.column);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) vectors[v] = at.width > 0 ? first[v] : uint4{};
+  }
+
+  float operator[](int e) const {
+    const int index = e * kVectors / 2;
+    const uint4& vector = vectors[index / 4];
+    const u32 word = index % 4 == 0 ? vector.x : index % 4 == 1 ? vector.y : index % 4 == 2 ? vector.z : vector.w;
+    if constexpr (kVectors == 2) {
+      return __uint_as_float(word);
+    } else {
+      return to_float(T{static_cast<u16>(word >> e % 2 * 16)});
+    }
+  }
+
+  static void store(const Params& p, int slot, const Site& at, const Octet& octet) {
+    T* first = at.in<T>(p, slot) + at.column;
+    if constexpr (kVectors == 2) {
+      if (at.width <= 0) return;
+      reinterpret_cast<float4*>(first)[0] = {octet[0], octet[1], octet[2], octet[3]};
+      reinterpret_cast<float4*>(first)[1] = {octet[4], octet[5], octet[6], octet[7]};
+    } else {
+      const uint4 rounded = round_octet<T>(octet);
+      if (at.width > 0) *reinterpret_cast<uint4*>(first) = rounded;
+    }
+  }
+};
+
+// Sums. A warp writes partial sums to a row of their own, the `share`; the host adds the shares up.
+
+struct SumSite {
+  int share;
+  int columns;                    // how many of the octet's columns exist, whatever the row
+  bool is_first_row, is_last_row;  // of this thread
+};
+
+inline float* partial_sums(const Params& p, int slot, const Site& at, const SumSite& sum) {
+  return Site{at.batch, sum.share}.in<float>(p, slot);
+}
+
+// Over time, for convolutions. Lanes four apart hold the same columns.
+inline void sum_down(const Params& p, int slot, const Site& at, const SumSite& sum, const Octet& terms, Octet& totals) {
+#pragma unroll
+  for (int e = 0; e < 8; ++e) totals[e] = (sum.is_first_row ? 0.0f : totals[e]) + (at.width > 0 ? terms[e] : 0.0f);
+  if (!sum.is_last_row) return;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2) totals[e] += __shfl_xor_sync(kAllLanes, totals[e], distance);
+    if (lane_index() < 4 && e < sum.columns) partial_sums(p, slot, at, sum)[at.column + e] = totals[e];
+  }
+}
+
+// Over columns, for matmuls. Four adjacent lanes hold the same row.
+inline void sum_across(const Params& p, int slot, const Site& at, const SumSite& sum, const Octet& terms, Octet&) {
+  float total = 0.0f;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) total += e < at.width ? terms[e] : 0.0f;
+  total += __shfl_xor_sync(kAllLanes, total, 1);
+  total += __shfl_xor_sync(kAllLanes, total, 2);
+  if (lane_index() % 4 == 0 && at.width > 0) partial_sums(p, slot, at, sum)[at.row] = total;
+}

@@ -1,0 +1,102 @@
+// Takes a tile from the accumulators, through the epilogue, to its outputs.
+#pragma once
+
+#include "programs.cuh"  // generated
+
+using Accumulators = float[kBlocks][kColumns / 2];
+
+// A thread holds kThreadRows rows, and an octet in each band of 32 columns. One step is one octet.
+constexpr int kThreadRows = 2 * kBlocks, kSteps = kThreadRows * kColumns / 32;
+constexpr int kColumnValueCount = Epilogue::kColumnValues * kColumns;
+
+// Run by a warpgroup, one thread to a column.
+inline void hoist_column_values(const Params& p, const Tile& tile, float* shared) {
+#pragma unroll 1
+  for (int column = threadIdx.x % 128; column < kColumns; column += 128) {
+    float values[Epilogue::kColumnValues + 1];
+    Epilogue::hoist(p, tile.batch, tile.group * p.columns + min(tile.column + column, p.columns - 1), values);
+#pragma unroll
+    for (int v = 0; v < Epilogue::kColumnValues; ++v) shared[v * kColumns + column] = values[v];
+  }
+}
+
+// wgmma leaves a thread with pairs of columns, eight apart. Packed weights have their columns permuted to make those
+// adjacent; for others, four lanes exchange pairs here.
+inline void transpose_pairs(Octet& octet) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool is_upper = lane_index() & bit;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      if (e / 2 & bit) continue;
+      float &lower = octet[e], &upper = octet[e + 2 * bit];
+      const float received = __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, bit);
+      lower = is_upper ? received : lower;
+      upper = is_upper ? upper : received;
+    }
+  }
+}
+
+// Registers cannot be indexed, so every step is tested. Where the caller is unrolled, the tests fold away.
+inline void take_octet(const Accumulators& accumulators, int step, Octet& octet) {
+#pragma unroll
+  for (int candidate = 0; candidate < kSteps; ++candidate) {
+    const int band = candidate / kThreadRows, row = candidate % kThreadRows;
+#pragma unroll
+    for (int e = 0; e < 8; ++e)
+      if (candidate == 0 || candidate == step)
+        octet[e] = accumulators[row / 2][16 * band + e / 2 * 4 + row % 2 * 2 + e % 2];
+  }
+  if constexpr (kWeights != Weights::kPacked) transpose_pairs(octet);
+}
+
+// `warp_row` is the warp's first row in the tile, and `member` its place in the team.
+inline void run_epilogue(const Params& p, const Tile& tile, int warp_row, int member, const Accumulators& accumulators,
+                         const float* shared) {
+  const auto column_in_tile = [](int step) { return step / kThreadRows * 32 + lane_index() % 4 * 8; };
+  const auto columns_left = [&](int step) { return p.columns - tile.column - column_in_tile(step); };
+  const auto site = [&](int step) {
+    const int held = step % kThreadRows;
+    const int row = (tile.row + warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8) * p.phases + tile.phase;
+    const int column = tile.group * p.columns + tile.column + column_in_tile(step);
+    return Site{tile.batch, row, column, row < p.output_rows ? columns_left(step) : 0};
+  };
+
+  // Operands are loaded a few steps before their use
+  constexpr int kAhead = Epilogue::kRowsInFlight < kSteps ? Epilogue::kRowsInFlight : kSteps;
+  Epilogue::Operands ahead[kAhead];
+#pragma unroll
+  for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
+
+  float column_values[8][Epilogue::kColumnValues + 1];
+  Octet totals[Epilogue::kOutputs];
+#pragma unroll(Epilogue::kIsUnrolled ? kSteps : 1)
+  for (int step = 0; step < kSteps; ++step) {
+    const bool is_first_row = step % kThreadRows == 0, is_last_row = step % kThreadRows == kThreadRows - 1;
+    if (is_first_row || !Epilogue::kIsUnrolled) {
+#pragma unroll
+      for (int v = 0; v < Epilogue::kColumnValues; ++v)
+#pragma unroll
+        for (int e = 0; e < 8; e += 4) {
+          const float4 four = *reinterpret_cast<const float4*>(shared + v * kColumns + column_in_tile(step) + e);
+          column_values[e][v] = four.x, column_values[e + 1][v] = four.y;
+          column_values[e + 2][v] = four.z, column_values[e + 3][v] = four.w;
+        }
+    }
+
+    Octet octet, results[Epilogue::kOutputs];
+    take_octet(accumulators, step, octet);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      float result[Epilogue::kOutputs];
+      Epilogue::apply(p, octet[e], column_values[e], ahead[step % kAhead], e, result);
+#pragma unroll
+      for (int output = 0; output < Epilogue::kOutputs; ++output) results[output][e] = result[output];
+    }
+    if (step + kAhead < kSteps) ahead[step % kAhead].load(p, site(step + kAhead));
+
+    const int share = kSumsOverRows ? (tile.row / kRows * p.phases + tile.phase) * 4 * kTeamSize + member
+                                    : (tile.column + column_in_tile(step)) / 32;
+    Epilogue::write(p, site(step), SumSite{share, columns_left(step), is_first_row, is_last_row}, results, totals);
+  }
+}

@@ -1,0 +1,45 @@
+// Lays a weight out as conv.cu's shared memory holds it, so that a plain bulk copy fetches a stage:
+//
+//     [group or batch item][chunk of channels][tap][column, padded to 32][channel in the chunk]
+//
+// Rows are swizzled as TMA would swizzle them. Within each 32, columns are permuted so that the accumulators of one
+// thread are eight adjacent output channels. The layout is the same for every tile.
+
+#include "numbers.cuh"
+#include "config.h"  // generated: Source, Element, kChunk
+
+struct Params {
+  const Source* source;
+  uint4* packed;
+  i64 slab_stride, tap_stride, column_stride, channel_stride;
+  i64 octets;
+  int taps, columns, packed_columns, channels, chunks;
+};
+
+extern "C" __global__ void __launch_bounds__(256) pack(const __grid_constant__ Params p) {
+  constexpr int kOctets = kChunk / 8;
+  allow_next_kernel();
+
+  // Neighbouring threads take neighbouring taps, which are neighbours in torch's layout
+  i64 index = blockIdx.x * 256ll + threadIdx.x;
+  if (index >= p.octets) return;
+  const int octet = index % kOctets;
+  const int tap = (index /= kOctets) % p.taps;
+  const int row = (index /= p.taps) % p.packed_columns;
+  const int chunk = (index /= p.packed_columns) % p.chunks;
+  const i64 slab = index / p.chunks;
+
+  const int column = row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
+  const int channel = chunk * kChunk + 8 * octet;
+  const Source* first = p.source + slab * p.slab_stride + tap * p.tap_stride + column * p.column_stride;
+
+  wait_for_previous_kernel();
+  float values[8];
+#pragma unroll
+  for (int e = 0; e < 8; ++e)
+    values[e] = column < p.columns && channel + e < p.channels ? to_float(first[(channel + e) * p.channel_stride]) : 0.0f;
+
+  const int swizzle = row * kOctets / 8 % kOctets;
+  const i64 packed_row = ((slab * p.chunks + chunk) * p.taps + tap) * p.packed_columns + row;
+  p.packed[packed_row * kOctets + (octet ^ swizzle)] = round_octet<Element>(values);
+}

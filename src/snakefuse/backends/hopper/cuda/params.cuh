@@ -1,0 +1,93 @@
+// The kernel's argument, and how it maps a tile number to work. arguments.py writes the same layout.
+#pragma once
+
+#include "config.h"
+#include "ptx.cuh"
+
+constexpr int kRows = 64 * kBlocks * kTeamSize;  // of a tile
+constexpr int kRowBytes = 2 * kChunk;            // of a row in shared memory, which is also the swizzle's width
+constexpr int kWeightStageBytes = kColumns * kRowBytes;
+constexpr int kWeightBox = kColumns % 64 == 0 ? 64 : 32;  // columns in one copy of a (K, N) matrix
+
+constexpr int kConsumerWarps = 4 * kTeamSize * kTeams;
+constexpr int kProducerWarps = kGathersInput ? 8 : 4;
+constexpr int kGatherWarps = kProducerWarps - 1;
+constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
+
+// Slots in Params::data. The operands and the outputs follow.
+constexpr int kInput = 0, kWeight = 1;
+
+struct Strides {
+  i64 batch, row, column;
+};
+
+// See geometry.Polyphase.
+struct TapRun {
+  int first_tap, count, offset;
+};
+
+struct RingLayout {
+  u32 offset, stage_bytes, barrier_offset;
+  int stages;
+};
+
+struct Params {
+  TensorMap input_map, weight_map;
+  char* data[kTensors];
+  Strides strides[kTensors];
+  RingLayout input_ring, weight_ring;
+  u32 column_values_offset;
+  int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
+  int phases, runs_per_phase, tap_step, row_step, input_step;
+  int box_rows, boxes;
+  u32 tiles, column_tiles, row_tiles;
+  TapRun runs[kMaxRuns];
+  float constants[kConstants + 1];
+};
+
+// Columns vary fastest, so blocks that run together share their input through L2.
+struct Tile {
+  int column, phase, group, row, batch;
+
+  Tile(const Params& p, u32 index) {
+    column = take(index, p.column_tiles) * kColumns;
+    phase = take(index, p.phases);
+    group = take(index, p.groups);
+    row = take(index, p.row_tiles) * kRows;
+    batch = index;
+  }
+
+  // Calls visit(run, chunk) for each input stage, in the order that producers and consumers share.
+  template <class Visit>
+  void for_each_stage(const Params& p, Visit visit) const {
+#pragma unroll 1
+    for (int r = 0; r < p.runs_per_phase; ++r) {
+      const TapRun run = p.runs[phase * p.runs_per_phase + r];
+      if (run.count == 0) break;
+#pragma unroll 1
+      for (int chunk = 0; chunk < p.chunks; ++chunk) visit(run, chunk);
+    }
+  }
+
+  // A tensor that the batch shares has only item 0.
+  int item_of(const Params& p, int slot) const { return p.strides[slot].batch ? batch : 0; }
+
+ private:
+  static u32 take(u32& index, u32 radix) {
+    if (radix == 1) return 0;
+    const u32 digit = index % radix;
+    index /= radix;
+    return digit;
+  }
+};
+
+// Calls visit(tile) for each tile of this block, once the previous kernel's writes can be seen.
+template <class Visit>
+void for_each_tile(const Params& p, Visit visit) {
+#pragma unroll 1
+  for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+    const Tile tile(p, index);
+    wait_for_previous_kernel();
+    visit(tile);
+  }
+}

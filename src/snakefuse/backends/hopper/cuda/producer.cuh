@@ -1,0 +1,126 @@
+// The warps that fill the rings.
+#pragma once
+
+#include "programs.cuh"  // generated
+#include "ring.cuh"
+
+// One stage is one tap of one chunk of channels, for the tile's columns.
+inline void copy_weights(const Params& p, Ring& ring) {
+  for_each_tile(p, [&](const Tile& tile) {
+    const int item = tile.item_of(p, kWeight);
+    tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
+      if constexpr (kWeights == Weights::kPacked) {
+        // Already the image that wgmma reads: see pack.cu. Columns past the last hold stale data that is never stored.
+        const i64 slab = (static_cast<i64>(item + tile.group) * p.chunks + chunk) * p.taps + run.first_tap;
+        const char* source = p.data[kWeight] + (slab * p.packed_columns + tile.column) * kRowBytes;
+        const u32 bytes = min(kColumns, p.packed_columns - tile.column) * kRowBytes;
+#pragma unroll 1
+        for (int tap = 0; tap < run.count; ++tap) {
+          ring.wait_until_empty();
+          mbarrier_arrive_expecting(ring.full_barrier(), bytes);
+          copy_bytes(ring.data(), source, bytes, ring.full_barrier());
+          ring.advance();
+          source += static_cast<i64>(p.tap_step) * p.packed_columns * kRowBytes;
+        }
+      } else {
+        ring.wait_until_empty();
+        mbarrier_arrive_expecting(ring.full_barrier(), kWeightStageBytes);
+        if constexpr (kWeights == Weights::kByColumn) {
+          copy_box(ring.data(), &p.weight_map, chunk * kChunk, 0, tile.column, item, ring.full_barrier());
+        } else {
+#pragma unroll
+          for (int column = 0; column < kColumns; column += kWeightBox)
+            copy_box(ring.data() + column * kRowBytes, &p.weight_map, tile.column + column, 0, chunk * kChunk, item,
+                     ring.full_barrier());
+        }
+        ring.advance();
+      }
+    });
+  });
+}
+
+// One stage is one chunk of channels, for the tile's rows and their halo. TMA's zero fill is the padding.
+inline void copy_inputs(const Params& p, Ring& ring) {
+  for_each_tile(p, [&](const Tile& tile) {
+    tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
+      ring.wait_until_empty();
+      mbarrier_arrive_expecting(ring.full_barrier(), p.boxes * p.box_rows * kRowBytes);
+#pragma unroll 1
+      for (int row = 0; row < p.boxes * p.box_rows; row += p.box_rows)
+        copy_box(ring.data() + row * kRowBytes, &p.input_map, chunk * kChunk, tile.group, tile.row + run.offset + row,
+                 tile.item_of(p, kInput), ring.full_barrier());
+      ring.advance();
+    });
+  });
+}
+
+// The sample that padding repeats at `position`. It stays out of range where the padding is zeros.
+inline int padding_source(int position, int length) {
+  if (kPadding == Padding::kReflect) return position < 0 ? -position : min(position, 2 * (length - 1) - position);
+  if (kPadding == Padding::kReplicate) return min(max(position, 0), length - 1);
+  if (kPadding == Padding::kCircular) return position + (position < 0 ? length : position >= length ? -length : 0);
+  return position;
+}
+
+// Fills the same stages with ordinary loads, for all that TMA cannot do: any strides, a prologue, other paddings.
+// The prologue runs once for each sample of the tile, not once for each tap.
+inline void gather_inputs(const Params& p, Ring& ring, int warp) {
+  // Lanes lie along whichever axis is adjacent in memory. A warp loads a whole piece before it uses any of it.
+  constexpr int kOctets = kChunk / 8, kLanesAcross = kInputHasAdjacentColumns ? kOctets : 1;
+  constexpr int kLanesDown = 32 / kLanesAcross, kPiecesAcross = kOctets / kLanesAcross;
+  constexpr int kDepth = Prologue::kRowsInFlight, kPieceRows = kLanesDown * kDepth;
+
+  int piece = warp;
+  for_each_tile(p, [&](const Tile& tile) {
+    tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
+      const int rows = kRows + (run.count - 1) * p.row_step;
+      const int pieces = (rows + kPieceRows - 1) / kPieceRows * kPiecesAcross;
+      ring.wait_until_empty();
+#pragma unroll 1
+      for (; piece < pieces; piece += kGatherWarps) {
+        const int octet = piece % kPiecesAcross * kLanesAcross + lane_index() % kLanesAcross;
+        const int first_row = piece / kPiecesAcross * kPieceRows + lane_index() / kLanesAcross;
+        const int channel = chunk * kChunk + 8 * octet, column = tile.group * p.channels + channel;
+
+        // Load
+        int widths[kDepth];
+        InputReader samples[kDepth];
+        Prologue::Operands operands[kDepth];
+#pragma unroll
+        for (int d = 0; d < kDepth; ++d) {
+          const int row = first_row + d * kLanesDown;
+          const int source = padding_source(run.offset + (tile.row + row) * p.input_step, p.input_rows);
+          widths[d] = row < rows && source >= 0 && source < p.input_rows ? p.channels - channel : 0;
+          const Site at{tile.batch, source, column, widths[d]};
+          samples[d].load(p, kInput, at);
+          operands[d].load(p, at);
+        }
+
+        // Apply the prologue. Padding stays zero, whatever the prologue makes of a zero.
+        Octet results[kDepth];
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          float column_values[Prologue::kColumnValues + 1], result[1];
+          Prologue::hoist(p, tile.batch, min(column + e, p.groups * p.channels - 1), column_values);
+#pragma unroll
+          for (int d = 0; d < kDepth; ++d) {
+            Prologue::apply(p, samples[d][e], column_values, operands[d], e, result);
+            results[d][e] = Prologue::kIsIdentity || e < widths[d] ? result[0] : 0.0f;
+          }
+        }
+
+        // Store with TMA's swizzle
+#pragma unroll
+        for (int d = 0; d < kDepth; ++d) {
+          const int row = first_row + d * kLanesDown, swizzle = row * kRowBytes / 128 % kOctets;
+          if (row < rows) store_shared(ring.data() + row * kRowBytes + 16 * (octet ^ swizzle), round_octet<Element>(results[d]));
+        }
+      }
+      piece -= pieces;  // the next stage carries on round the warps, which evens out their shares
+      fence_async_proxy();
+      __syncwarp();
+      if (lane_index() == 0) mbarrier_arrive(ring.full_barrier());
+      ring.advance();
+    });
+  });
+}

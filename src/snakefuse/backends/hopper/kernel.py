@@ -1,0 +1,82 @@
+"""A plan bound to its compiled code. A call only fills in addresses."""
+
+import struct
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.contraction import Contraction, OutputBuffers, lower, with_bias
+from snakefuse.backends.hopper import driver, nvrtc, source
+from snakefuse.backends.hopper.arguments import TENSOR_MAP_BYTES, fixed_arguments
+from snakefuse.backends.hopper.packing import Packer
+from snakefuse.backends.hopper.plan import SHARED_BYTES, Plan, make_plan
+from snakefuse.backends.hopper.tiles import Tile
+from snakefuse.backends.hopper.variant import Variant, Weights
+from snakefuse.backends.protocol import Problem
+from snakefuse.geometry import ceil_div
+
+_NO_MAP = bytes(TENSOR_MAP_BYTES)
+_loaded: dict[tuple[Variant, Tile, int], driver.Function] = {}
+
+
+class HopperKernel:
+    def __init__(self, problem: Problem) -> None:
+        work, device = lower(problem), problem.device.index
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        plan = self.plan = make_plan(work, problem.weight_is_snapshot, processors)
+        variant, tile = plan.variant, plan.tile
+
+        threads = tile.threads(variant.gather is not None)
+        self._launch = driver.Launcher(_load(plan, device), min(plan.tile_count, processors), threads, plan.memory.size)
+        self._packer = Packer(work, variant.chunk, device) if variant.weights is Weights.PACKED else None
+        self.weight_format: Hashable | None = self._packer and self._packer.format
+        self._input_map = None if variant.gather else _input_map(work, plan, device)
+        self._weight_map = None if self._packer else _weight_map(work, plan, device)
+
+        # See `share` in cuda/epilogue.cuh.
+        warps = plan.row_tiles * work.phases * 4 * tile.team_size
+        self._outputs = OutputBuffers(problem, warps if work.is_convolution else ceil_div(work.columns, 32))
+        self._addresses = struct.Struct(f"={2 + len(work.operands) + len(work.outputs)}Q")
+        self._fixed = fixed_arguments(work, plan, self._outputs.views)
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return self._packer(weight) if self._packer else weight
+
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+        outputs = self._outputs.allocate()
+        addresses = [tensor.data_ptr() for tensor in (x, weight, *with_bias(operands, bias), *outputs)]
+        input_map = self._input_map.at(addresses[0]) if self._input_map else _NO_MAP
+        weight_map = self._weight_map.at(addresses[1]) if self._weight_map else _NO_MAP
+        self._launch(b"".join((input_map, weight_map, self._addresses.pack(*addresses), self._fixed)))
+        return self._outputs.finish(outputs)
+
+
+def _load(plan: Plan, device: int) -> driver.Function:
+    """The plan's kernel. Those that its layer takes at other lengths are compiled with it, side by side."""
+    missing = [tile for tile in plan.ladder if (plan.variant, tile, device) not in _loaded]
+    if missing:
+        with ThreadPoolExecutor(len(missing)) as pool:
+            cubins = pool.map(lambda tile: nvrtc.cubin("conv.cu", source.conv_headers(plan.variant, tile)), missing)
+            for tile, cubin in zip(missing, cubins, strict=True):
+                _loaded[plan.variant, tile, device] = driver.Function(cubin, "conv", device, SHARED_BYTES)
+    return _loaded[plan.variant, plan.tile, device]
+
+
+def _input_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMapper:
+    # A group is an axis of its own, so that a partial chunk ends in zeros and not in the next group's channels.
+    sizes = (work.channels, work.spec.groups, work.input_rows, work.batch if work.x.batch else 1)
+    box = (plan.variant.chunk, 1, plan.memory.box_rows, 1)
+    return driver.TensorMapper(device, sizes, (work.channels, work.x.row, work.x.batch), box)
+
+
+def _weight_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMapper:
+    weight, chunk, columns = work.weight, plan.variant.chunk, plan.tile.columns
+    items = work.batch if weight.batch else 1
+    if plan.variant.weights is Weights.BY_COLUMN:
+        sizes, stride, box = (work.channels, 1, work.columns, items), weight.column, (chunk, 1, columns, 1)
+    else:
+        width = 64 if columns % 64 == 0 else 32  # kWeightBox
+        sizes, stride, box = (work.columns, 1, work.channels, items), weight.channel, (width, 1, chunk, 1)
+    return driver.TensorMapper(device, sizes, (0, stride, weight.batch), box)

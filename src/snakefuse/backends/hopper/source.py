@@ -1,0 +1,229 @@
+"""Prints the headers that specialise the kernels in cuda/: `config.h` and `programs.cuh`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from textwrap import indent
+
+import torch
+
+from snakefuse.backends.hopper.plan import MAX_RUNS
+from snakefuse.backends.hopper.tiles import Tile
+from snakefuse.backends.hopper.variant import Access, FusedProgram, Reader, Variant, Weights
+from snakefuse.expr.program import Node
+from snakefuse.expr.render import Language, name_of
+
+_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
+
+CUDA = Language(
+    "const float {name} = {value};",
+    {
+        "neg": "-{0}",
+        "abs": "fabsf({0})",
+        "floor": "floorf({0})",
+        "round": "rintf({0})",
+        "sqrt": "square_root({0})",
+        "exp": "expf({0})",
+        "expm1": "expm1f({0})",
+        "log": "logf({0})",
+        "log1p": "log1pf({0})",
+        "sin": "sine({0})",
+        "cos": "cosine({0})",
+        "sin_squared": "sine_squared({0})",
+        "atan": "atanf({0})",
+        "tanh": "tanhf({0})",
+        "sigmoid": "divide(1.0f, 1.0f + expf(-{0}))",
+        "erf": "erff({0})",
+        "to_float16": "to_float(from_float<Half>({0}))",
+        "to_bfloat16": "to_float(from_float<BFloat>({0}))",
+        "detach": "{0}",
+        "add": "{0} + {1}",
+        "sub": "{0} - {1}",
+        "mul": "{0} * {1}",
+        "div": "divide({0}, {1})",
+        "pow": "powf({0}, {1})",
+        "min": "min_keeping_nan({0}, {1})",
+        "max": "max_keeping_nan({0}, {1})",
+        "lt": "{0} < {1}",
+        "le": "{0} <= {1}",
+        "eq": "{0} == {1}",
+        "where": "{0} != 0.0f ? {1} : {2}",
+    },
+)
+# For programs whose results are all rounded to 16-bit floats.
+CUDA_FOR_HALVES = replace(CUDA, primitives={**CUDA.primitives, "sin_squared": "fast_sine_squared({0})"})
+
+_FIRST_OPERAND = 2  # in Params::data
+
+
+def conv_headers(variant: Variant, tile: Tile) -> dict[str, str]:
+    return {"config.h": _config(variant, tile), "programs.cuh": _programs(variant, tile)}
+
+
+def pack_headers(source: torch.dtype, element: torch.dtype, chunk: int) -> dict[str, str]:
+    types = f"using Source = {_TYPES[source]};\nusing Element = {_TYPES[element]};\n"
+    return {"config.h": f"{types}constexpr int kChunk = {chunk};\n"}
+
+
+def _config(variant: Variant, tile: Tile) -> str:
+    prologue, epilogue = variant.prologue, variant.epilogue
+    registers = tile.registers(variant.gather is not None)
+    assert registers is not None
+    constants = _constants(
+        kColumns=tile.columns,
+        kBlocks=tile.blocks,
+        kTeamSize=tile.team_size,
+        kTeams=tile.teams,
+        kChunk=variant.chunk,
+        kConsumerRegisters=registers[0],
+        kProducerRegisters=registers[1],
+        kGathersInput=variant.gather is not None,
+        kInputHasAdjacentColumns=variant.has_adjacent_columns,
+        kSumsOverRows=variant.sums_over_rows,
+        kTensors=_FIRST_OPERAND + len(prologue.operands) + len(epilogue.operands) + len(epilogue.outputs),
+        kConstants=len(prologue.program.constants) + len(epilogue.program.constants),
+        kMaxRuns=MAX_RUNS,
+    )
+    return "\n".join(
+        [
+            "#pragma once",
+            "enum class Weights { kPacked, kByColumn, kByChannel };",
+            "enum class Padding { kZeros, kReflect, kReplicate, kCircular };",
+            f"constexpr Weights kWeights = Weights::{variant.weights.value};",
+            f"constexpr Padding kPadding = Padding::{_PADDINGS[variant.padding_mode]};",
+            *constants,
+            "",
+        ]
+    )
+
+
+_PADDINGS = {"zeros": "kZeros", "reflect": "kReflect", "replicate": "kReplicate", "circular": "kCircular"}
+
+
+def _constants(**values: int) -> list[str]:
+    return [f"static constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in values.items()]
+
+
+def _programs(variant: Variant, tile: Tile) -> str:
+    prologue, epilogue = variant.prologue, variant.epilogue
+    reader = variant.gather or Access(Reader.ALIGNED, variant.dtype)
+    # The gathering warps hold the samples themselves as well as the operands.
+    gather_depth = max(1, min(4, 32 // (reader.registers + 2 * prologue.operand_registers))) if prologue.is_unrolled else 1
+    first_operand = _FIRST_OPERAND + len(prologue.operands)
+    lines = [
+        "#pragma once",
+        '#include "access.cuh"',
+        f"using Element = {_TYPES[variant.dtype]};",
+        f"using InputReader = {_type(reader)};",
+        *_wgmma(variant, tile),
+        *_block(
+            "struct Prologue",
+            *_constants(kIsIdentity=prologue.program.is_identity, kRowsInFlight=gather_depth),
+            *_members(prologue, _FIRST_OPERAND, 0),
+            end=";",
+        ),
+        *_block(
+            "struct Epilogue",
+            *_constants(
+                kOutputs=len(epilogue.outputs), kIsUnrolled=epilogue.is_unrolled, kRowsInFlight=epilogue.rows_in_flight
+            ),
+            *_members(epilogue, first_operand, len(prologue.program.constants)),
+            *_write(epilogue, first_operand + len(epilogue.operands), variant.sums_over_rows),
+            end=";",
+        ),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _wgmma(variant: Variant, tile: Tile) -> list[str]:
+    count = tile.columns // 2
+    element = "f16" if variant.dtype == torch.float16 else "bf16"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{tile.columns}k16.f32.{element}.{element}"
+    registers = ", ".join(f"%{index}" for index in range(count))
+    bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
+    transposes_weight = int(variant.weights is Weights.BY_CHANNEL)
+    return _block(
+        f"inline void wgmma(float (&d)[{count}], u64 a, u64 b)",
+        f'asm volatile("{instruction} {{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, {transposes_weight};"',
+        f'             : {bindings} : "l"(a), "l"(b));',
+    )
+
+
+def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[str]:
+    """`hoist` runs once for a column, `Operands::load` once for an octet, and `apply` for each element."""
+    program = fused.program
+    rounds_to_half = all(out and out.dtype in (torch.float16, torch.bfloat16) for out in fused.outputs)
+
+    def leaf(node: Node) -> str:
+        if node.op == "input":
+            return "input"
+        if node.op == "const":
+            return f"p.constants[{first_constant + node.slot}]"
+        access = fused.operands[node.slot]
+        if access.reader is Reader.COLUMN_VALUE:
+            return f"{_type(access)}(p, {first_slot + node.slot}, batch, column)"
+        return f"operands.operand{node.slot}[e]"
+
+    hoisted = set(range(len(program.nodes))) - fused.per_element
+    constants = {index for index, node in enumerate(program.nodes) if node.op == "const"}
+    by_row = {slot: access for slot, access in enumerate(fused.operands) if access.reader is not Reader.COLUMN_VALUE}
+    return [
+        *_constants(kColumnValues=len(fused.column_values)),
+        *_block(
+            "static __forceinline__ void hoist(const Params& p, int batch, int column, float* values)",
+            *CUDA.render(program, leaf, hoisted),
+            *_copies("values", fused.column_values),
+        ),
+        *_block(
+            "struct Operands",
+            *(f"{_type(access)} operand{slot};" for slot, access in by_row.items()),
+            *_block(
+                "__forceinline__ void load(const Params& p, const Site& at)",
+                *(f"operand{slot}.load(p, {first_slot + slot}, at);" for slot in by_row),
+            ),
+            end=";",
+        ),
+        *_block(
+            "static __forceinline__ void apply(const Params& p, float input, const float* values, "
+            "const Operands& operands, int e, float* results)",
+            *(CUDA.assign(node, f"values[{index}]") for index, node in enumerate(fused.column_values)),
+            *(CUDA_FOR_HALVES if rounds_to_half else CUDA).render(program, leaf, fused.per_element | constants),
+            *_copies("results", [output.node for output in program.outputs]),
+        ),
+    ]
+
+
+def _write(epilogue: FusedProgram, first_slot: int, sums_over_rows: bool) -> list[str]:
+    add_up = "sum_down" if sums_over_rows else "sum_across"
+    return _block(
+        "static __forceinline__ void write(const Params& p, const Site& at, const SumSite& sum, "
+        "const Octet* results, Octet* totals)",
+        *(
+            f"{_type(access)}::store(p, {first_slot + index}, at, results[{index}]);"
+            if access
+            else f"{add_up}(p, {first_slot + index}, at, sum, results[{index}], totals[{index}]);"
+            for index, access in enumerate(epilogue.outputs)
+        ),
+    )
+
+
+def _type(access: Access) -> str:
+    return f"{access.reader.value}<{_TYPES[access.dtype]}>"
+
+
+def _copies(array: str, nodes: Sequence[int]) -> list[str]:
+    return [f"{array}[{index}] = {name_of(node)};" for index, node in enumerate(nodes)]
+
+
+def _block(head: str, *body: str, end: str = "") -> list[str]:
+    return [f"{head} {{", *(indent(line, "  ") for line in body), f"}}{end}"]

@@ -1,0 +1,64 @@
+"""What a back end is asked, and what it answers. A problem is metadata only, so it can be planned with no device."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from snakefuse.reference import Operation
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_aligned: bool = True  # starts on a 16-byte boundary
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+class Problem(NamedTuple):
+    """One checked call. A convolution's `x` is (B, C, T); a product's tensors have two or three axes."""
+
+    operation: Operation
+    device: torch.device
+    x: TensorInfo
+    weight: TensorInfo
+    bias: TensorInfo | None
+    operands: tuple[TensorInfo, ...]
+    shape: tuple[int, ...]  # of the result that the epilogue is applied to
+    outputs: tuple[TensorInfo, ...]
+    weight_is_snapshot: bool
+    allows_tf32: bool
+
+
+class Kernel(Protocol):
+    """A problem's compiled code, bound to all but the addresses. It may be called from several threads."""
+
+    # Kernels of equal format share a packed weight. None: the kernel reads the weight as it is.
+    weight_format: Hashable | None
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """The weight in `weight_format`."""
+
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Launch on the current stream, and return fresh tensors laid out as the problem's outputs."""
+
+
+class Backend(Protocol):
+    """Each question is answered with a reason for the user, or None if nothing stands in the way."""
+
+    name: str
+
+    def rejects_device(self, device: torch.device) -> str | None: ...
+
+    def toolchain_fault(self) -> str | None: ...
+
+    def declines(self, problem: Problem) -> str | None: ...
+
+    def is_default_on(self, device: torch.device) -> bool:
+        """Whether it may be picked for this device without being named."""
+
+    def bind(self, problem: Problem) -> Kernel: ...

@@ -1,0 +1,76 @@
+"""Triton kernels: any GPU that Triton supports, fp32, and the layers that the hopper back end declines.
+
+    plan     which kernel a problem takes, with what blocks and arguments
+    source   the generated module: prologue, epilogue and entry point
+    kernel   a plan bound to that module
+    storage  keeps Triton's compiled files in our cache
+    device/  the kernels themselves
+"""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from snakefuse.backends.contraction import unsupported_by_kernels
+from snakefuse.backends.protocol import Kernel, Problem
+
+
+def is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+class TritonBackend:
+    name = "triton"
+
+    def rejects_device(self, device: torch.device) -> str | None:
+        if device.type == "cpu" and is_interpreting():
+            return None
+        if device.type != "cuda":
+            return f"it needs a CUDA or ROCm GPU, not {device} (TRITON_INTERPRET=1 lets it take CPU tensors)"
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8 and not torch.version.hip:
+            return f"Triton needs compute capability 8.0 or newer, and {device} has {major}.{minor}"
+        return None
+
+    def toolchain_fault(self) -> str | None:
+        return _toolchain_fault(is_interpreting())
+
+    def declines(self, problem: Problem) -> str | None:
+        if is_interpreting() and _uses_bfloat16(problem):
+            return "Triton's interpreter computes bfloat16 wrongly"
+        return unsupported_by_kernels(problem)
+
+    def is_default_on(self, device: torch.device) -> bool:
+        return not is_interpreting() and self.rejects_device(device) is None
+
+    def bind(self, problem: Problem) -> Kernel:
+        from snakefuse.backends.triton.kernel import TritonKernel
+
+        return TritonKernel(problem)
+
+
+@cache
+def _toolchain_fault(interpreting: bool) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package is not installed"
+    if interpreting:
+        return None
+    # Triton builds a small C extension before its first launch.
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and found no {' or '.join(compilers)}: install one, or set CC"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not Path(sysconfig.get_path("include", scheme), "Python.h").exists():
+        return "Triton needs Python's C headers: install them (python3-dev on Debian and Ubuntu)"
+    return None
+
+
+def _uses_bfloat16(problem: Problem) -> bool:
+    tensors = (problem.x, problem.weight, problem.bias or problem.x, *problem.operands, *problem.outputs)
+    nodes = problem.operation.prologue.nodes + problem.operation.epilogue.nodes
+    return any(info.dtype == torch.bfloat16 for info in tensors) or any(node.op == "to_bfloat16" for node in nodes)

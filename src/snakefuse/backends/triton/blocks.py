@@ -1,0 +1,59 @@
+"""Which contraction a layer takes, and in what blocks. Nothing here depends on the length, so neither does a compile."""
+
+from typing import NamedTuple
+
+import torch
+
+from snakefuse.backends.contraction import Contraction
+from snakefuse.geometry import round_up
+
+
+class Target(NamedTuple):
+    """What matters about a GPU."""
+
+    shared_bytes: int
+    has_tma: bool
+    has_tf32: bool
+
+
+class Blocks(NamedTuple):
+    contraction: str  # a function in device/conv.py
+    rows: int
+    columns: int
+    channels: int
+    warps: int = 4
+    stages: int = 1
+
+
+def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descriptor: bool) -> Blocks:
+    is_channels_last = work.x.column == 1
+    if work.is_depthwise:
+        columns = _cover(work.columns * work.spec.groups, 64 if is_channels_last else 8)
+        return Blocks("depthwise", min(512, 2048 // columns), columns, 1)
+    if work.is_narrow:
+        channels = _cover(work.channels, 32 if is_channels_last else 8)
+        return Blocks("narrow", 2048 // channels, 1, channels)
+
+    if work.x.dtype == torch.float32 and not uses_tf32:
+        return Blocks("dense", 64, _least_padding(work.columns, (64, 32, 16)), 16, stages=2)
+    columns = _least_padding(work.columns, (128, 64, 32, 16))
+    channels = _least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
+    # The widest layers are the shortest, and need more blocks to fill the GPU.
+    if work.is_convolution and work.columns >= 512:
+        columns = 64
+    rows = 128
+    is_light = by_descriptor or (work.x.has_aligned_rows and work.prologue.is_identity)
+    warps = 4 if is_light and columns <= 64 else 8
+    stage_bytes = (rows + columns) * channels * work.x.dtype.itemsize
+    stages = max(1, min(4, min(target.shared_bytes, 100 * 1024) // stage_bytes)) if is_light else 2
+    return Blocks("dense_by_descriptor" if by_descriptor else "dense", rows, columns, channels, warps, stages)
+
+
+def _cover(size: int, limit: int) -> int:
+    """The smallest power of two that holds `size`, up to `limit`."""
+    return min(limit, 1 << (size - 1).bit_length())
+
+
+def _least_padding(size: int, choices: tuple[int, ...]) -> int:
+    """The largest block that pads `size` by at most an eighth more than the smallest does."""
+    return next(block for block in choices if round_up(size, block) <= 1.125 * round_up(size, choices[-1]))

@@ -1,0 +1,1 @@
+"""Triton device code. Start with conv.py."""

@@ -1,0 +1,71 @@
+"""How programs read operands and write outputs. Every value is a 2-D block of rows by columns, or broadcasts to one."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class View(NamedTuple):
+    """A tensor, with its strides in elements."""
+
+    data: tl.tensor
+    batch: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
+class Site(NamedTuple):
+    """The block that a program works on."""
+
+    batch: tl.tensor
+    rows: tl.tensor  # (R, 1)
+    columns: tl.tensor  # (1, C)
+    has_row: tl.tensor
+    has_column: tl.tensor
+
+
+@triton.jit
+def address(view: View, at: Site) -> tl.tensor:
+    return view.data + at.batch * view.batch + at.rows * view.row + at.columns * view.column
+
+
+@triton.jit
+def load_full(view: View, at: Site) -> tl.tensor:
+    return tl.load(address(view, at), at.has_row & at.has_column, other=0).to(tl.float32)
+
+
+@triton.jit
+def load_per_row(view: View, at: Site) -> tl.tensor:
+    return tl.load(view.data + at.batch * view.batch + at.rows * view.row, at.has_row, other=0).to(tl.float32)
+
+
+@triton.jit
+def load_per_column(view: View, at: Site) -> tl.tensor:
+    return tl.load(view.data + at.batch * view.batch + at.columns * view.column, at.has_column, other=0).to(tl.float32)
+
+
+@triton.jit
+def constant(value: tl.tensor) -> tl.tensor:
+    return tl.full((1, 1), value, tl.float32)
+
+
+@triton.jit
+def store(view: View, at: Site, share: tl.tensor, value: tl.tensor) -> None:
+    pointers = address(view, at)
+    tl.store(pointers, tl.broadcast_to(value, pointers.shape), at.has_row & at.has_column)
+
+
+# A block writes its partial sums to a row of their own, its `share`. The host adds the shares up.
+
+
+@triton.jit
+def sum_down(view: View, at: Site, share: tl.tensor, value: tl.tensor) -> None:
+    total = tl.sum(tl.where(at.has_row & at.has_column, value, 0.0), 0, keep_dims=True)
+    tl.store(view.data + at.batch * view.batch + share * view.row + at.columns, total, at.has_column)
+
+
+@triton.jit
+def sum_across(view: View, at: Site, share: tl.tensor, value: tl.tensor) -> None:
+    total = tl.sum(tl.where(at.has_row & at.has_column, value, 0.0), 1, keep_dims=True)
+    tl.store(view.data + at.batch * view.batch + share * view.row + at.rows, total, at.has_row)

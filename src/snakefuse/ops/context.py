@@ -1,0 +1,58 @@
+"""Forcing a back end, and watching which one runs. Both hold for the calling thread or asyncio task only."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from snakefuse.backends import BACKENDS
+
+
+class Launch(NamedTuple):
+    op: str
+    backend: str
+
+
+forced_backend: ContextVar[str | None] = ContextVar("forced_backend", default=None)
+_recordings: ContextVar[tuple[list[Launch], ...]] = ContextVar("recordings", default=())
+
+
+@contextmanager
+def use_backend(name: str, **options: object) -> Iterator[None]:
+    """Run every operator in the block on one back end: "hopper", "triton" or "reference".
+
+    An operator that this back end cannot run raises RuntimeError, with the reason.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"there is no back end named {name!r}; the back ends are {', '.join(BACKENDS)}")
+    if options:
+        raise TypeError(f"the {name} back end takes no options, got {', '.join(options)}")
+    token = forced_backend.set(name)
+    try:
+        yield
+    finally:
+        forced_backend.reset(token)
+
+
+@contextmanager
+def record() -> Iterator[list[Launch]]:
+    """Yield a list of the block's compute launches, each with `.op` and `.backend`. Packing is not listed."""
+    launches: list[Launch] = []
+    token = _recordings.set((*_recordings.get(), launches))
+    try:
+        yield launches
+    finally:
+        _recordings.reset(token)
+
+
+def note_launch(launch: Launch) -> None:
+    for launches in _recordings.get():
+        launches.append(launch)
+
+
+def note_composition(op: str, why: str) -> None:
+    """Account for work that only the torch composition can do."""
+    forced = forced_backend.get()
+    if forced not in (None, "reference"):
+        raise RuntimeError(f"the {forced} back end cannot run this {op}: {why}")
+    note_launch(Launch(op, "reference"))

@@ -1,0 +1,121 @@
+"""conv1d and conv_transpose1d."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.geometry import ConvSpec
+from snakefuse.ops.fusion import Pointwise, Weight, as_returned, call_op, checked_tensors, fuse
+from snakefuse.ops.layout import is_channels_last
+from snakefuse.ops.shapes import check_broadcasts, conv_shape
+
+
+def conv1d(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | str | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    prologue: Pointwise | None = None,
+    epilogue: Pointwise | None = None,
+) -> Any:
+    """`epilogue(F.conv1d(prologue(x), weight, bias, ...))` as one kernel.
+
+    `padding` is a number, `(left, right)`, "same", "valid" or "causal", and applies after the prologue.
+    `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+
+    Returns what the epilogue returns, a tensor or a tuple of them, in x's layout. Each has x's dtype unless it ends
+    in `.to(dtype)`; a `.sum(-1)` is fp32.
+    """
+    x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
+    stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
+    left, right = _sides(padding, dilation * (tensor.shape[-1] - 1) if tensor.dim() else 0, stride)
+    if left == 0 and right == 0 and padding_mode in ("reflect", "replicate", "circular"):
+        padding_mode = "zeros"
+    spec = ConvSpec(stride, left, right, dilation, _single(groups, "groups"), padding_mode, False)
+    return _convolve("conv1d", x, tensor, bias, spec, prologue, epilogue)
+
+
+def conv_transpose1d(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+    *,
+    prologue: Pointwise | None = None,
+    epilogue: Pointwise | None = None,
+) -> Any:
+    """`epilogue(F.conv_transpose1d(prologue(x), weight, bias, ...))` as one kernel. It returns as `conv1d` does."""
+    x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
+    left = _single(padding, "padding")
+    right = left - _single(output_padding, "output_padding")
+    stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
+    spec = ConvSpec(stride, left, right, dilation, _single(groups, "groups"), "zeros", True)
+    return _convolve("conv_transpose1d", x, tensor, bias, spec, prologue, epilogue)
+
+
+def _convolve(
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    spec: ConvSpec,
+    prologue: Pointwise | None,
+    epilogue: Pointwise | None,
+) -> Any:
+    if x.dim() not in (2, 3):
+        raise ValueError(f"x must be (batch, channels, time) or (channels, time), got the shape {tuple(x.shape)}")
+    is_batched = x.dim() == 3
+    batch = x if is_batched else x.unsqueeze(0)
+    shape = conv_shape(batch.shape, weight.shape, spec)[0 if is_batched else 1 :]
+    before = fuse(prologue, x.shape, x, -2, "prologue")
+    after = fuse(epilogue, shape, x, -2, "epilogue")
+    if not is_batched:
+        for operand in before.operands:
+            check_broadcasts(operand, x.shape, "prologue")
+        for operand in after.operands:
+            check_broadcasts(operand, shape, "epilogue")
+
+    geometry = (spec.stride, spec.left, spec.right, spec.dilation, spec.groups, spec.padding_mode, is_channels_last(x))
+    outputs = call_op(name, batch, weight, bias, before.operands + after.operands, before.text, after.text, *geometry)
+    return as_returned(outputs if is_batched else [output.squeeze(0) for output in outputs], after)
+
+
+def _sides(padding: int | str | Sequence[int], reach: int, stride: int) -> tuple[int, int]:
+    """`reach` is the padding that keeps the length."""
+    if not isinstance(padding, str):
+        if isinstance(padding, (tuple, list)) and len(padding) == 2:
+            return _single(padding[0], "padding"), _single(padding[1], "padding")
+        each = _single(padding, "padding")
+        return each, each
+    if padding == "valid":
+        return 0, 0
+    if padding == "causal":
+        return reach, 0
+    if padding != "same":
+        raise ValueError(f"padding must be a number, (left, right), 'same', 'valid' or 'causal', got {padding!r}")
+    if stride != 1:
+        raise ValueError(f"padding='same' needs stride 1, got {stride}; give (left, right) instead")
+    return reach // 2, reach - reach // 2
+
+
+def _single(value: Any, name: str) -> int:
+    """An integer, or a sequence of one as torch's modules hold them."""
+    if isinstance(value, (tuple, list)) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer or a tuple of one, got {value!r}")
+    return operator.index(value)

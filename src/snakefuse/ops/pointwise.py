@@ -1,0 +1,36 @@
+"""Applies an activation by itself: to a traced value as part of that program, or to a tensor with torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.expr.evaluate import evaluate
+from snakefuse.expr.program import parse
+from snakefuse.expr.trace import Expr, Frame, trace
+from snakefuse.ops.context import note_composition
+from snakefuse.ops.shapes import FLOATS, check_broadcasts
+
+
+def apply_pointwise(name: str, formula: Callable[[Expr], Any], x: Tensor | Expr, parameters: Sequence[Any]) -> Any:
+    for value in (x, *parameters):
+        if isinstance(value, Expr):
+            return formula(value.tracer.lift(x))
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} needs a tensor, got {type(x).__name__}")
+    if x.dtype not in FLOATS:
+        raise TypeError(f"{name} needs float16, bfloat16, float32 or float64, got the dtype {x.dtype}")
+
+    traced = trace(formula, Frame(tuple(x.shape), x.dtype, x.device, 1 if x.dim() > 1 else 0), name)
+    for operand in traced.operands:
+        check_broadcasts(operand, x.shape, name)
+        if operand.device != x.device:
+            raise ValueError(f"a parameter of {name} is on the device {operand.device}, but x is on {x.device}")
+    if not torch.compiler.is_compiling():
+        note_composition(name, "it has kernels for activations only as a prologue or an epilogue")
+    return _evaluate(x, traced.text, *traced.operands)
+
+
+def _evaluate(x: Tensor, text: str, *operands: Tensor) -> Tensor:
+    return evaluate(parse(text), x, operands, x.dtype)[0]

@@ -1,0 +1,144 @@
+"""What an op's tensors must satisfy, and what it returns. Sizes may be symbolic."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.protocol import TensorInfo
+from snakefuse.expr.evaluate import output_dtype
+from snakefuse.expr.program import DTYPE_NAMES, Program
+from snakefuse.geometry import PADDING_MODES, ConvSpec
+from snakefuse.reference import Operation
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+Shape = tuple[int, ...]
+
+
+def conv_shape(x: Shape, weight: Shape, spec: ConvSpec) -> Shape:
+    """The result's shape for a batched input."""
+    if len(weight) != 3 or 0 in weight:
+        layout = "in_channels, out_channels / groups" if spec.transposed else "out_channels, in_channels / groups"
+        raise ValueError(f"weight must have the shape ({layout}, kernel_size), none of them 0, got {tuple(weight)}")
+    if min(spec.stride, spec.dilation, spec.groups) < 1:
+        raise ValueError(
+            f"stride, dilation and groups must be positive, got {spec.stride}, {spec.dilation} and {spec.groups}"
+        )
+    (batch, channels, length), (first, second, taps) = x, weight
+    if first % spec.groups:
+        raise ValueError(f"groups={spec.groups} must divide the first axis of the weight, whose shape is {tuple(weight)}")
+    expected, columns = (first, second * spec.groups) if spec.transposed else (second * spec.groups, first)
+    if channels != expected:
+        raise ValueError(
+            f"x has {channels} channels, but a weight of shape {tuple(weight)} with groups={spec.groups} takes {expected}"
+        )
+    if length == 0:
+        raise ValueError("x has no samples: its time axis is empty")
+    _check_padding(spec, length)
+
+    output_length = spec.output_length(length, taps)
+    if output_length < 1 and spec.transposed:
+        raise ValueError(f"padding={spec.left} crops all of the {output_length + 2 * spec.left} output samples")
+    if output_length < 1:
+        raise ValueError(
+            f"the kernel is longer than the input: {taps} taps at dilation {spec.dilation} span {spec.span(taps)} "
+            f"samples, and the input's length is {length + spec.left + spec.right} with its padding"
+        )
+    return batch, columns, output_length
+
+
+def _check_padding(spec: ConvSpec, length: int) -> None:
+    if spec.padding_mode not in (("zeros",) if spec.transposed else PADDING_MODES):
+        raise ValueError(f"padding_mode must be one of {', '.join(PADDING_MODES)}, got {spec.padding_mode!r}")
+    if spec.left < 0 or (spec.right < 0 and not spec.transposed):
+        raise ValueError(f"padding must not be negative, got {min(spec.left, spec.right)}")
+    if spec.transposed and not 0 <= spec.left - spec.right < max(spec.stride, spec.dilation):
+        raise ValueError(
+            f"output_padding must be at least 0 and smaller than stride ({spec.stride}) or dilation "
+            f"({spec.dilation}), got {spec.left - spec.right}"
+        )
+    if spec.padding_mode in ("reflect", "circular"):
+        widest = length - 1 if spec.padding_mode == "reflect" else length
+        if spec.left > widest or spec.right > widest:
+            raise ValueError(
+                f"{spec.padding_mode} padding of ({spec.left}, {spec.right}) is too wide for an input of "
+                f"{length} samples: each side can be at most {widest}"
+            )
+
+
+def product_shape(name: str, a: Shape, b: Shape) -> Shape:
+    """The shape of `a @ b`, or for `linear` of `a @ b.T`. Both have at least two axes."""
+    inner, columns = (b[-1], b[-2]) if name == "linear" else (b[-2], b[-1])
+    if a[-1] != inner:
+        raise ValueError(
+            f"{name} cannot multiply the shapes {tuple(a)} and {tuple(b)}: the inner sizes are {a[-1]} and {inner}"
+        )
+    rank = max(len(a), len(b))
+    batch = []
+    for axis in range(-rank, -2):
+        left, right = a[axis] if len(a) >= -axis else 1, b[axis] if len(b) >= -axis else 1
+        if left != right and left != 1 and right != 1:
+            raise ValueError(f"the batch axes of the shapes {tuple(a)} and {tuple(b)} do not broadcast")
+        batch.append(right if left == 1 else left)
+    return (*batch, a[-2], columns)
+
+
+def check_broadcasts(operand: Tensor, shape: Shape, role: str) -> None:
+    sizes = operand.shape
+    if len(sizes) > len(shape) or any(
+        size != 1 and size != wanted for size, wanted in zip(sizes, shape[len(shape) - len(sizes) :], strict=True)
+    ):
+        raise ValueError(
+            f"the {role} uses a tensor of shape {tuple(sizes)}, which does not broadcast to {tuple(shape)}, "
+            "the shape of its argument"
+        )
+
+
+def check_call(operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> Shape:
+    """Check everything that a kernel relies on, and return the shape that the epilogue is applied to."""
+    name, prologue = operation.name, operation.prologue
+    if operation.is_convolution and x.dim() == 3:
+        shape = conv_shape(x.shape, weight.shape, operation.spec)
+    elif name in ("matmul", "linear") and x.dim() in (2, 3) and weight.dim() in ((2,) if name == "linear" else (2, 3)):
+        shape = product_shape(name, x.shape, weight.shape)
+    else:
+        raise ValueError(f"the {name} op cannot take tensors of the shapes {tuple(x.shape)} and {tuple(weight.shape)}")
+    columns = shape[1 if operation.is_convolution else -1]
+    if bias is not None and (name == "matmul" or bias.shape != (columns,)):
+        raise ValueError(f"bias must have the shape ({columns},), one value per output channel, got {tuple(bias.shape)}")
+
+    for label, tensor in (("x", x), ("weight", weight), ("bias", bias), *(("a fused tensor", t) for t in operands)):
+        if tensor is None:
+            continue
+        if tensor.device != x.device:
+            raise ValueError(f"{label} is on the device {tensor.device}, but the input is on {x.device}")
+        if tensor.dtype not in (DTYPE_NAMES if label == "a fused tensor" else FLOATS) or tensor.layout != torch.strided:
+            raise TypeError(f"{label} must be a dense tensor of real floats, got the dtype {tensor.dtype}")
+
+    if len(prologue.outputs) != 1 or prologue.outputs[0].is_sum:
+        raise ValueError("a prologue must return exactly one tensor, and no sum")
+    if not (operation.is_convolution or prologue.is_identity):
+        raise ValueError(f"{name} takes no prologue")
+    if len(operands) != prologue.operand_count + operation.epilogue.operand_count:
+        raise ValueError(f"the programs do not read the {len(operands)} tensors that came with them")
+    for index, operand in enumerate(operands):
+        is_prologue = index < prologue.operand_count
+        check_broadcasts(operand, x.shape if is_prologue else shape, "prologue" if is_prologue else "epilogue")
+    return shape
+
+
+def describe_outputs(epilogue: Program, shape: Shape, dtype: torch.dtype, channels_last: bool) -> tuple[TensorInfo, ...]:
+    strides = (shape[1] * shape[2], 1, shape[1]) if channels_last else _contiguous(shape)
+    return tuple(
+        TensorInfo(shape[:-1], _contiguous(shape[:-1]), output_dtype(output, dtype))
+        if output.is_sum
+        else TensorInfo(shape, strides, output_dtype(output, dtype))
+        for output in epilogue.outputs
+    )
+
+
+def _contiguous(shape: Shape) -> Shape:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * torch.sym_max(size, 1))
+    return tuple(strides)

@@ -1,0 +1,63 @@
+"""Each operator as a composition of torch operations: the definition, the fallback and the gradient.
+
+Like the kernels, it rounds the weight and the prologue's result to x's dtype, works in fp32, and rounds each
+output once.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snakefuse.expr.evaluate import evaluate, working_dtype
+from snakefuse.expr.program import Program
+from snakefuse.geometry import ConvSpec
+
+
+class Operation(NamedTuple):
+    """A fused operator apart from its tensors. The operands of a call are the prologue's, then the epilogue's."""
+
+    name: str
+    spec: ConvSpec
+    prologue: Program
+    epilogue: Program
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.name in ("conv1d", "conv_transpose1d")
+
+
+def compose(
+    operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]
+) -> list[Tensor]:
+    """epilogue(op(prologue(x), weight, bias))"""
+    dtype, working = x.dtype, working_dtype(x.dtype)
+    split = operation.prologue.operand_count
+    with _without_autocast(x.device):
+        (x,) = evaluate(operation.prologue, x, operands[:split], dtype) if not operation.prologue.is_identity else (x,)
+        x, weight = x.to(dtype).to(working), weight.to(dtype).to(working)
+        bias = None if bias is None else bias.to(working)
+        if operation.is_convolution:
+            y = _convolve(operation.spec, x, weight, bias)
+        else:
+            y = F.linear(x, weight, bias) if operation.name == "linear" else x @ weight
+        return evaluate(operation.epilogue, y, operands[split:], dtype)
+
+
+def _convolve(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if spec.transposed:
+        output_padding = spec.left - spec.right
+        return F.conv_transpose1d(x, weight, bias, spec.stride, spec.left, output_padding, spec.groups, spec.dilation)
+    padding = spec.left
+    if spec.left != spec.right or spec.padding_mode != "zeros":
+        mode = "constant" if spec.padding_mode == "zeros" else spec.padding_mode
+        x, padding = F.pad(x, (spec.left, spec.right), mode), 0
+    return F.conv1d(x, weight, bias, spec.stride, padding, spec.dilation, spec.groups)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
