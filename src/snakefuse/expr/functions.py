@@ -257,7 +257,7 @@ formula("masked_fill")(lambda x, mask, value: where(mask, value, x))
 def cast(x: Expr, dtype: torch.dtype) -> Expr:
     """Round to `dtype`. An output that ends here is stored in it; later arithmetic is fp32 again."""
     if dtype not in DTYPE_NAMES:
-        x.tracer.refuse(f"to({dtype})", f"the dtypes are {', '.join(DTYPE_NAMES)}")
+        x.tracer.refuse(f"to({dtype})", f"the dtypes are {', '.join(DTYPE_NAMES.values())}")
     if dtype in (torch.float16, torch.bfloat16):
         x = primitive(f"to_{DTYPE_NAMES[dtype]}", x)
     elif dtype == torch.bool:

@@ -172,7 +172,7 @@ class Expr:
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "this function")
+        name = f"{func.__name__}"  # formatting makes Dynamo treat it as a constant
         if func is Tensor.where:
             return torch.where(args[1], args[0], *args[2:], **kwargs)
         for arg in (*args, *kwargs.values()):

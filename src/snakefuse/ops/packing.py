@@ -17,10 +17,14 @@ class PackedWeight:
     """What `pack` returns. It has the weight's `shape`, `dtype` and `device`."""
 
     def __init__(self, weight: Tensor) -> None:
+        self._forms: dict[Hashable, Tensor] = {}
+        if torch.compiler.is_compiling():
+            # Made inside a graph, it is made anew on each run, and there is nothing to keep.
+            self._tensor = weight.detach().clone()
+            return
         # An inference tensor could not later be saved for the gradient of x.
         with torch.inference_mode(False):
             self._tensor = weight.detach().clone()
-        self._forms: dict[Hashable, Tensor] = {}
         _snapshots[id(self._tensor)] = self
 
     @property

@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 
 
 _TMA_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
-_GATHER_REGISTERS = {2: (168, 88)}
+_GATHER_REGISTERS = {2: (152, 104)}
 
 TILES = (
     Tile(32, 1, 1, 2),

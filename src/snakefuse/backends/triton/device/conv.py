@@ -7,7 +7,7 @@
     narrow     for groups of very few output channels: a block is one column, reduced across the input channels
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -78,17 +78,17 @@ class Block(NamedTuple):
 class Inputs(NamedTuple):
     x: View
     weight: Weight
-    operands: Any  # the prologue's
-    constants: Any
-    descriptors: Any  # for x and the weight, where TMA can load them
+    operands: tl.tuple  # the prologue's
+    constants: tl.tuple
+    descriptors: tl.tuple  # for x and the weight, where TMA can load them
 
 
 @triton.jit
 def conv(
     inputs: Inputs,
-    operands: Any,
-    constants: Any,
-    outputs: Any,
+    operands: tl.tuple,
+    constants: tl.tuple,
+    outputs: tl.tuple,
     sizes: Sizes,
     contract: tl.constexpr,
     prologue: tl.constexpr,
@@ -117,7 +117,7 @@ def conv(
 
 
 @triton.jit
-def find_tap(step: tl.tensor, block: Block, geometry: Geometry) -> Any:
+def find_tap(step: tl.tensor, block: Block, geometry: Geometry) -> tl.tuple:
     """The block's `step`th tap, the input sample that it meets at row 0, and whether there is such a tap."""
     if not geometry.transposed:
         return step, step * geometry.dilation - geometry.left, True

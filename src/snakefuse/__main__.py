@@ -1,0 +1,3 @@
+from snakefuse.cli import main
+
+main()

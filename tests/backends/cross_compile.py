@@ -1,0 +1,71 @@
+"""Compiles the Triton kernels for a GPU that is not here, and prints one line of JSON for each.
+
+It is a script because the tests' own process has Triton in its interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import triton
+from layers import problems
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from snakefuse.backends.triton import storage
+from snakefuse.backends.triton.blocks import Target
+from snakefuse.backends.triton.plan import make_plan
+from snakefuse.backends.triton.source import entry_point
+
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Target(99 * 1024, has_tma=False, has_tf32=True)),  # an RTX card's memory
+    "sm_90": (GPUTarget("cuda", 90, 32), Target(227 * 1024, has_tma=True, has_tf32=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(64 * 1024, has_tma=False, has_tf32=False)),
+}
+TYPES = {"torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.float32": "fp32", "torch.bool": "u1"}
+
+
+def build(problem, gpu, target):
+    plan = make_plan(problem, target)
+    function = entry_point(plan.text)
+    tensors = [problem.x, problem.x, *problem.operands, *filter(None, [problem.bias]), *problem.outputs]
+    types = [f"*{TYPES[str(tensor.dtype)]}" for tensor in tensors]
+    types += [f"tensordesc<{types[0][1:]}{each.block}>" for each in plan.descriptors]
+    types += [parameter.annotation_type for parameter in function.params[len(types) :]]
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(tensors))}
+    ast = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
+    with storage.in_our_cache():
+        return plan, triton.compile(ast, gpu, {"num_warps": plan.blocks.warps, "num_stages": plan.blocks.stages})
+
+
+def spilled_bytes(kernel, name):
+    if name == "gfx942":
+        return 4 * int(re.search(r"\.vgpr_spill_count:\s+(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        architecture = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return int(re.search(r"(\d+) bytes spill stores", log)[1])
+
+
+if __name__ == "__main__":
+    name, *wanted = sys.argv[1:]
+    gpu, target = TARGETS[name]
+    cases = problems()
+    cases["tf32"] = cases["float32"]._replace(allows_tf32=True)
+    for case in wanted or cases:
+        plan, kernel = build(cases[case], gpu, target)
+        assembly = kernel.asm["amdgcn" if name == "gfx942" else "ptx"]
+        report = {
+            "case": case,
+            "contraction": plan.blocks.contraction,
+            "fits": kernel.metadata.shared <= target.shared_bytes,
+            "spilled": spilled_bytes(kernel, name),
+            "tensor_cores": bool(re.search("mma|mfma", assembly)),
+            "async_loads": "cp.async" in assembly,
+        }
+        print(json.dumps(report), flush=True)

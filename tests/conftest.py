@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+# Triton reads this as each kernel is defined, so one process either interprets or compiles.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from harness import BACKENDS, KERNEL_BACKENDS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],  # each step of shrinking would compile a kernel
+    max_examples=int(os.environ.get("SNAKEFUSE_TEST_EXAMPLES", "25")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_exact(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(params=BACKENDS)
+def on(request):
+    """Each back end, on each device that it runs on."""
+    return request.param.or_skip()
+
+
+@pytest.fixture(params=KERNEL_BACKENDS)
+def on_kernels(request):
+    return request.param.or_skip()

@@ -1,0 +1,157 @@
+"""Runs a call on one back end, and judges it against float64 formulas that are written here, apart from the library."""
+
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import snakefuse as sf
+from snakefuse import backends
+from snakefuse.ops import dispatch
+
+HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+    dtypes: tuple
+
+    @property
+    def finest(self):
+        return FLOAT if FLOAT in self.dtypes else HALF
+
+    def or_skip(self):
+        if self.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs a Hopper GPU")
+        if self.backend == "triton" and importlib.util.find_spec("triton") is None:
+            pytest.skip("needs Triton")
+        if (self.backend, self.device) == ("triton", "cpu") and torch.cuda.is_available():
+            pytest.skip("with a GPU, Triton compiles and does not interpret")
+        return self
+
+    def randn(self, *shape, dtype=HALF, scale=1.0):
+        return (torch.randn(shape) * scale).to(self.device, dtype)
+
+    def tensor(self, values, dtype=HALF):
+        return torch.tensor(values, dtype=torch.float64).to(self.device, dtype)
+
+    def layer(self, channels=16, columns=24, taps=3, length=40, batch=2, dtype=HALF):
+        """A channels-last input, a weight and a bias."""
+        x = sf.channels_last(self.randn(batch, channels, length, dtype=dtype))
+        weight = self.randn(columns, channels, taps, dtype=dtype, scale=(channels * taps) ** -0.5)
+        return x, weight, self.randn(columns, dtype=dtype)
+
+    @contextmanager
+    def only(self, launches=1):
+        """The block must make exactly this many launches, all on this back end."""
+        with sf.use_backend(self.backend), sf.record() as recorded:
+            yield
+        assert [launch.backend for launch in recorded] == [self.backend] * launches
+
+
+HOPPER = Target("hopper", "cuda", (HALF, BFLOAT))
+TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))
+INTERPRETER = Target("triton", "cpu", (HALF, FLOAT))
+REFERENCE = Target("reference", "cpu", (HALF, BFLOAT, FLOAT))
+
+TRITON_BACKENDS = [pytest.param(INTERPRETER, id="interpreter"), pytest.param(TRITON, id="triton", marks=pytest.mark.gpu)]
+GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, TRITON)]
+KERNEL_BACKENDS = [TRITON_BACKENDS[0], *GPU_BACKENDS]
+BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]
+
+
+def snake(x, alpha, beta=None):
+    return x + torch.sin(alpha * x) ** 2 / ((alpha if beta is None else beta) + 1e-9)
+
+
+def conv1d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros"):
+    reach = dilation * (weight.shape[-1] - 1)
+    named = {"valid": (0, 0), "same": (reach // 2, reach - reach // 2), "causal": (reach, 0)}
+    sides = named.get(padding) or (padding if isinstance(padding, tuple) else (padding, padding))
+    x = F.pad(x, sides, "constant" if padding_mode == "zeros" else padding_mode)
+    return F.conv1d(x, weight, bias, stride, 0, dilation, groups)
+
+
+def check(got, formula, *tensors):
+    """No sample of `got` may be further from float64 than twice eager torch's worst, plus a floor.
+
+    `formula(*tensors)` is the plain torch expression. The floor is one rounding of the largest value for 16-bit
+    outputs. For fp32 ones it is 32, because the order of a sum is free and eager's may be the lucky one.
+    """
+    dtype = tensors[0].dtype
+    exact = _as_tuple(formula(*(_floats_to(t, torch.float64) for t in tensors)))
+    eager = _as_tuple(formula(*(_floats_to(t, dtype) for t in tensors)))
+    for ours, wanted, theirs in zip(_as_tuple(got), exact, eager, strict=True):
+        assert ours.shape == wanted.shape
+        assert torch.equal(ours.isnan(), wanted.isnan())
+        is_finite = wanted.isfinite()
+        assert torch.equal(ours[wanted.isinf()].double(), wanted[wanted.isinf()])
+        if not is_finite.any():
+            continue
+        rounding = torch.finfo(ours.dtype).eps / 2 * max(wanted[is_finite].abs().max().item(), 1e-2)
+        eager_error = (theirs.double() - wanted)[is_finite].nan_to_num(0, 0, 0).abs().max().item()
+        error = (ours.double() - wanted)[is_finite].abs().max().item()
+        assert error <= 2 * eager_error + rounding * (32 if ours.dtype == FLOAT else 1)
+
+
+def assert_rounds_to(got, expected, roundings=2):
+    """Each value is `expected`'s, to that many roundings of its own size. Seven digits of it are trusted."""
+    expected = torch.as_tensor(expected, dtype=torch.float64).expand(got.shape)
+    tolerance = max(roundings * torch.finfo(got.dtype).eps / 2, 4e-7)
+    torch.testing.assert_close(got.double().cpu(), expected, rtol=tolerance, atol=0, equal_nan=True)
+
+
+def through_identity(on, values, epilogue, dtype):
+    """`epilogue` of exactly these values, from a convolution that is wide enough for every back end."""
+    x = torch.zeros(1, 8, len(values), dtype=dtype, device=on.device)
+    x[0, 0] = torch.as_tensor(values, dtype=torch.float64).to(dtype)
+    weight = torch.zeros(8, 8, 1, dtype=dtype, device=on.device)
+    weight[:, 0] = 1
+    with on.only():
+        return sf.conv1d(sf.channels_last(x), weight, epilogue=epilogue)[0, -1]
+
+
+def problem_of(call):
+    """What `call` would ask of a back end."""
+
+    class Asked(Exception):
+        pass
+
+    def intercept(problem, forced):
+        raise Asked(problem)
+
+    with mock.patch.object(backends, "choose", intercept), mock.patch.object(dispatch, "_bound", {}):
+        try:
+            call()
+        except Asked as asked:
+            return asked.args[0]
+    raise AssertionError("the call reached no back end")
+
+
+def run_python(*arguments, **environment):
+    """A fresh interpreter that can import these helpers. A variable set to None is removed."""
+    path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, **environment}
+    env = {name: str(value) for name, value in merged.items() if value is not None}
+    return subprocess.run([sys.executable, *map(str, arguments)], env=env, capture_output=True, text=True, check=False)
+
+
+def _floats_to(tensor, dtype):
+    return tensor.to(dtype) if tensor is not None and tensor.is_floating_point() else tensor
+
+
+def _as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+NAN, INF = math.nan, math.inf

@@ -1,0 +1,52 @@
+"""Calls that between them reach every form of the GPU kernels. They are only described, never run."""
+
+import torch
+import torch.nn.functional as F
+from harness import BFLOAT, FLOAT, HALF, problem_of
+
+import snakefuse as sf
+
+
+def _empty(*shape, dtype=HALF):
+    return torch.empty(shape, dtype=dtype)
+
+
+def _last(channels, length, dtype=HALF, batch=2):
+    return _empty(batch, length, channels, dtype=dtype).mT
+
+
+def problems(channels=192, length=1000):
+    """By name."""
+    x, plain, single = _last(channels, length), _empty(2, channels, length), _last(channels, length, FLOAT)
+    weight, bias = _empty(channels, channels, 7), _empty(channels)
+    alpha, style, mask = _empty(channels, dtype=FLOAT), _empty(2, channels, 1), _empty(2, 1, length, dtype=torch.bool)
+    snake, matrix = sf.FusedActivation.snake(alpha), _empty(channels, channels)
+
+    def conv(x=x, weight=weight, **options):
+        return lambda: sf.conv1d(x, weight.to(x.dtype), bias[: len(weight)].to(x.dtype), **{"padding": 3, **options})
+
+    def residual(skip):
+        return lambda y: (y + skip, snake(y + skip))
+
+    def heavy(y):
+        return (F.mish(y) * torch.erf(y) + y.abs() ** alpha[:, None] + torch.atan(y).cos()).log1p().float()
+
+    calls = {
+        "snake": conv(epilogue=snake),
+        "bfloat16": conv(_last(channels, length, BFLOAT), epilogue=snake),
+        "residual": conv(epilogue=residual(x)),
+        "gelu": conv(epilogue=F.gelu),
+        "sums": conv(epilogue=lambda y: (y, y.sum(-1), (y * y).sum(-1))),
+        "masked": conv(epilogue=lambda y: ((y + single) * style).masked_fill(mask, 0).float()),
+        "heavy": conv(epilogue=heavy),
+        "transposed": lambda: sf.conv_transpose1d(x, weight, bias, 4, 2, epilogue=snake),
+        "channels first": conv(plain, epilogue=residual(plain)),
+        "prologue": conv(prologue=lambda v: snake(v * style + 1), padding_mode="reflect", epilogue=residual(x)),
+        "strided": conv(plain, stride=2, prologue=snake, padding_mode="circular"),
+        "matmul": lambda: sf.matmul(x.mT, matrix, snake),
+        "linear": lambda: sf.linear(x.mT, matrix, bias, epilogue=lambda y: (F.silu(y), y.sum(-1))),
+        "float32": conv(single, epilogue=snake),
+        "depthwise": conv(weight=weight[:, :1], groups=channels, epilogue=snake),
+        "narrow": conv(weight=weight[:1], prologue=snake, epilogue=torch.tanh),
+    }
+    return {name: problem_of(call) for name, call in calls.items()}

@@ -1,0 +1,125 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import FLOAT, NAN, check, snake, through_identity
+
+import snakefuse as sf
+from snakefuse import FusedActivation as Act
+
+SELU = 1.67326319, 1.05070102
+
+
+def elu(x, alpha):
+    return torch.where(x > 0, x, alpha * (x.exp() - 1))
+
+
+# Each factory with its defaults and with other arguments, beside its definition.
+DEFINITIONS = [
+    (Act.none(), lambda x: x),
+    (Act.identity(), lambda x: x),
+    (Act.relu(), lambda x: x * (x > 0)),
+    (Act.sigmoid(), lambda x: 1 / (1 + (-x).exp())),
+    (Act.tanh(), torch.tanh),
+    (Act.softsign(), lambda x: x / (1 + x.abs())),
+    (Act.elu(), lambda x: elu(x, 1)),
+    (Act.elu(0.3), lambda x: elu(x, 0.3)),
+    (Act.celu(), lambda x: elu(x, 1)),
+    (Act.celu(2), lambda x: 2 * elu(x / 2, 1)),
+    (Act.leaky_relu(), lambda x: torch.where(x > 0, x, 0.01 * x)),
+    (Act.leaky_relu(3), lambda x: torch.where(x > 0, x, 3 * x)),
+    (Act.thresholded_relu(), lambda x: x * (x > 1)),
+    (Act.thresholded_relu(-0.5), lambda x: x * (x > -0.5)),
+    (Act.hard_sigmoid(), lambda x: (0.2 * x + 0.5).clamp(0, 1)),
+    (Act.hard_sigmoid(-1, 0.25), lambda x: (0.25 - x).clamp(0, 1)),
+    (Act.linear(2, -3), lambda x: 2 * x - 3),
+    (Act.softplus(), lambda x: (1 + x.double().exp()).log().to(x.dtype)),
+    (Act.softplus(3), lambda x: F.softplus(3 * x) / 3),
+    (Act.parametric_softplus(0.5, -2), lambda x: 0.5 * F.softplus(-2 * x)),
+    (Act.scaled_elu(), lambda x: SELU[1] * elu(x, SELU[0])),
+    (Act.scaled_elu(2, 3), lambda x: 3 * elu(x, 2)),
+    (Act.scaled_tanh(), lambda x: torch.tanh(x / 2)),
+    (Act.scaled_tanh(2, 3), lambda x: 2 * torch.tanh(3 * x)),
+    (Act.shrink(), lambda x: x * (x.abs() > 0.5)),
+    (Act.shrink(0.25, 2), lambda x: (x - 0.25 * x.sign()) * (x.abs() > 2)),
+    (Act.gelu(), lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2),
+    (Act.gelu_tanh(), lambda x: F.gelu(x, approximate="tanh")),
+    (Act.silu(), F.silu),
+    (Act.mish(), F.mish),
+    (Act.hard_swish(), F.hardswish),
+    (Act.clamp(-1, 2), lambda x: x.clamp(-1, 2)),
+    (Act.clamp(None, 2), lambda x: x.clamp(max=2)),
+    (Act.prelu(0.25), lambda x: F.leaky_relu(x, 0.25)),
+    (Act.snake(0.75), lambda x: snake(x, 0.75)),
+    (Act.snake(0.5, -1.0, logscale=True), lambda x: snake(x, math.exp(0.5), math.exp(-1))),
+    (Act.snake(2.0, eps=0.5), lambda x: snake(x, 2.0, 2.5)),
+]
+POINTS = [*torch.arange(-4, 4.1, 0.125).tolist(), -30, 30, NAN]
+
+
+@pytest.mark.parametrize(("activation", "definition"), DEFINITIONS, ids=[repr(each) for each, _ in DEFINITIONS])
+def test_factories(on, activation, definition):
+    x = on.tensor(POINTS, on.finest)
+    check(through_identity(on, POINTS, activation, on.finest), definition, x)
+    check(activation(x), definition, x)
+
+
+def test_descriptors_are_values():
+    alpha = torch.ones(3)
+    assert Act.elu(2) == Act.elu(alpha=2.0) != Act.celu(2)
+    assert len({Act.snake(alpha), Act.snake(alpha), Act.snake(alpha.clone()), Act.relu()}) == 3
+    with pytest.raises(AttributeError, match="immutable"):
+        Act.elu().alpha = 2
+    assert pickle.loads(pickle.dumps(Act.shrink(1, 2))) == copy.deepcopy(Act.shrink(1, 2)) == Act.shrink(1, 2)
+
+
+def test_pickles_name_only_the_public_api():
+    for stored in (Act.snake(torch.ones(3)), sf.pack(torch.ones(2, 2))):
+        assert b"snakefuse." not in pickle.dumps(stored)
+
+
+def test_tensor_parameters_are_read_on_every_call():
+    slope = torch.ones(2)
+    activation, x = Act.prelu(slope), -torch.eye(2)
+    assert sf.matmul(x, -x, activation).diag().tolist() == [-1, -1]
+    slope.data = torch.tensor([2.0, 3.0])
+    assert sf.matmul(x, -x, activation).diag().tolist() == [-2, -3]
+
+
+@pytest.mark.parametrize("spelling", ["function", "descriptor", "descriptor in a function"])
+def test_a_vector_runs_along_the_channel_axis(on, spelling):
+    def epilogue(*parameters, **options):
+        if spelling == "function":
+            return lambda y: sf.snake(y, *parameters, **options)
+        activation = Act.snake(*parameters, **options)
+        return activation if spelling == "descriptor" else lambda y: activation(y)
+
+    # Every axis has the same size, so only the values can tell them apart.
+    x, weight, alpha, beta = on.randn(8, 8, 8), on.randn(8, 8, 1), on.randn(8, dtype=FLOAT), on.randn(8).exp()
+    with on.only(5):
+        got = (
+            sf.conv1d(x, weight, epilogue=epilogue(alpha, beta)),
+            sf.conv1d(x[0], weight, epilogue=epilogue(alpha, beta, logscale=True)),
+            sf.conv1d(x, weight, epilogue=epilogue(alpha, dim=-1)),
+            sf.conv1d(x, weight, epilogue=epilogue(alpha.view(8, 1, 1))),
+            sf.linear(x, weight[..., 0], epilogue=epilogue(alpha)),
+        )
+
+    def formula(x, weight, alpha, beta):
+        y, column = F.conv1d(x, weight), (slice(None), None)
+        logscale = snake(y[0], alpha.exp()[column], beta.exp()[column])
+        others = snake(y, alpha), snake(y, alpha.view(8, 1, 1)), snake(F.linear(x, weight[..., 0]), alpha)
+        return snake(y, alpha[column], beta[column]), logscale, *others
+
+    check(got, formula, x, weight, alpha, beta)
+
+
+def test_by_itself_a_vector_runs_along_axis_1():
+    x, alpha = torch.randn(3, 3, 3, 3), torch.rand(3) + 0.5
+    with sf.record() as launches:
+        check(sf.snake(x, alpha), lambda x, alpha: snake(x, alpha.view(3, 1, 1)), x, alpha)
+    assert [(launch.op, launch.backend) for launch in launches] == [("snake", "reference")]
+    assert sf.snake(x.half(), alpha).dtype == torch.float16
