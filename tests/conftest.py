@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+pytest.register_assert_rewrite("harness")
 from harness import BACKENDS, KERNEL_BACKENDS
 
 settings.register_profile(

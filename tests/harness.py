@@ -130,7 +130,7 @@ def problem_of(call):
     def intercept(problem, forced):
         raise Asked(problem)
 
-    with mock.patch.object(backends, "choose", intercept), mock.patch.object(dispatch, "_bound", {}):
+    with mock.patch.object(backends, "choose", intercept), mock.patch.object(dispatch, "bound_kernels", {}):
         try:
             call()
         except Asked as asked:

@@ -21,9 +21,9 @@ from snakefuse.backends.triton.plan import make_plan
 from snakefuse.backends.triton.source import entry_point
 
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Target(99 * 1024, has_tma=False, has_tf32=True)),  # an RTX card's memory
-    "sm_90": (GPUTarget("cuda", 90, 32), Target(227 * 1024, has_tma=True, has_tf32=True)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(64 * 1024, has_tma=False, has_tf32=False)),
+    "sm_80": (GPUTarget("cuda", 80, 32), Target(99 * 1024, has_tma=False, is_nvidia=True)),  # an RTX card's memory
+    "sm_90": (GPUTarget("cuda", 90, 32), Target(227 * 1024, has_tma=True, is_nvidia=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(64 * 1024, has_tma=False, is_nvidia=False)),
 }
 TYPES = {"torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.float32": "fp32", "torch.bool": "u1"}
 

@@ -1,8 +1,9 @@
-"""Every tile that the heuristic may pick compiles without spills. ptxas would not fail on them, and they cost 10×."""
+"""Every kernel that the heuristic may pick compiles without spills. ptxas would not fail on them, and they cost 10×."""
 
 import re
 
 import pytest
+import torch
 from layers import problems
 
 from snakefuse.backends.contraction import lower
@@ -10,25 +11,35 @@ from snakefuse.backends.hopper import HopperBackend, plan, source, tiles
 from snakefuse.backends.hopper.variant import variant_of
 
 nvrtc = pytest.importorskip("snakefuse.backends.hopper.nvrtc")
+relayout = pytest.importorskip("snakefuse.backends.hopper.relayout")
+
+NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 
 
 def configurations():
     for channels in (192, 96):  # chunks of 64 and of 32
         for name, problem in problems(channels).items():
             if HopperBackend().declines(problem) is None and (channels == 192 or name in ("snake", "prologue", "matmul")):
-                variant = variant_of(lower(problem), weight_is_snapshot=False)
-                for tile in tiles.TILES:
-                    if plan.fits_registers(variant, tile):
-                        yield pytest.param(variant, tile, id=f"{name}-{channels}-{'x'.join(map(str, tile))}")
+                variant = variant_of(lower(relayout.with_adjacent_channels(problem)), weight_is_snapshot=False)
+                for part in tiles.PARTS:
+                    if plan.register_split(variant, part):
+                        yield pytest.param(variant, part, id=f"{name}-{channels}-{part.columns}x{part.blocks}")
 
 
-@pytest.mark.parametrize(("variant", "tile"), list(configurations()))
-def test_no_spills(variant, tile):
-    log = nvrtc.compile_now("conv.cu", source.conv_headers(variant, tile)).log
-    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+@pytest.mark.parametrize(("variant", "part"), list(configurations()))
+def test_no_spills(variant, part):
+    log = nvrtc.compile_now(source.conv_source(variant, part)).log
+    assert NO_SPILLS in log
     assert not re.search("warning|serialized|ignored", log)
     # setmaxnreg waits forever for registers that the block was not launched with.
-    gathers = variant.gather is not None
-    consumer, producer = tile.registers(gathers)
-    claimed = 128 * tile.warpgroups * consumer + (tile.threads(gathers) - 128 * tile.warpgroups) * producer
-    assert int(re.search(r"Used (\d+) registers", log)[1]) * tile.threads(gathers) >= claimed
+    split, producers = plan.register_split(variant, part), variant.producer_warpgroups
+    at_launch = int(re.search(r"Used (\d+) registers", log)[1])
+    for consumers in range(2, split.warpgroups + 1):
+        assert consumers * split.consumer + producers * split.producer <= (consumers + producers) * at_launch
+
+
+def test_the_helper_kernels_compile():
+    helpers = [source.transpose_source(dtype) for dtype in (torch.bool, torch.half, torch.float, torch.int64)]
+    helpers += [source.pack_source(lower(problems()["snake"]), chunk) for chunk in (32, 64)]
+    for helper in helpers:
+        assert NO_SPILLS in nvrtc.compile_now(helper).log

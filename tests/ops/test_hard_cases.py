@@ -108,7 +108,7 @@ def test_accumulates_in_fp32(on):
     ones = torch.ones(8, 4096, dtype=HALF, device=on.device)
     with on.only(2):
         assert sf.linear(ones, ones).unique().tolist() == [4096]
-        assert sf.conv1d(ones.view(1, 8, 4096), ones.view(8, 8, 512), stride=512).unique().tolist() == [4096]
+        assert sf.conv1d(ones.view(8, 8, 512), ones.view(8, 8, 512)).unique().tolist() == [4096]
 
 
 def test_no_tf32_where_torch_has_it_off(on, convolve):
@@ -202,7 +202,7 @@ def test_five_channels_do_not_overrun(on_kernels, monkeypatch):
     canvas = torch.full((1, 41, 8), 7.0, dtype=HALF, device=on.device)
     planted = canvas[:, :40, :5].mT
     describe = dispatch.describe_outputs
-    monkeypatch.setattr(dispatch, "_bound", {})
+    monkeypatch.setattr(dispatch, "bound_kernels", {})
     monkeypatch.setattr(dispatch, "describe_outputs", lambda *a: (describe(*a)[0]._replace(strides=planted.stride()),))
     monkeypatch.setattr(dispatch.TensorInfo, "allocate", lambda info, device: planted)
     with on.only():

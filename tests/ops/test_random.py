@@ -44,7 +44,8 @@ def draw_program(draw, on, shape, dtype, most_outputs):
         for operand in operands:
             chain.append(chain[-1] + operand)
         for function, pick in steps:
-            other = [*chain, *(torch.zeros_like(value) + operand for operand in operands)]
+            # Never the value itself: with a fused multiply-add, v - v is the rounding error of v and not zero.
+            other = [value.cos(), *chain[:-1], *(torch.zeros_like(value) + operand for operand in operands)]
             arguments = [chain[-1], other[pick % len(other)]] if function in BINARY else [chain[-1]]
             chain.append(function(*arguments))
         more = [chain[pick % len(chain)].sum(-1) if is_sum else chain[pick % len(chain)] for pick, is_sum in extra]

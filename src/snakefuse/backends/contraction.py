@@ -17,6 +17,8 @@ from snakefuse.backends.protocol import Problem, TensorInfo
 from snakefuse.expr.program import Program
 from snakefuse.geometry import ConvSpec, Polyphase, ceil_div, polyphase
 
+HALVES = (torch.float16, torch.bfloat16)
+
 # Tensor cores take at least 16 channels and 8 columns at a time, so layers this thin would mostly multiply padding.
 MAX_DEPTHWISE_CHANNELS = 4
 MAX_NARROW_COLUMNS = 2

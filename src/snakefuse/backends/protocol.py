@@ -44,7 +44,10 @@ class Kernel(Protocol):
         """The weight in `weight_format`."""
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
-        """Launch on the current stream, and return fresh tensors laid out as the problem's outputs."""
+        """Launch on the current stream, and return fresh tensors laid out as the problem's outputs.
+
+        Of an operand only the address counts: its shape and strides are the problem's.
+        """
 
 
 class Backend(Protocol):

@@ -38,6 +38,8 @@ class ReferenceKernel:
         return weight
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+        infos = self._problem.operands
+        operands = [tensor.as_strided(info.shape, info.strides) for tensor, info in zip(operands, infos, strict=True)]
         values = compose(self._problem.operation, x, weight, bias, operands)
         # An operator's outputs may alias neither its inputs nor one another.
         taken = {operand.data_ptr() for operand in operands}

@@ -81,6 +81,8 @@ class FusedActivation:
 
     _kind: str
     _parameters: tuple[tuple[str, Any], ...]
+    _tensors: tuple[Tensor, ...]
+    _signature: tuple[Any, ...]  # the kind and the parameters, with `...` for each tensor
 
     def __init__(self, kind: str, /, **parameters: Any) -> None:
         """Not public: use a factory, such as `FusedActivation.relu()`."""
@@ -95,6 +97,9 @@ class FusedActivation:
                 raise TypeError(f"{name} of {kind} must be {wanted}, got {type(value).__name__}")
         object.__setattr__(self, "_kind", kind)
         object.__setattr__(self, "_parameters", tuple(parameters.items()))
+        values = list(parameters.values())
+        object.__setattr__(self, "_tensors", tuple([value for value in values if isinstance(value, Tensor)]))
+        object.__setattr__(self, "_signature", (kind, *[... if isinstance(value, Tensor) else value for value in values]))
 
     @staticmethod
     def none() -> FusedActivation:
@@ -239,7 +244,7 @@ class FusedActivation:
         return apply_pointwise(self._kind, lambda y: _FORMULAS[self._kind](y, *values), x, values)
 
     def _identity(self) -> tuple[Any, ...]:
-        return self._kind, *(("tensor", id(v)) if isinstance(v, Tensor) else v for _, v in self._parameters)
+        return self._signature, *map(id, self._tensors)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FusedActivation) and self._identity() == other._identity()
@@ -272,20 +277,20 @@ FusedActivation.__module__ = "snakefuse"
 
 def trace_activation(activation: FusedActivation, frame: Frame) -> Traced:
     """What `trace` would return, without tracing again: the text depends on no tensor and no shape."""
-    kind, parameters = activation._kind, activation._parameters
-    text, order = _trace_once(kind, tuple([... if isinstance(value, Tensor) else value for _, value in parameters]))
-    axis = parameters[-1][1] if kind == "snake" else None
-    operands = []
-    for index in order:
-        name, tensor = parameters[index]
-        operands.append(activations.along_axis(tensor, name, frame, axis) if kind in _PER_CHANNEL else tensor)
-    return Traced(text, on_device(operands, frame.device), returns_tuple=False)
+    kind, parameters = activation._kind, dict(activation._parameters)
+    operands = [
+        activations.along_axis(value, name, frame, parameters.get("dim")) if kind in _PER_CHANNEL else value
+        for name, value in parameters.items()
+        if isinstance(value, Tensor)
+    ]
+    return Traced(_text(*activation._signature), on_device(operands, frame.device), returns_tuple=False)
 
 
 @lru_cache(maxsize=1024)
-def _trace_once(kind: str, values: tuple[Any, ...]) -> tuple[str, list[int]]:
-    """The text for parameters in which `...` stands for a tensor, and which parameter each operand is."""
-    stand_ins = [torch.empty((), device="meta") if value is ... else value for value in values]
-    frame = Frame((), torch.float32, torch.device("meta"), channel_axis=-1)
-    traced = trace(lambda x: _FORMULAS[kind](x, *stand_ins), frame, "activation")
-    return traced.text, [[id(each) for each in stand_ins].index(id(operand)) for operand in traced.operands]
+def _text(kind: str, *values: Any) -> str:
+    def apply(x: Any) -> Any:
+        # Lifted up front, so that the operands come in the parameters' order.
+        lifted = [x.tracer.lift(torch.empty((), device="meta")) if value is ... else value for value in values]
+        return _FORMULAS[kind](x, *lifted)
+
+    return trace(apply, Frame((), torch.float32, torch.device("meta"), channel_axis=-1), "activation").text

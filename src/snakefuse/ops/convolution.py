@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from snakefuse.geometry import ConvSpec
-from snakefuse.ops.fusion import Pointwise, Weight, as_returned, call_op, checked_tensors, fuse
+from snakefuse.ops.fusion import Call, Pointwise, Weight, checked_tensors, fuse
 from snakefuse.ops.layout import is_channels_last
+from snakefuse.ops.route import route
 from snakefuse.ops.shapes import check_broadcasts, conv_shape
 
 
@@ -34,13 +35,7 @@ def conv1d(
     Returns what the epilogue returns, a tensor or a tuple of them, in x's layout. Each has x's dtype unless it ends
     in `.to(dtype)`; a `.sum(-1)` is fp32.
     """
-    x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
-    stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
-    left, right = _sides(padding, dilation * (tensor.shape[-1] - 1) if tensor.dim() else 0, stride)
-    if left == 0 and right == 0 and padding_mode in ("reflect", "replicate", "circular"):
-        padding_mode = "zeros"
-    spec = ConvSpec(stride, left, right, dilation, _single(groups, "groups"), padding_mode, False)
-    return _convolve("conv1d", x, tensor, bias, spec, prologue, epilogue)
+    return route(_conv, x, weight, bias, prologue, epilogue, stride, padding, dilation, groups, padding_mode)
 
 
 def conv_transpose1d(
@@ -57,15 +52,31 @@ def conv_transpose1d(
     epilogue: Pointwise | None = None,
 ) -> Any:
     """`epilogue(F.conv_transpose1d(prologue(x), weight, bias, ...))` as one kernel. It returns as `conv1d` does."""
+    return route(_transposed, x, weight, bias, prologue, epilogue, stride, padding, output_padding, groups, dilation)
+
+
+def _conv(x: Tensor, weight: Weight, bias: Tensor | None, prologue: Pointwise | None, epilogue: Pointwise | None, *options: Any) -> Call:
+    stride, padding, dilation, groups, padding_mode = options
+    x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
+    stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
+    left, right = _sides(padding, dilation * (tensor.shape[-1] - 1) if tensor.dim() else 0, stride)
+    if left == 0 and right == 0 and padding_mode in ("reflect", "replicate", "circular"):
+        padding_mode = "zeros"
+    spec = ConvSpec(stride, left, right, dilation, _single(groups, "groups"), padding_mode, False)
+    return _call("conv1d", x, tensor, bias, spec, prologue, epilogue)
+
+
+def _transposed(x: Tensor, weight: Weight, bias: Tensor | None, prologue: Pointwise | None, epilogue: Pointwise | None, *options: Any) -> Call:
+    stride, padding, output_padding, groups, dilation = options
     x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
     left = _single(padding, "padding")
     right = left - _single(output_padding, "output_padding")
     stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
     spec = ConvSpec(stride, left, right, dilation, _single(groups, "groups"), "zeros", True)
-    return _convolve("conv_transpose1d", x, tensor, bias, spec, prologue, epilogue)
+    return _call("conv_transpose1d", x, tensor, bias, spec, prologue, epilogue)
 
 
-def _convolve(
+def _call(
     name: str,
     x: Tensor,
     weight: Tensor,
@@ -73,7 +84,7 @@ def _convolve(
     spec: ConvSpec,
     prologue: Pointwise | None,
     epilogue: Pointwise | None,
-) -> Any:
+) -> Call:
     if x.dim() not in (2, 3):
         raise ValueError(f"x must be (batch, channels, time) or (channels, time), got the shape {tuple(x.shape)}")
     is_batched = x.dim() == 3
@@ -88,8 +99,8 @@ def _convolve(
             check_broadcasts(operand, shape, "epilogue")
 
     geometry = (spec.stride, spec.left, spec.right, spec.dilation, spec.groups, spec.padding_mode, is_channels_last(x))
-    outputs = call_op(name, batch, weight, bias, before.operands + after.operands, before.text, after.text, *geometry)
-    return as_returned(outputs if is_batched else [output.squeeze(0) for output in outputs], after)
+    operands, settings = before.operands + after.operands, (before.text, after.text, *geometry)
+    return Call(name, batch, weight, bias, operands, settings, after.returns_tuple, None if is_batched else shape)
 
 
 def _sides(padding: int | str | Sequence[int], reach: int, stride: int) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Runs an op on real tensors: checks and binds a kernel the first time it sees a problem, and reuses it after."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +16,70 @@ from snakefuse.ops.packing import packed_form, snapshot_of
 from snakefuse.ops.shapes import check_call, describe_outputs
 from snakefuse.reference import Operation
 
+
+class BoundKernel(NamedTuple):
+    kernel: Kernel
+    launch: Launch | None
+
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+        kernel = self.kernel
+        if kernel.weight_format is not None:
+            snapshot = snapshot_of(weight)
+            weight = kernel.pack(weight) if snapshot is None else packed_form(snapshot, kernel)
+        outputs = kernel.run(x, weight, bias, operands)
+        if self.launch:
+            note_launch(self.launch)
+        return outputs
+
+
 # Every length is a new problem, so this must be bounded. Binding again compiles nothing.
-_MAX_BOUND = 4096
-_bound: dict[tuple[Any, ...], tuple[Kernel, Launch | None]] = {}
+_MAX_BOUND = 8192
+bound_kernels: dict[Hashable, BoundKernel] = {}
 
 
-def operation_of(name: str, prologue: str, epilogue: str, geometry: Sequence[Any]) -> tuple[Operation, bool]:
+def remember(key: Hashable, bound: BoundKernel) -> None:
+    if len(bound_kernels) >= _MAX_BOUND:
+        bound_kernels.clear()
+    bound_kernels[key] = bound
+
+
+def signature(x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> Hashable:
+    """All that a kernel depends on in these tensors, and in the caller's settings."""
+    tensors = (x, weight, *operands) if bias is None else (x, weight, *operands, bias)
+    return (
+        bias is None,
+        snapshot_of(weight) is None,
+        forced_backend.get(),
+        _tf32_switches(x),
+        *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16 == 0) for t in tensors],
+    )
+
+
+def bind(
+    name: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], *settings: Any
+) -> BoundKernel:
+    """`settings` are the op's remaining arguments: the prologue, the epilogue and the geometry."""
+    key = (name, settings, signature(x, weight, bias, operands))
+    bound = bound_kernels.get(key)
+    if bound is None:
+        problem = describe(name, x, weight, bias, operands, *settings)
+        if 0 in problem.shape:
+            # There is nothing to compute, so no back end is asked and no launch is recorded.
+            bound = BoundKernel(ReferenceKernel(problem), None)
+        else:
+            backend = backends.choose(problem, forced_backend.get())
+            bound = BoundKernel(backend.bind(problem), Launch(name, backend.name))
+        remember(key, bound)
+    return bound
+
+
+def run(
+    name: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: list[Tensor], *settings: Any
+) -> list[Tensor]:
+    return bind(name, x, weight, bias, operands, *settings).run(x, weight, bias, operands)
+
+
+def operation_of(name: str, prologue: str, epilogue: str, *geometry: Any) -> tuple[Operation, bool]:
     """An op's non-tensor arguments as an Operation, and whether its outputs are channels-last."""
     if not geometry:
         return Operation(name, ConvSpec(), parse(prologue), parse(epilogue)), False
@@ -30,47 +88,15 @@ def operation_of(name: str, prologue: str, epilogue: str, geometry: Sequence[Any
     return Operation(name, spec, parse(prologue), parse(epilogue)), channels_last
 
 
-def run(
-    name: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: list[Tensor], *settings: Any
-) -> list[Tensor]:
-    """`settings` are the op's remaining arguments: the prologue, the epilogue and the geometry."""
-    snapshot = snapshot_of(weight)
-    tensors = (x, weight, *operands) if bias is None else (x, weight, *operands, bias)
-    key = (
-        name,
-        settings,
-        bias is None,
-        snapshot is None,
-        forced_backend.get(),
-        _allows_tf32(name, x),
-        *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16 == 0) for t in tensors],
-    )
-    bound = _bound.get(key)
-    if bound is None:
-        if len(_bound) >= _MAX_BOUND:
-            _bound.clear()
-        bound = _bound[key] = _bind(describe(name, x, weight, bias, operands, *settings))
-
-    kernel, launch = bound
-    if kernel.weight_format is not None:
-        weight = kernel.pack(weight) if snapshot is None else packed_form(snapshot, kernel)
-    outputs = kernel.run(x, weight, bias, operands)
-    if launch:
-        note_launch(launch)
-    return outputs
-
-
 def describe(
     name: str,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     operands: Sequence[Tensor],
-    prologue: str,
-    epilogue: str,
-    *geometry: Any,
+    *settings: Any,
 ) -> Problem:
-    operation, channels_last = operation_of(name, prologue, epilogue, geometry)
+    operation, channels_last = operation_of(name, *settings)
     shape = check_call(operation, x, weight, bias, operands)
     return Problem(
         operation=operation,
@@ -82,24 +108,17 @@ def describe(
         shape=shape,
         outputs=describe_outputs(operation.epilogue, shape, x.dtype, channels_last),
         weight_is_snapshot=snapshot_of(weight) is not None,
-        allows_tf32=_allows_tf32(name, x),
+        allows_tf32=_tf32_switches(x)[operation.is_convolution],
     )
-
-
-def _bind(problem: Problem) -> tuple[Kernel, Launch | None]:
-    if 0 in problem.shape:
-        # There is nothing to compute, so no back end is asked and no launch is recorded.
-        return ReferenceKernel(problem), None
-    backend = backends.choose(problem, forced_backend.get())
-    return backend.bind(problem), Launch(problem.operation.name, backend.name)
 
 
 def _info(tensor: Tensor) -> TensorInfo:
     return TensorInfo(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0)
 
 
-def _allows_tf32(name: str, x: Tensor) -> bool:
+def _tf32_switches(x: Tensor) -> tuple[bool, bool]:
+    """Whether torch allows TF32 for this tensor, in matmuls and in convolutions."""
     if x.dtype != torch.float32 or not x.is_cuda:
-        return False
-    switch: Any = torch.backends.cuda.matmul if name in ("matmul", "linear") else torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return bool(switch.fp32_precision == "tf32")
+        return False, False
+    switches: Any = torch.backends
+    return switches.cuda.matmul.fp32_precision == "tf32", switches.cudnn.conv.fp32_precision == "tf32"

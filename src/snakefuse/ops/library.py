@@ -27,7 +27,7 @@ _PARAMETERS = {
 def _fake(
     name: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: list[Tensor], *settings: Any
 ) -> list[Tensor]:
-    operation, channels_last = dispatch.operation_of(name, settings[0], settings[1], settings[2:])
+    operation, channels_last = dispatch.operation_of(name, *settings)
     shape = check_call(operation, x, weight, bias, operands)
     return [info.allocate(x.device) for info in describe_outputs(operation.epilogue, shape, x.dtype, channels_last)]
 
@@ -39,7 +39,7 @@ def _save_inputs(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
 
 def _backward(name: str, ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
     """Run the composition again and differentiate that, so that the forward pass saves only its inputs."""
-    operation, _ = dispatch.operation_of(name, ctx.settings[0], ctx.settings[1], ctx.settings[2:])
+    operation, _ = dispatch.operation_of(name, *ctx.settings)
     needed = [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]]
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():

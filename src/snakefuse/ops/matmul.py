@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from snakefuse.expr.program import IDENTITY
-from snakefuse.ops.fusion import Pointwise, Weight, as_returned, call_op, checked_tensors, fuse
+from snakefuse.ops.fusion import Call, Pointwise, Weight, checked_tensors, fuse
 from snakefuse.ops.packing import tensor_of
+from snakefuse.ops.route import route
 from snakefuse.ops.shapes import Shape, check_broadcasts, product_shape
 
 
@@ -17,20 +18,28 @@ def matmul(a: Weight, b: Weight, epilogue: Pointwise | None = None) -> Any:
     Returns what the epilogue returns, a tensor or a tuple of them. Each has a's dtype unless it ends in
     `.to(dtype)`; a `.sum(-1)` is fp32.
     """
-    a, b = checked_tensors(tensor_of(a), b, None, ("a", "b"))
+    return route(_matmul, tensor_of(a), b, None, None, epilogue)
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, *, epilogue: Pointwise | None = None) -> Any:
+    """`epilogue(F.linear(x, weight, bias))` as one kernel. It returns as `matmul` does."""
+    return route(_linear, x, weight, bias, None, epilogue)
+
+
+def _matmul(a: Tensor, b: Weight, bias: None, prologue: None, epilogue: Pointwise | None) -> Call:
+    a, b = checked_tensors(a, b, None, ("a", "b"))
     if a.dim() == 0 or b.dim() == 0:
         raise ValueError(f"a and b need at least one axis each, got the shapes {tuple(a.shape)} and {tuple(b.shape)}")
     if b.dim() == 1 and a.dim() > 1:
         product_shape("matmul", a.shape, (b.shape[0], 1))
         # As a row vector times a's transpose, the result's last axis is the product's columns.
-        return _multiply("matmul", b, a.mT, None, epilogue)
+        return _call("matmul", b, a.mT, None, epilogue)
     if b.dim() == 1:
-        return _multiply("matmul", a, b.unsqueeze(-1), None, epilogue, is_scalar=True)
-    return _multiply("matmul", a, b, None, epilogue)
+        return _call("matmul", a, b.unsqueeze(-1), None, epilogue, is_scalar=True)
+    return _call("matmul", a, b, None, epilogue)
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, *, epilogue: Pointwise | None = None) -> Any:
-    """`epilogue(F.linear(x, weight, bias))` as one kernel. It returns as `matmul` does."""
+def _linear(x: Tensor, weight: Weight, bias: Tensor | None, prologue: None, epilogue: Pointwise | None) -> Call:
     x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
     if x.dim() == 0 or tensor.dim() != 2:
         raise ValueError(
@@ -39,28 +48,26 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, *, epilogue: P
         )
     if bias is not None and bias.shape in ((), (1,)):
         bias = bias.expand(tensor.shape[0])
-    return _multiply("linear", x, tensor, bias, epilogue)
+    return _call("linear", x, tensor, bias, epilogue)
 
 
-def _multiply(
+def _call(
     name: str, a: Tensor, b: Tensor, bias: Tensor | None, epilogue: Pointwise | None, is_scalar: bool = False
-) -> Any:
+) -> Call:
     is_vector = a.dim() == 1
     rows = a.unsqueeze(0) if is_vector else a
     full = product_shape(name, rows.shape, b.shape)
     shape = () if is_scalar else (*full[:-2], full[-1]) if is_vector else full
     after = fuse(epilogue, shape, a, -1, "epilogue")
     if len(full) <= 3 and not is_vector:
-        return as_returned(call_op(name, a, b, bias, after.operands, IDENTITY, after.text), after)
+        return Call(name, a, b, bias, after.operands, (IDENTITY, after.text), after.returns_tuple)
 
     operands = []
     for operand in after.operands:
         check_broadcasts(operand, shape, "epilogue")
         operands.append(_one_batch_axis(operand.unsqueeze(-2) if is_vector and operand.dim() else operand, full[:-2]))
     rows = _one_batch_axis(rows, full[:-2], keep=True)
-    outputs = call_op(name, rows, _one_batch_axis(b, full[:-2]), bias, operands, IDENTITY, after.text)
-    # A sum has one axis fewer than the op's other outputs.
-    return as_returned([output.view(shape if output.dim() == 3 else shape[:-1]) for output in outputs], after)
+    return Call(name, rows, _one_batch_axis(b, full[:-2]), bias, operands, (IDENTITY, after.text), after.returns_tuple, shape)
 
 
 def _one_batch_axis(tensor: Tensor, batch: Shape, keep: bool = False) -> Tensor:

@@ -27,10 +27,18 @@ def apply_pointwise(name: str, formula: Callable[[Expr], Any], x: Tensor | Expr,
         check_broadcasts(operand, x.shape, name)
         if operand.device != x.device:
             raise ValueError(f"a parameter of {name} is on the device {operand.device}, but x is on {x.device}")
-    if not torch.compiler.is_compiling():
-        note_composition(name, "it has kernels for activations only as a prologue or an epilogue")
-    return _evaluate(x, traced.text, *traced.operands)
+    if torch.compiler.is_compiling():
+        return torch.ops.snakefuse.pointwise(x, traced.operands, traced.text)[0]
+    note_composition(name, "it has kernels for activations only as a prologue or an epilogue")
+    return _compose(x, traced.operands, traced.text)[0]
 
 
-def _evaluate(x: Tensor, text: str, *operands: Tensor) -> Tensor:
-    return evaluate(parse(text), x, operands, x.dtype)[0]
+def _compose(x: Tensor, operands: list[Tensor], text: str) -> list[Tensor]:
+    program = parse(text)
+    return [x.clone()] if program.is_identity else evaluate(program, x, operands, x.dtype)
+
+
+# An op hides the parser from Dynamo. Being a composite, it is taken apart again for Inductor to fuse.
+_library = torch.library.Library("snakefuse", "FRAGMENT")
+_library.define("pointwise(Tensor x, Tensor[] operands, str program) -> Tensor[]")
+_library.impl("pointwise", _compose, "CompositeImplicitAutograd")

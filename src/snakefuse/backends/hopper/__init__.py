@@ -2,18 +2,19 @@
 
     variant    which of the kernel's forms a layer needs
     tiles      the tile shapes, and the heuristic that picks one
-    plan       a problem's tile, shared memory and grid
+    memory     how shared memory is divided
+    plan       a problem's tile, registers and grid
     source     the generated headers
     arguments  the kernel's argument, as bytes
-    kernel     a plan bound to compiled code; packing does the same for weights
-    nvrtc, driver
+    kernel     a plan bound to compiled code, with packing for its weight and relayout for its other tensors
+    modules, nvrtc, driver
 
 The device code is in cuda/; start with conv.cu.
 """
 
 import torch
 
-from snakefuse.backends.contraction import lower, unsupported_by_kernels
+from snakefuse.backends.contraction import HALVES, lower, unsupported_by_kernels
 from snakefuse.backends.hopper import plan
 from snakefuse.backends.protocol import Kernel, Problem
 
@@ -39,9 +40,9 @@ class HopperBackend:
     def declines(self, problem: Problem) -> str | None:
         if reason := unsupported_by_kernels(problem):
             return reason
-        if problem.x.dtype not in (torch.float16, torch.bfloat16):
+        if problem.x.dtype not in HALVES:
             return f"it takes float16 and bfloat16, got {problem.x.dtype}"
-        return plan.obstacle(lower(problem), problem.weight_is_snapshot)
+        return plan.obstacle(lower(problem))
 
     def is_default_on(self, device: torch.device) -> bool:
         return self.rejects_device(device) is None

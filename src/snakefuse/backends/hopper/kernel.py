@@ -2,41 +2,49 @@
 
 import struct
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, OutputBuffers, lower, with_bias
-from snakefuse.backends.hopper import driver, nvrtc, source
+from snakefuse.backends.hopper import driver, modules, relayout
 from snakefuse.backends.hopper.arguments import TENSOR_MAP_BYTES, fixed_arguments
 from snakefuse.backends.hopper.packing import Packer
-from snakefuse.backends.hopper.plan import SHARED_BYTES, Plan, make_plan
-from snakefuse.backends.hopper.tiles import Tile
-from snakefuse.backends.hopper.variant import Variant, Weights
+from snakefuse.backends.hopper.plan import Plan, make_plan
+from snakefuse.backends.hopper.source import conv_source, pack_source
+from snakefuse.backends.hopper.variant import Weights
 from snakefuse.backends.protocol import Problem
 from snakefuse.geometry import ceil_div
 
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
-_loaded: dict[tuple[Variant, Tile, int], driver.Function] = {}
 
 
 class HopperKernel:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, outer: Problem) -> None:
+        problem = relayout.with_adjacent_channels(outer)
         work, device = lower(problem), problem.device.index
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         plan = self.plan = make_plan(work, problem.weight_is_snapshot, processors)
-        variant, tile = plan.variant, plan.tile
+        variant, packs = plan.variant, plan.variant.weights is Weights.PACKED
 
-        threads = tile.threads(variant.gather is not None)
-        self._launch = driver.Launcher(_load(plan, device), min(plan.tile_count, processors), threads, plan.memory.size)
-        self._packer = Packer(work, variant.chunk, device) if variant.weights is Weights.PACKED else None
+        # Compile at once all that this layer will need, at this length and at any other.
+        helpers = [*relayout.sources(outer, problem), *([pack_source(work, variant.chunk)] if packs else [])]
+        modules.load_all([*(conv_source(variant, part) for part in plan.ladder), *helpers], device)
+
+        function = modules.load(conv_source(variant, plan.tile.part), device)
+        cluster = 2 if plan.memory.inputs.is_shared or plan.memory.weights.is_shared else 1
+        blocks = min(plan.tile_count, processors // cluster * cluster)
+        self._launch = driver.Launcher(function, blocks, plan.threads, plan.memory.size, cluster)
+        self._packer = Packer(work, variant.chunk, device) if packs else None
         self.weight_format: Hashable | None = self._packer and self._packer.format
         self._input_map = None if variant.gather else _input_map(work, plan, device)
-        self._weight_map = None if self._packer else _weight_map(work, plan, device)
+        self._weight_map = None if packs else _weight_map(work, plan, device)
+        self._copy_in = relayout.transposer(outer.x, problem.x, problem.device)
+        pairs = zip(problem.outputs, outer.outputs, strict=True)
+        self._copies_out = [relayout.transposer(written, wanted, problem.device) for written, wanted in pairs]
 
         # See `share` in cuda/epilogue.cuh.
-        warps = plan.row_tiles * work.phases * 4 * tile.team_size
+        warps = plan.row_tiles * work.phases * 4 * plan.tile.team_size
         self._outputs = OutputBuffers(problem, warps if work.is_convolution else ceil_div(work.columns, 32))
         self._addresses = struct.Struct(f"={2 + len(work.operands) + len(work.outputs)}Q")
         self._fixed = fixed_arguments(work, plan, self._outputs.views)
@@ -45,23 +53,16 @@ class HopperKernel:
         return self._packer(weight) if self._packer else weight
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+        if self._copy_in:
+            x = self._copy_in(x)
         outputs = self._outputs.allocate()
         addresses = [tensor.data_ptr() for tensor in (x, weight, *with_bias(operands, bias), *outputs)]
         input_map = self._input_map.at(addresses[0]) if self._input_map else _NO_MAP
         weight_map = self._weight_map.at(addresses[1]) if self._weight_map else _NO_MAP
         self._launch(b"".join((input_map, weight_map, self._addresses.pack(*addresses), self._fixed)))
+        if any(self._copies_out):
+            outputs = [copy(output) if copy else output for copy, output in zip(self._copies_out, outputs, strict=True)]
         return self._outputs.finish(outputs)
-
-
-def _load(plan: Plan, device: int) -> driver.Function:
-    """The plan's kernel. Those that its layer takes at other lengths are compiled with it, side by side."""
-    missing = [tile for tile in plan.ladder if (plan.variant, tile, device) not in _loaded]
-    if missing:
-        with ThreadPoolExecutor(len(missing)) as pool:
-            cubins = pool.map(lambda tile: nvrtc.cubin("conv.cu", source.conv_headers(plan.variant, tile)), missing)
-            for tile, cubin in zip(missing, cubins, strict=True):
-                _loaded[plan.variant, tile, device] = driver.Function(cubin, "conv", device, SHARED_BYTES)
-    return _loaded[plan.variant, plan.tile, device]
 
 
 def _input_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMapper:

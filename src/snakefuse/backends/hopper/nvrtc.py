@@ -1,6 +1,5 @@
 """Compiles the sources in cuda/ for sm_90a, through the disk cache. Needs no GPU, no nvcc and no CUDA headers."""
 
-from collections.abc import Mapping
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from snakefuse import cache as disk_cache
+from snakefuse.backends.hopper.source import Source
 
 _OPTIONS = (
     "--gpu-architecture=sm_90a",
@@ -29,14 +29,14 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def cubin(entry: str, generated: Mapping[str, str]) -> bytes:
-    """The machine code of the file `entry`, given the generated headers that it includes."""
-    key = [entry, str(version()), *_OPTIONS, *_sources().values(), *generated.values()]
-    return disk_cache.fetch("hopper", key, lambda: compile_now(entry, generated).cubin)
+def cubin(source: Source) -> bytes:
+    key = [source.kernel, source.config, source.programs, str(version()), *_OPTIONS, *_sources().values()]
+    return disk_cache.fetch("hopper", key, lambda: compile_now(source).cubin)
 
 
-def compile_now(entry: str, generated: Mapping[str, str]) -> Compiled:
-    headers = {**_sources(), **generated}
+def compile_now(source: Source) -> Compiled:
+    entry = f"{source.kernel}.cu"
+    headers = {**_sources(), "config.h": source.config, "programs.cuh": source.programs}
     text = headers.pop(entry)
     names, texts = [name.encode() for name in headers], [header.encode() for header in headers.values()]
     (program,) = _checked(nvrtc.nvrtcCreateProgram(text.encode(), entry.encode(), len(names), texts, names))

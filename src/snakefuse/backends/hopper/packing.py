@@ -1,13 +1,12 @@
 """Packs a weight as cuda/pack.cu describes."""
 
 import struct
-from functools import cache
 
-import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction
-from snakefuse.backends.hopper import driver, nvrtc, source
+from snakefuse.backends.hopper import driver, modules
+from snakefuse.backends.hopper.source import pack_source
 from snakefuse.geometry import ceil_div, round_up
 
 _THREADS = 256
@@ -22,11 +21,11 @@ class Packer:
         self._dtype = work.x.dtype
         self._size = slabs * chunks * work.taps * packed_columns * chunk
         self._fixed = struct.pack(
-            "=5q5i4x",
-            *(slab_stride, weight.tap, weight.column, weight.channel, self._size // 8),
-            *(work.taps, work.columns, packed_columns, work.channels, chunks),
+            "=4q6I",
+            *(slab_stride, weight.tap, weight.column, weight.channel),
+            *(self._size // 8, work.taps, work.columns, packed_columns, work.channels, chunks),
         )
-        function = _load(weight.dtype, self._dtype, chunk, device)
+        function = modules.load(pack_source(work, chunk), device)
         self._launch = driver.Launcher(function, ceil_div(self._size // 8, _THREADS), _THREADS)
         self.format = ("hopper", self._dtype, chunk, self._fixed)
 
@@ -34,8 +33,3 @@ class Packer:
         packed = weight.new_empty(self._size, dtype=self._dtype)
         self._launch(struct.pack("=2Q", weight.data_ptr(), packed.data_ptr()) + self._fixed)
         return packed
-
-
-@cache
-def _load(source_dtype: torch.dtype, dtype: torch.dtype, chunk: int, device: int) -> driver.Function:
-    return driver.Function(nvrtc.cubin("pack.cu", source.pack_headers(source_dtype, dtype, chunk)), "pack", device)

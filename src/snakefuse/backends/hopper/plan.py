@@ -5,95 +5,110 @@ from typing import NamedTuple
 
 from snakefuse.backends.contraction import Contraction
 from snakefuse.backends.hopper import tiles
-from snakefuse.backends.hopper.tiles import Layer, Tile
+from snakefuse.backends.hopper.memory import Memory, lay_out
+from snakefuse.backends.hopper.tiles import Layer, Part, Tile
 from snakefuse.backends.hopper.variant import Variant, variant_of
 from snakefuse.geometry import Polyphase, TapRun, ceil_div, round_up
 
-SHARED_BYTES = 227 * 1024
 MAX_RUNS = 32
 _MAX_HALO = 256
-_MAX_BOX_ROWS = 256  # TMA's limit
-_MAX_STAGES = 16
-_BARRIER_BYTES = 1024  # keeps the rings aligned for the swizzle
+PAIR = None
 
 
-class Ring(NamedTuple):
-    """RingLayout in cuda/params.cuh."""
+class RegisterSplit(NamedTuple):
+    """How setmaxnreg divides an SM's registers: to each thread of up to so many consumers, and of the producers."""
 
-    offset: int
-    stage_bytes: int
-    barrier_offset: int
-    stages: int
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.stages * self.stage_bytes
+    warpgroups: int
+    consumer: int
+    producer: int
 
 
-class Memory(NamedTuple):
-    """Shared memory holds barriers, input stages, weight stages and hoisted column values, in that order."""
-
-    inputs: Ring
-    weights: Ring
-    size: int
-    boxes: int  # TMA copies in one input stage
-    box_rows: int
+_TMA_SPLITS = (RegisterSplit(3, 160, 32), RegisterSplit(2, 232, 40))
+_GATHER_SPLITS = (RegisterSplit(2, 152, 104),)
 
 
 class Plan(NamedTuple):
     variant: Variant
     tile: Tile
-    ladder: tuple[Tile, ...]  # the tiles that this layer takes at any length
+    ladder: tuple[Part, ...]  # the kernels that this layer takes at any length
     memory: Memory
     runs: tuple[tuple[TapRun, ...], ...]  # equally many for each phase
     row_tiles: int
     column_tiles: int
     tile_count: int
 
+    @property
+    def threads(self) -> int:
+        return 128 * (self.tile.warpgroups + self.variant.producer_warpgroups)
 
-def obstacle(work: Contraction, weight_is_snapshot: bool) -> str | None:
+
+def obstacle(work: Contraction) -> str | None:
     """Why the kernel cannot do this work, or should not."""
     if work.is_depthwise:
         return f"a group has {work.channels} input channel(s), too few for tensor cores"
     if work.is_narrow:
         return f"a group has {work.columns} output channel(s), too few for tensor cores"
-    runs = _short_runs(work.polyphase)
+    runs, spec = _short_runs(work.polyphase), work.spec
     if len(runs) * len(runs[0]) > MAX_RUNS:
         return f"its stride and kernel width need more than {MAX_RUNS} input tiles for each chunk of channels"
-    reach = max(work.input_rows, work.output_rows) + work.spec.left + work.spec.span(work.taps) + 1024 * work.spec.stride
-    most_tiles = work.batch * work.spec.groups * work.phases * ceil_div(work.rows_per_phase, 64) * ceil_div(work.columns, 32)
-    if max(reach, most_tiles, work.spec.groups * max(work.columns, work.channels)) >= 2**30:
-        return "it counts samples, channels and tiles only up to 2³⁰"
-    variant = variant_of(work, weight_is_snapshot)
-    if not _candidates(variant, _layer(work, variant)):
-        return "its prologue or epilogue holds more values than fit in registers"
+    reach = max(work.input_rows, work.output_rows) + spec.left + spec.span(work.taps) + 1024 * spec.stride
+    bands = spec.groups * ceil_div(work.columns, 32)
+    most_tiles = work.batch * work.phases * ceil_div(work.rows_per_phase, 64) * bands
+    weight_octets = (work.batch if work.weight.batch else 1) * bands * work.taps * 4 * round_up(work.channels, 64)
+    if max(reach, most_tiles, weight_octets) >= 2**30:
+        return "it counts samples, tiles and weights only up to 2³⁰"
     return None
 
 
 def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> Plan:
     variant = variant_of(work, weight_is_snapshot)
-    layer = _layer(work, variant)
-    ladder = tiles.ladder(_candidates(variant, layer), layer, processors)
+    layer = layer_of(work, variant)
+    ladder = tiles.ladder(candidates(variant, layer), layer, processors)
     tile = tiles.pick(ladder, layer, work.batch, work.rows_per_phase, processors)
-    memory = _lay_out(variant, tile, layer)
+    memory = lay_out(variant, tile, layer)
     assert memory is not None
     row_tiles, column_tiles = ceil_div(work.rows_per_phase, tile.rows), ceil_div(work.columns, tile.columns)
+    if PAIR == "inputs" and column_tiles % 2 == 0:
+        memory = memory._replace(inputs=memory.inputs._replace(is_shared=True))
+    if PAIR == "weights":
+        memory = memory._replace(weights=memory.weights._replace(is_shared=True))
+        row_tiles = round_up(row_tiles, 2)
     tile_count = work.batch * row_tiles * column_tiles * layer.slices
-    return Plan(variant, tile, ladder, memory, _short_runs(work.polyphase), row_tiles, column_tiles, tile_count)
+    parts = tuple(dict.fromkeys(each.part for each in ladder))
+    return Plan(variant, tile, parts, memory, _short_runs(work.polyphase), row_tiles, column_tiles, tile_count)
 
 
-def fits_registers(variant: Variant, tile: Tile) -> bool:
-    shares = tile.registers(variant.gather is not None)
-    if shares is None:
-        return False
-    consumer, producer = shares
-    gathering = variant.prologue.registers + 2 * variant.gather.registers if variant.gather else 0
-    return tile.accumulators + variant.epilogue.registers <= consumer and gathering <= producer + 16
+def register_split(variant: Variant, part: Part) -> RegisterSplit | None:
+    """None if the part would spill. The smallest is never refused, as it leaves a huge epilogue the most room."""
+    splits = _GATHER_SPLITS if variant.gather else _TMA_SPLITS
+    fitting = (split for split in splits if part.accumulators + variant.epilogue_registers <= split.consumer)
+    return next(fitting, splits[-1] if part == tiles.PARTS[0] else None)
 
 
 @lru_cache(maxsize=1024)
-def _candidates(variant: Variant, layer: Layer) -> tuple[Tile, ...]:
-    return tuple(tile for tile in tiles.TILES if fits_registers(variant, tile) and _lay_out(variant, tile, layer))
+def candidates(variant: Variant, layer: Layer) -> tuple[Tile, ...]:
+    splits = {part: register_split(variant, part) for part in tiles.PARTS}
+    return tuple(
+        tile
+        for tile in tiles.TILES
+        if (split := splits[tile.part]) and tile.warpgroups <= split.warpgroups and lay_out(variant, tile, layer)
+    )
+
+
+def layer_of(work: Contraction, variant: Variant) -> Layer:
+    runs = _short_runs(work.polyphase)
+    return Layer(
+        columns=work.columns,
+        slices=work.spec.groups * work.phases,
+        channels=round_up(work.channels, variant.chunk),
+        taps=work.taps / work.phases,
+        runs=len(runs[0]),
+        longest_run=max(run.count for phase in runs for run in phase),
+        row_step=work.polyphase.row_step,
+        is_product=work.taps == 1,
+        epilogue_instructions=variant.epilogue.instructions,
+        gather_instructions=variant.prologue.instructions if variant.gather else 0,
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -114,43 +129,3 @@ def _short_runs(phases: Polyphase) -> tuple[tuple[TapRun, ...], ...]:
     ]
     longest = max(map(len, cut))
     return tuple((*runs, *[TapRun(0, 0, 0)] * (longest - len(runs))) for runs in cut)
-
-
-def _layer(work: Contraction, variant: Variant) -> Layer:
-    runs = _short_runs(work.polyphase)
-    return Layer(
-        columns=work.columns,
-        slices=work.spec.groups * work.phases,
-        channels=round_up(work.channels, variant.chunk),
-        taps=work.taps / work.phases,
-        input_loads=len(runs[0]),
-        halo=(max(run.count for phase in runs for run in phase) - 1) * work.polyphase.row_step,
-        epilogue_instructions=variant.epilogue.instructions,
-    )
-
-
-def _lay_out(variant: Variant, tile: Tile, layer: Layer) -> Memory | None:
-    """Share the memory so that both rings run equally far ahead. None if either would have under two stages."""
-    boxes = ceil_div(tile.rows + layer.halo, _MAX_BOX_ROWS)
-    box_rows = round_up(ceil_div(tile.rows + layer.halo, boxes), 8)
-    input_bytes = round_up(boxes * box_rows * 2 * variant.chunk, 1024)
-    weight_bytes = tile.columns * 2 * variant.chunk
-    column_bytes = 4 * len(variant.epilogue.column_values) * tile.columns * tile.warpgroups
-    free = SHARED_BYTES - _BARRIER_BYTES - column_bytes - 2 * (input_bytes + weight_bytes)
-    if free < 0:
-        return None
-
-    taps_per_input = layer.taps / layer.input_loads
-    input_stages = weight_stages = 2
-    while True:
-        can_grow_inputs = input_stages < _MAX_STAGES and input_bytes <= free
-        can_grow_weights = weight_stages < _MAX_STAGES and weight_bytes <= free
-        if can_grow_weights and (not can_grow_inputs or weight_stages - 1 <= (input_stages - 1) * taps_per_input):
-            weight_stages, free = weight_stages + 1, free - weight_bytes
-        elif can_grow_inputs:
-            input_stages, free = input_stages + 1, free - input_bytes
-        else:
-            break
-    inputs = Ring(_BARRIER_BYTES, input_bytes, 0, input_stages)
-    weights = Ring(inputs.end, weight_bytes, _BARRIER_BYTES // 2, weight_stages)
-    return Memory(inputs, weights, weights.end + column_bytes, boxes, box_rows)

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from textwrap import indent
+from typing import NamedTuple
 
 import torch
 
-from snakefuse.backends.hopper.plan import MAX_RUNS
-from snakefuse.backends.hopper.tiles import Tile
+from snakefuse.backends.hopper.plan import MAX_RUNS, register_split
+from snakefuse.backends.hopper.memory import SHARED_BYTES
+from snakefuse.backends.contraction import HALVES, Contraction
+from snakefuse.backends.hopper.tiles import Part
 from snakefuse.backends.hopper.variant import Access, FusedProgram, Reader, Variant, Weights
 from snakefuse.expr.program import Node
 from snakefuse.expr.render import Language, name_of
@@ -66,29 +70,42 @@ CUDA_FOR_HALVES = replace(CUDA, primitives={**CUDA.primitives, "sin_squared": "f
 _FIRST_OPERAND = 2  # in Params::data
 
 
-def conv_headers(variant: Variant, tile: Tile) -> dict[str, str]:
-    return {"config.h": _config(variant, tile), "programs.cuh": _programs(variant, tile)}
+class Source(NamedTuple):
+    """A file in cuda/, whose kernel has its name, and the text of the headers that it includes."""
+
+    kernel: str
+    config: str
+    programs: str = ""
+    shared_bytes: int = 0  # the most that a launch may ask for
 
 
-def pack_headers(source: torch.dtype, element: torch.dtype, chunk: int) -> dict[str, str]:
-    types = f"using Source = {_TYPES[source]};\nusing Element = {_TYPES[element]};\n"
-    return {"config.h": f"{types}constexpr int kChunk = {chunk};\n"}
+@lru_cache(maxsize=1024)
+def conv_source(variant: Variant, part: Part) -> Source:
+    return Source("conv", _config(variant, part), _programs(variant, part), SHARED_BYTES)
 
 
-def _config(variant: Variant, tile: Tile) -> str:
+def pack_source(work: Contraction, chunk: int) -> Source:
+    types = f"using Source = {_TYPES[work.weight.dtype]};\nusing Element = {_TYPES[work.x.dtype]};\n"
+    return Source("pack", f"{types}constexpr int kChunk = {chunk};\n")
+
+
+def transpose_source(dtype: torch.dtype) -> Source:
+    word = {1: "unsigned char", 2: "u16", 4: "u32", 8: "u64"}[dtype.itemsize]
+    return Source("transpose", f"using Word = {word};\n")
+
+
+def _config(variant: Variant, part: Part) -> str:
     prologue, epilogue = variant.prologue, variant.epilogue
-    registers = tile.registers(variant.gather is not None)
+    registers = register_split(variant, part)
     assert registers is not None
     constants = _constants(
-        kColumns=tile.columns,
-        kBlocks=tile.blocks,
-        kTeamSize=tile.team_size,
-        kTeams=tile.teams,
+        kColumns=part.columns,
+        kBlocks=part.blocks,
         kChunk=variant.chunk,
-        kConsumerRegisters=registers[0],
-        kProducerRegisters=registers[1],
+        kMaxWarpgroups=registers.warpgroups,
+        kConsumerRegisters=registers.consumer,
+        kProducerRegisters=registers.producer,
         kGathersInput=variant.gather is not None,
-        kInputHasAdjacentColumns=variant.has_adjacent_columns,
         kSumsOverRows=variant.sums_over_rows,
         kTensors=_FIRST_OPERAND + len(prologue.operands) + len(epilogue.operands) + len(epilogue.outputs),
         kConstants=len(prologue.program.constants) + len(epilogue.program.constants),
@@ -114,7 +131,7 @@ def _constants(**values: int) -> list[str]:
     return [f"static constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in values.items()]
 
 
-def _programs(variant: Variant, tile: Tile) -> str:
+def _programs(variant: Variant, part: Part) -> str:
     prologue, epilogue = variant.prologue, variant.epilogue
     reader = variant.gather or Access(Reader.ALIGNED, variant.dtype)
     # The gathering warps hold the samples themselves as well as the operands.
@@ -125,7 +142,7 @@ def _programs(variant: Variant, tile: Tile) -> str:
         '#include "access.cuh"',
         f"using Element = {_TYPES[variant.dtype]};",
         f"using InputReader = {_type(reader)};",
-        *_wgmma(variant, tile),
+        *_wgmma(variant, part),
         *_block(
             "struct Prologue",
             *_constants(kIsIdentity=prologue.program.is_identity, kRowsInFlight=gather_depth),
@@ -145,10 +162,10 @@ def _programs(variant: Variant, tile: Tile) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _wgmma(variant: Variant, tile: Tile) -> list[str]:
-    count = tile.columns // 2
+def _wgmma(variant: Variant, part: Part) -> list[str]:
+    count = part.columns // 2
     element = "f16" if variant.dtype == torch.float16 else "bf16"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{tile.columns}k16.f32.{element}.{element}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{part.columns}k16.f32.{element}.{element}"
     registers = ", ".join(f"%{index}" for index in range(count))
     bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
     transposes_weight = int(variant.weights is Weights.BY_CHANNEL)
@@ -162,7 +179,7 @@ def _wgmma(variant: Variant, tile: Tile) -> list[str]:
 def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[str]:
     """`hoist` runs once for a column, `Operands::load` once for an octet, and `apply` for each element."""
     program = fused.program
-    rounds_to_half = all(out and out.dtype in (torch.float16, torch.bfloat16) for out in fused.outputs)
+    rounds_to_half = all(out and out.dtype in HALVES for out in fused.outputs)
 
     def leaf(node: Node) -> str:
         if node.op == "input":

@@ -2,18 +2,36 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy
 
 from snakefuse.geometry import ceil_div
 
 
+class Part(NamedTuple):
+    """What one warpgroup computes: `blocks` blocks of 64 rows, by `columns`. Each part is a kernel of its own."""
+
+    columns: int
+    blocks: int
+
+    @property
+    def accumulators(self) -> int:
+        return self.blocks * self.columns // 2
+
+
 class Tile(NamedTuple):
-    """`teams` teams of `team_size` warpgroups. Each warpgroup takes `blocks` blocks of 64 rows by `columns`."""
+    """A part for each of `team_size` warpgroups, one below the other. Two `teams` take turns."""
 
     columns: int
     blocks: int
     team_size: int
     teams: int
+
+    @property
+    def part(self) -> Part:
+        return Part(self.columns, self.blocks)
 
     @property
     def rows(self) -> int:
@@ -23,40 +41,13 @@ class Tile(NamedTuple):
     def warpgroups(self) -> int:
         return self.team_size * self.teams
 
-    @property
-    def accumulators(self) -> int:
-        return self.blocks * self.columns // 2
 
-    def threads(self, gathers: bool) -> int:
-        return 128 * (self.warpgroups + (2 if gathers else 1))
+_BLOCKS = {32: (1, 4), 64: (1, 2, 3), 96: (1, 2, 3), 128: (1, 2), 192: (1,), 256: (1,)}
+PARTS = tuple(Part(columns, blocks) for columns, counts in _BLOCKS.items() for blocks in counts)
+TILES = tuple(Tile(*part, *teams) for part in PARTS for teams in ((1, 2), (2, 1), (3, 1)))
 
-    def registers(self, gathers: bool) -> tuple[int, int] | None:
-        """A consumer's and a producer's share of the SM's registers; None if there are too many warps."""
-        return (_GATHER_REGISTERS if gathers else _TMA_REGISTERS).get(self.warpgroups)
-
-
-_TMA_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
-_GATHER_REGISTERS = {2: (152, 104)}
-
-TILES = (
-    Tile(32, 1, 1, 2),
-    Tile(32, 4, 1, 2),
-    Tile(64, 1, 1, 2),
-    Tile(64, 1, 2, 1),
-    Tile(64, 2, 1, 2),
-    Tile(64, 4, 1, 2),
-    Tile(96, 1, 3, 1),
-    Tile(96, 2, 1, 2),
-    Tile(96, 3, 1, 2),
-    Tile(128, 1, 2, 1),
-    Tile(128, 2, 1, 2),
-    Tile(192, 1, 3, 1),
-    Tile(192, 1, 2, 1),
-    Tile(256, 1, 2, 1),
-)
-
-# A layer's first call compiles this many tiles side by side, so that no later length has to wait for one.
-LADDER_SIZE = 4
+# A layer's first call compiles up to this many parts side by side, so that no later length has to wait for one.
+_LADDER_PARTS = 4
 
 
 class Layer(NamedTuple):
@@ -66,42 +57,38 @@ class Layer(NamedTuple):
     slices: int  # groups times phases
     channels: int  # padded to whole chunks
     taps: float  # for one output sample
-    input_loads: int  # of each chunk, for one tile
-    halo: int
+    runs: int  # how often a tile loads each chunk of the input
+    longest_run: int
+    row_step: int
+    is_product: bool  # has one tap
     epilogue_instructions: int
+    gather_instructions: int  # 0 where TMA loads the input
+
+    @property
+    def halo(self) -> int:
+        return (self.longest_run - 1) * self.row_step
 
 
-def cycles(tile: Tile, layer: Layer, batch: int, rows: int, processors: int) -> float:
-    """The modelled time of the whole launch."""
+def cycles(tile: Tile, layer: Layer, batch: int, rows: Any, processors: int) -> Any:
+    """The modelled time of the whole launch. `rows` is a number, or an array of them."""
     tiles = batch * ceil_div(rows, tile.rows) * ceil_div(layer.columns, tile.columns) * layer.slices
     waves = ceil_div(tiles, processors)
     multiplies = layer.taps * layer.channels / 16 * tile.rows / 64
-    weight_bytes = 2 * layer.taps * layer.channels * tile.columns
-    input_bytes = 2 * layer.input_loads * layer.channels * (tile.rows + layer.halo)
-    tensor_cores = multiplies * tile.columns / 2
-    shared_memory = (multiplies * 32 * (64 + tile.columns) + weight_bytes + input_bytes) / 128
-    l2 = (weight_bytes + input_bytes) / 40
-    main_loop = max(tensor_cores, shared_memory, l2)
-    epilogue = tile.rows * tile.columns * (layer.epilogue_instructions + 4) / 128 + 500
-    if tile.teams == 1:
-        return waves * (main_loop + epilogue)
-    return main_loop + epilogue + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2)
+    return waves * (multiplies * max(tile.columns / 2, 16 + tile.columns / 4) + 2000)
 
 
 @lru_cache(maxsize=1024)
 def ladder(candidates: tuple[Tile, ...], layer: Layer, processors: int) -> tuple[Tile, ...]:
-    """The few tiles that between them serve this layer best, from one row to millions."""
-    lengths = [round(2 ** (step / 4)) for step in range(20, 84)]
-    costs = {tile: [cycles(tile, layer, 1, rows, processors) for rows in lengths] for tile in candidates}
-    ideal = [min(column) for column in zip(*costs.values(), strict=True)]
-
-    def regret(tiles: Sequence[Tile]) -> float:
-        return sum(min(costs[tile][index] for tile in tiles) / best for index, best in enumerate(ideal)) / len(ideal)
-
-    chosen: list[Tile] = []
-    while len(chosen) < LADDER_SIZE and (not chosen or regret(chosen) > 1.002):
-        chosen.append(min(candidates, key=lambda tile: regret([*chosen, tile])))
-    return tuple(chosen)
+    """The tiles of the few parts that between them serve this layer best, from 32 rows to half a million."""
+    lengths = numpy.geomspace(2**5, 2**19, 169).astype(int)
+    costs: dict[Part, Any] = {}
+    for tile in candidates:
+        costs[tile.part] = numpy.minimum(cycles(tile, layer, 1, lengths, processors), costs.get(tile.part, numpy.inf))
+    parts, table = list(costs), numpy.array(list(costs.values()))
+    choices = numpy.array(list(combinations(range(len(parts)), min(_LADDER_PARTS, len(parts)))))
+    best = choices[(table[choices].min(1) / table.min(0)).mean(1).argmin()]
+    winners = {parts[index] for index in best[table[best].argmin(0)]}
+    return tuple(tile for tile in candidates if tile.part in winners)
 
 
 def pick(tiles: Sequence[Tile], layer: Layer, batch: int, rows: int, processors: int) -> Tile:

@@ -100,7 +100,7 @@ class FusedProgram:
             if not access or access.reader is not Reader.COLUMN_VALUE
         )
         sums = 8 * self.outputs.count(None)
-        math = 24 if self.instructions > 24 else 0
+        math = 32 if self.instructions > 24 else 0
         loaded = 8 * len(self.column_values) + self.rows_in_flight * self.operand_registers
         return 28 + loaded + addresses + sums + math
 
@@ -110,11 +110,19 @@ class Variant(NamedTuple):
     chunk: int  # channels in a stage
     weights: Weights
     gather: Access | None  # how producers read the input; None if TMA does
-    has_adjacent_columns: bool
     padding_mode: str
     prologue: FusedProgram
     epilogue: FusedProgram
     sums_over_rows: bool
+
+    @property
+    def epilogue_registers(self) -> int:
+        """Accumulators from a weight that was not packed are first exchanged between lanes."""
+        return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14)
+
+    @property
+    def producer_warpgroups(self) -> int:
+        return 2 if self.gather else 1
 
 
 def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
@@ -134,7 +142,6 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         chunk=32 if work.channels <= 288 and 0 < work.channels % 64 <= 32 else 64,
         weights=Weights.PACKED if weight_is_snapshot else _in_place(work),
         gather=None if fits_tma else _full_access(work.x, work.channels),
-        has_adjacent_columns=work.x.column == 1,
         padding_mode=work.spec.padding_mode,
         prologue=_fuse(work.prologue, work.operands[:split], work.channels, ()),
         epilogue=_fuse(work.epilogue, work.operands[split:], work.columns, outputs),

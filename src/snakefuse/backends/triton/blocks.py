@@ -13,7 +13,7 @@ class Target(NamedTuple):
 
     shared_bytes: int
     has_tma: bool
-    has_tf32: bool
+    is_nvidia: bool  # has TF32, and PTX's fast sine
 
 
 class Blocks(NamedTuple):
@@ -38,14 +38,14 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
         return Blocks("dense", 64, _least_padding(work.columns, (64, 32, 16)), 16, stages=2)
     columns = _least_padding(work.columns, (128, 64, 32, 16))
     channels = _least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
-    # The widest layers are the shortest, and need more blocks to fill the GPU.
-    if work.is_convolution and work.columns >= 512:
-        columns = 64
     rows = 128
+    # A vocoder's widest layers are its shortest, and need more blocks to fill the GPU.
+    if by_descriptor and work.is_convolution and columns == 128 and channels == 64 and work.columns >= 512:
+        return Blocks("dense_by_descriptor", 64, 128, 128, stages=min(4, target.shared_bytes // (49 * 1024)))
     is_light = by_descriptor or (work.x.has_aligned_rows and work.prologue.is_identity)
     warps = 4 if is_light and columns <= 64 else 8
     stage_bytes = (rows + columns) * channels * work.x.dtype.itemsize
-    stages = max(1, min(4, min(target.shared_bytes, 100 * 1024) // stage_bytes)) if is_light else 2
+    stages = max(1, min(4, min(target.shared_bytes, (72 if warps == 4 else 96) * 1024) // stage_bytes)) if is_light else 2
     return Blocks("dense_by_descriptor" if by_descriptor else "dense", rows, columns, channels, warps, stages)
 
 

@@ -69,8 +69,8 @@ class TritonKernel:
 @cache
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
-        return Target(shared_bytes=64 * 1024, has_tma=True, has_tf32=False)
+        return Target(shared_bytes=64 * 1024, has_tma=True, is_nvidia=False)
     if torch.version.hip:
-        return Target(shared_bytes=64 * 1024, has_tma=False, has_tf32=False)
+        return Target(shared_bytes=64 * 1024, has_tma=False, is_nvidia=False)
     properties = torch.cuda.get_device_properties(device)
-    return Target(properties.shared_memory_per_block_optin, has_tma=properties.major >= 9, has_tf32=True)
+    return Target(properties.shared_memory_per_block_optin, has_tma=properties.major >= 9, is_nvidia=True)

@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 def make_plan(problem: Problem, target: Target) -> Plan:
     work = lower(problem)
     is_dense = not (work.is_depthwise or work.is_narrow)
-    uses_tf32 = is_dense and problem.allows_tf32 and target.has_tf32
+    uses_tf32 = is_dense and problem.allows_tf32 and target.is_nvidia
     packing = _packing(work, uses_tf32, problem.weight_is_snapshot) if is_dense else None
     weight = _packed_view(work, packing) if packing else work.weight
     is_wide = _needs_64_bits(problem, work)
@@ -69,7 +69,7 @@ def make_plan(problem: Problem, target: Target) -> Plan:
     has_prologue = not work.prologue.is_identity
     options = Options(blocks.rows, blocks.columns, blocks.channels, uses_tf32, is_wide, work.is_convolution, has_prologue)
     sizes = Sizes(work.input_rows, work.output_rows, work.channels, work.columns, width, slices, row_blocks, steps)
-    text, scalars = print_module(work, weight, outputs.views, blocks.contraction, sizes, geometry, options)
+    text, scalars = print_module(work, weight, outputs.views, blocks.contraction, sizes, geometry, options, target.is_nvidia)
     grid = work.batch * row_blocks * slices * work.phases * column_blocks
     descriptors = _descriptors(work, weight, blocks) if by_descriptor else []
     return Plan(text, blocks, grid, scalars, packing, descriptors, outputs)

@@ -7,10 +7,11 @@ a multiple of 16, which lengths do all the time; only plain parameters can opt o
 import hashlib
 import linecache
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from snakefuse.backends.contraction import Contraction, View, WeightView
+from snakefuse.backends.contraction import HALVES, Contraction, View, WeightView
 from snakefuse.backends.triton import is_interpreting
 from snakefuse.backends.triton.device.conv import Geometry, Options, Sizes
 from snakefuse.expr.program import Node, Program
@@ -51,6 +52,7 @@ TRITON = Language(
         "where": "tl.where({0} != 0, {1}, {2})",
     },
 )
+_TRITON_FOR_HALVES = replace(TRITON, primitives={**TRITON.primitives, "sin_squared": "numbers.fast_sine_squared({0})"})
 
 _IMPORTS = """\
 import triton
@@ -98,6 +100,7 @@ def print_module(
     sizes: Sizes,
     geometry: Geometry,
     options: Options,
+    is_nvidia: bool,
 ) -> tuple[str, list[float]]:
     """The module's text, and the scalars that its entry point takes after its tensors."""
     signature = Signature(options.is_wide)
@@ -114,14 +117,16 @@ def print_module(
     ]
     split = work.prologue.operand_count
     parameters = [*signature.tensors, *(f"{name}: {kind}" for name, kind in signature.scalars.items())]
+    before = _TRITON_FOR_HALVES if is_nvidia and work.x.dtype in HALVES else TRITON
+    after = _TRITON_FOR_HALVES if is_nvidia and all(view and view.dtype in HALVES for view in work.outputs) else TRITON
     lines = [
         _IMPORTS,
         "@triton.jit",
         "def prologue(value, at, operands, constants):",
-        *_body(work.prologue, work.operands[:split], f"return {name_of(work.prologue.outputs[0].node)}"),
+        *_body(before, work.prologue, work.operands[:split], f"return {name_of(work.prologue.outputs[0].node)}"),
         "@triton.jit",
         "def epilogue(value, at, operands, constants, outputs, share):",
-        *_body(work.epilogue, work.operands[split:], *writes),
+        *_body(after, work.epilogue, work.operands[split:], *writes),
         f"@triton.jit(do_not_specialize={list(signature.scalars)})",
         f"def fused_conv({', '.join(parameters)}):",
         f"    conv.conv({', '.join(arguments)})\n",
@@ -173,7 +178,7 @@ def _tuple(items: Sequence[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
 
-def _body(program: Program, operands: Sequence[View], *ending: str) -> list[str]:
+def _body(language: Language, program: Program, operands: Sequence[View], *ending: str) -> list[str]:
     def leaf(node: Node) -> str:
         if node.op == "input":
             return "value"
@@ -183,7 +188,7 @@ def _body(program: Program, operands: Sequence[View], *ending: str) -> list[str]
         load = "load_per_column" if not view.row else "load_full" if view.column else "load_per_row"
         return f"access.{load}(operands[{node.slot}], at)"
 
-    return [f"    {line}" for line in (*TRITON.render(program, leaf), *ending)]
+    return [f"    {line}" for line in (*language.render(program, leaf), *ending)]
 
 
 @cache

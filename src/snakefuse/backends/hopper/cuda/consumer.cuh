@@ -1,6 +1,6 @@
 // The warpgroups that multiply.
 //
-// A team of kTeamSize warpgroups shares a tile, each taking kBlocks blocks of 64 rows. With two teams, they take
+// A team of `team_size` warpgroups shares a tile, each taking kBlocks blocks of 64 rows. With two teams, they take
 // turns on the tensor cores, so that one's epilogue hides under the other's main loop.
 #pragma once
 
@@ -8,7 +8,7 @@
 #include "ring.cuh"
 
 // Named barriers; 0 is __syncthreads.
-constexpr int kTurnBarrier = 1, kWarpgroupBarrier = kTurnBarrier + kTeams;
+constexpr int kTurnBarrier = 1, kWarpgroupBarrier = kTurnBarrier + 2;
 
 // The 16 channels from `channel` on, in the weight stage that starts at `start` * 16.
 inline u64 weight_descriptor(u32 start, int channel) {
@@ -31,39 +31,48 @@ inline void pin(Accumulators& accumulators) {
 struct HeldStages {
   u32 input = 0, weight = 0;
 
-  void release() {
-    if (lane_index() == 0 && weight) mbarrier_arrive(weight);
-    if (lane_index() == 0 && input) mbarrier_arrive(input);
+  void release(const Ring& inputs, const Ring& weights) {
+    weights.release(weight);
+    inputs.release(input);
     input = weight = 0;
   }
 };
 
-// Issues all of a tile's multiplies, and returns with the last tap's in flight.
+inline void multiply_tap(u32 rows, u32 columns, Accumulators& accumulators) {
+  wgmma_fence();
+#pragma unroll
+  for (int channel = 0; channel < kChunk; channel += 16)
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block)
+      wgmma(accumulators[block], matrix_descriptor<kRowBytes>(rows + block * 64 * kRowBytes / 16 + channel / 8),
+            weight_descriptor(columns, channel));
+  wgmma_commit();
+}
+
+// Issues all of a tile's multiplies, and returns with the last of them in flight.
 inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Ring& inputs, Ring& weights,
                            Accumulators& accumulators) {
   HeldStages held;
   tile.for_each_stage(p, [&](const TapRun& run, int) {
-    u32 rows = (inputs.data() + first_row * kRowBytes) / 16;
+    u32 rows = descriptor_start(inputs.data() + first_row * kRowBytes);
     inputs.wait_until_full();
 #pragma unroll 1
-    for (int tap = 0; tap < run.count; ++tap) {
-      const u32 columns = weights.data() / 16;
+    for (int left = run.count; left > 0; left -= p.taps_per_stage) {
+      u32 columns = descriptor_start(weights.data());
       weights.wait_until_full();
-      wgmma_fence();
-#pragma unroll
-      for (int channel = 0; channel < kChunk; channel += 16)
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block)
-          wgmma(accumulators[block], matrix_descriptor<kRowBytes>(rows + block * 64 * kRowBytes / 16 + channel / 8),
-                weight_descriptor(columns, channel));
-      wgmma_commit();
+      multiply_tap(rows, columns, accumulators);
 
-      // With this tap queued behind it, wait for the one before and hand back what that read
+      // With this tap queued behind it, wait for the stage before and hand that back
       wgmma_wait<1>();
-      held.release();
+      held.release(inputs, weights);
       held.weight = weights.empty_barrier();
       weights.advance();
-      rows += p.row_step * (kRowBytes / 16);
+
+      const u32 tap_rows = p.row_step * (kRowBytes / 16);
+#pragma unroll 1
+      for (int tap = min(left, p.taps_per_stage); tap > 1; --tap)
+        multiply_tap(rows += tap_rows, columns += kTapBytes / 16, accumulators);
+      rows += tap_rows;
     }
     held.input = inputs.empty_barrier();
     inputs.advance();
@@ -73,44 +82,48 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Rin
 
 // Steps over the stages of the other team's tile.
 inline void skip_tile(const Params& p, const Tile& tile, Ring& inputs, Ring& weights) {
-  int runs = 0, taps = 0;
+  int runs = 0, stages = 0;
 #pragma unroll 1
   for (int r = 0; r < p.runs_per_phase; ++r) {
     const int count = p.runs[tile.phase * p.runs_per_phase + r].count;
-    runs += count > 0, taps += count;
+    runs += count > 0, stages += (count + p.taps_per_stage - 1) / p.taps_per_stage;
   }
-  inputs.skip(runs * p.chunks);
-  weights.skip(taps * p.chunks);
+  const int loads = (p.chunks + p.chunks_per_stage - 1) / p.chunks_per_stage;
+  inputs.skip(runs * loads);
+  weights.skip(stages * loads);
 }
 
 inline void consume(const Params& p, Ring& inputs, Ring& weights, char* shared, int warp) {
-  constexpr int kBothTeams = 2 * 128 * kTeamSize;
-  const int warpgroup = warp / 4, team = warpgroup / kTeamSize, first_row = warpgroup % kTeamSize * 64 * kBlocks;
+  const int warpgroup = warp / 4, team = warpgroup >= p.team_size, member = warp - 4 * team * p.team_size;
+  const int first_row = member / 4 * 64 * kBlocks, both_teams = 2 * 128 * p.team_size;
   float* column_values = reinterpret_cast<float*>(shared + p.column_values_offset) + warpgroup * kColumnValueCount;
 
   u32 index = blockIdx.x;
-  int turn = 0;
+  int turn = 0, hoisted_batch = -1, hoisted_column = -1;
   for_each_tile(p, [&](const Tile& tile) {
     const bool is_first = index == blockIdx.x;
     index += gridDim.x;
-    if (kTeams == 2 && (turn ^= 1) == team) return skip_tile(p, tile, inputs, weights);
+    if (p.teams == 2 && (turn ^= 1) == team) return skip_tile(p, tile, inputs, weights);
 
     // Work out what depends only on the column while the first stages are on their way
-    if constexpr (Epilogue::kColumnValues > 0) {
+    const int column = tile.group * p.columns + tile.column;
+    const bool hoists = Epilogue::kColumnValues > 0 && (tile.batch != hoisted_batch || column != hoisted_column);
+    if (hoists) {
       barrier_sync(kWarpgroupBarrier + warpgroup, 128);
       hoist_column_values(p, tile, column_values);
+      hoisted_batch = tile.batch, hoisted_column = column;
     }
 
     Accumulators accumulators = {};
     pin(accumulators);
-    if (kTeams == 2 && !is_first) barrier_sync(kTurnBarrier + team, kBothTeams);
+    if (p.teams == 2 && !is_first) barrier_sync(kTurnBarrier + team, both_teams);
     HeldStages held = multiply(p, tile, first_row, inputs, weights, accumulators);
-    if (kTeams == 2 && index < p.tiles) barrier_arrive(kTurnBarrier + (team ^ 1), kBothTeams);
+    if (p.teams == 2 && index < p.tiles) barrier_arrive(kTurnBarrier + (team ^ 1), both_teams);
     wgmma_wait<0>();
     pin(accumulators);
-    held.release();
+    held.release(inputs, weights);
 
-    if constexpr (Epilogue::kColumnValues > 0) barrier_sync(kWarpgroupBarrier + warpgroup, 128);
-    run_epilogue(p, tile, first_row + warp % 4 * 16, warp % (4 * kTeamSize), accumulators, column_values);
+    if (hoists) barrier_sync(kWarpgroupBarrier + warpgroup, 128);
+    run_epilogue(p, tile, first_row + warp % 4 * 16, member, accumulators, column_values);
   });
 }

@@ -6,38 +6,46 @@
 // An input tile is loaded once, with its halo, and serves every tap: a tap is a row offset in the wgmma descriptor.
 // So there is no im2col, and dilation is nearly free.
 //
-// Only the tile, the layouts and the programs are compiled in. Lengths, channels, taps and constants are arguments.
+// Only a warpgroup's part of the tile, the layouts and the programs are compiled in. The number of warpgroups, lengths,
+// channels, taps and constants are arguments.
 
 #include "config.h"  // generated
 #include "consumer.cuh"
 #include "producer.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) conv(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char shared[];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   Ring inputs(shared_address(shared), p.input_ring);
   Ring weights(shared_address(shared), p.weight_ring);
 
   // Set up while the previous kernel drains; touch no tensor until it has
-  if (warp == 0) inputs.initialize(kGathersInput ? kGatherWarps : 1);
-  if (warp == 1) weights.initialize(1);
+  if (warp == 0) inputs.initialize(kGathersInput ? kGatherWarps : 1, 4 * p.team_size);
+  if (warp == 1) weights.initialize(1, 4 * p.team_size);
   if (threadIdx.x == 64 && !kGathersInput) prefetch_tensor_map(&p.input_map);
   if (threadIdx.x == 64 && kWeights != Weights::kPacked) prefetch_tensor_map(&p.weight_map);
-  __syncthreads();
+  const bool is_paired = inputs.is_shared() || weights.is_shared();
+  if (is_paired) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
   allow_next_kernel();
 
-  if (warp < kConsumerWarps) {
+  if (warp >= kProducerWarps) {
     claim_registers<kConsumerRegisters>();
-    consume(p, inputs, weights, shared, warp);
+    consume(p, inputs, weights, shared, warp - kProducerWarps);
   } else {
     yield_registers<kProducerRegisters>();
-    const int producer = warp - kConsumerWarps;
-    if (producer == 0) {
+    if (warp == 0) {
       if (elect_one()) copy_weights(p, weights);
     } else if constexpr (kGathersInput) {
-      gather_inputs(p, inputs, producer - 1);
-    } else if (producer == 1) {
+      gather_inputs(p, inputs, warp - 1);
+    } else if (warp == 1) {
       if (elect_one()) copy_inputs(p, inputs);
     }
   }
+
+  // The other block may still signal this one's barriers
+  if (is_paired) meet_cluster();
 }

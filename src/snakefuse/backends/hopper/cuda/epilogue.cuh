@@ -7,16 +7,18 @@ using Accumulators = float[kBlocks][kColumns / 2];
 
 // A thread holds kThreadRows rows, and an octet in each band of 32 columns. One step is one octet.
 constexpr int kThreadRows = 2 * kBlocks, kSteps = kThreadRows * kColumns / 32;
-constexpr int kColumnValueCount = Epilogue::kColumnValues * kColumns;
+constexpr int kHoistedColumns = (kColumns + 127) / 128 * 128, kColumnValueCount = Epilogue::kColumnValues * kHoistedColumns;
 
-// Run by a warpgroup, one thread to a column.
+// Run by a warpgroup, one thread to a column. None sits out, since a branch here would cost the main loop its uniform
+// registers.
 inline void hoist_column_values(const Params& p, const Tile& tile, float* shared) {
 #pragma unroll 1
-  for (int column = threadIdx.x % 128; column < kColumns; column += 128) {
+  for (int first = 0; first < kColumns; first += 128) {
+    const int column = first + threadIdx.x % 128;
     float values[Epilogue::kColumnValues + 1];
     Epilogue::hoist(p, tile.batch, tile.group * p.columns + min(tile.column + column, p.columns - 1), values);
 #pragma unroll
-    for (int v = 0; v < Epilogue::kColumnValues; ++v) shared[v * kColumns + column] = values[v];
+    for (int v = 0; v < Epilogue::kColumnValues; ++v) shared[v * kHoistedColumns + column] = values[v];
   }
 }
 
@@ -78,7 +80,7 @@ inline void run_epilogue(const Params& p, const Tile& tile, int warp_row, int me
       for (int v = 0; v < Epilogue::kColumnValues; ++v)
 #pragma unroll
         for (int e = 0; e < 8; e += 4) {
-          const float4 four = *reinterpret_cast<const float4*>(shared + v * kColumns + column_in_tile(step) + e);
+          const float4 four = *reinterpret_cast<const float4*>(shared + v * kHoistedColumns + column_in_tile(step) + e);
           column_values[e][v] = four.x, column_values[e + 1][v] = four.y;
           column_values[e + 2][v] = four.z, column_values[e + 3][v] = four.w;
         }
@@ -95,7 +97,7 @@ inline void run_epilogue(const Params& p, const Tile& tile, int warp_row, int me
     }
     if (step + kAhead < kSteps) ahead[step % kAhead].load(p, site(step + kAhead));
 
-    const int share = kSumsOverRows ? (tile.row / kRows * p.phases + tile.phase) * 4 * kTeamSize + member
+    const int share = kSumsOverRows ? (tile.row / p.tile_rows * p.phases + tile.phase) * 4 * p.team_size + member
                                     : (tile.column + column_in_tile(step)) / 32;
     Epilogue::write(p, site(step), SumSite{share, columns_left(step), is_first_row, is_last_row}, results, totals);
   }

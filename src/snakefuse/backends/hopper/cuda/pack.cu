@@ -12,8 +12,7 @@ struct Params {
   const Source* source;
   uint4* packed;
   i64 slab_stride, tap_stride, column_stride, channel_stride;
-  i64 octets;
-  int taps, columns, packed_columns, channels, chunks;
+  u32 octets, taps, columns, packed_columns, channels, chunks;
 };
 
 extern "C" __global__ void __launch_bounds__(256) pack(const __grid_constant__ Params p) {
@@ -21,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(256) pack(const __grid_constant__ P
   allow_next_kernel();
 
   // Neighbouring threads take neighbouring taps, which are neighbours in torch's layout
-  i64 index = blockIdx.x * 256ll + threadIdx.x;
+  u32 index = blockIdx.x * 256 + threadIdx.x;
   if (index >= p.octets) return;
   const int octet = index % kOctets;
   const int tap = (index /= kOctets) % p.taps;

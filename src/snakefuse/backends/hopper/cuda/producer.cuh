@@ -4,36 +4,54 @@
 #include "programs.cuh"  // generated
 #include "ring.cuh"
 
-// One stage is one tap of one chunk of channels, for the tile's columns.
+// One stage is a few taps of one chunk of channels, for the tile's columns. They are already the image that wgmma
+// reads: see pack.cu. Columns past the last hold stale data, whose results are never stored.
+inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun& run, int chunk, Ring& ring) {
+  const i64 slab = (static_cast<i64>(tile.item_of(p, kWeight) + tile.group) * p.chunks + chunk) * p.taps + run.first_tap;
+  const i64 tap_stride = static_cast<i64>(p.tap_step) * p.packed_columns * kRowBytes;
+  const u32 bytes = min(kColumns, p.packed_columns - tile.column) * kRowBytes;
+  const char* source = p.data[kWeight] + (slab * p.packed_columns + tile.column) * kRowBytes;
+#pragma unroll 1
+  for (int left = run.count; left > 0; left -= p.taps_per_stage) {
+    const int taps = min(left, p.taps_per_stage);
+    if (ring.expect(taps * bytes)) {
+#pragma unroll 1
+      for (int tap = 0; tap < taps; ++tap)
+        copy_bytes(ring.data() + tap * kTapBytes, source + tap * tap_stride, bytes, ring.full_barrier(), ring.is_shared());
+    }
+    ring.advance();
+    source += taps * tap_stride;
+  }
+}
+
+// A plain matrix, read where it lies.
+inline void copy_matrix(const Params& p, const Tile& tile, const TapRun& run, int chunk, Ring& ring) {
+  const int item = tile.item_of(p, kWeight);
+  if (ring.expect(run.count * kTapBytes)) {
+#pragma unroll 1
+    for (int part = 0; part < run.count; ++part) {
+      const u32 target = ring.data() + part * kTapBytes;
+      const int channel = (chunk + part) * kChunk;
+      if constexpr (kWeights == Weights::kByColumn) {
+        copy_box(target, &p.weight_map, channel, 0, tile.column, item, ring.full_barrier(), ring.is_shared());
+      } else {
+#pragma unroll
+        for (int column = 0; column < kColumns; column += kWeightBox)
+          copy_box(target + column * kRowBytes, &p.weight_map, tile.column + column, 0, channel, item,
+                   ring.full_barrier(), ring.is_shared());
+      }
+    }
+  }
+  ring.advance();
+}
+
 inline void copy_weights(const Params& p, Ring& ring) {
   for_each_tile(p, [&](const Tile& tile) {
-    const int item = tile.item_of(p, kWeight);
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
       if constexpr (kWeights == Weights::kPacked) {
-        // Already the image that wgmma reads: see pack.cu. Columns past the last hold stale data that is never stored.
-        const i64 slab = (static_cast<i64>(item + tile.group) * p.chunks + chunk) * p.taps + run.first_tap;
-        const char* source = p.data[kWeight] + (slab * p.packed_columns + tile.column) * kRowBytes;
-        const u32 bytes = min(kColumns, p.packed_columns - tile.column) * kRowBytes;
-#pragma unroll 1
-        for (int tap = 0; tap < run.count; ++tap) {
-          ring.wait_until_empty();
-          mbarrier_arrive_expecting(ring.full_barrier(), bytes);
-          copy_bytes(ring.data(), source, bytes, ring.full_barrier());
-          ring.advance();
-          source += static_cast<i64>(p.tap_step) * p.packed_columns * kRowBytes;
-        }
+        copy_packed_weights(p, tile, run, chunk, ring);
       } else {
-        ring.wait_until_empty();
-        mbarrier_arrive_expecting(ring.full_barrier(), kWeightStageBytes);
-        if constexpr (kWeights == Weights::kByColumn) {
-          copy_box(ring.data(), &p.weight_map, chunk * kChunk, 0, tile.column, item, ring.full_barrier());
-        } else {
-#pragma unroll
-          for (int column = 0; column < kColumns; column += kWeightBox)
-            copy_box(ring.data() + column * kRowBytes, &p.weight_map, tile.column + column, 0, chunk * kChunk, item,
-                     ring.full_barrier());
-        }
-        ring.advance();
+        copy_matrix(p, tile, run, chunk, ring);
       }
     });
   });
@@ -43,12 +61,15 @@ inline void copy_weights(const Params& p, Ring& ring) {
 inline void copy_inputs(const Params& p, Ring& ring) {
   for_each_tile(p, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
-      ring.wait_until_empty();
-      mbarrier_arrive_expecting(ring.full_barrier(), p.boxes * p.box_rows * kRowBytes);
+      const int parts = min(p.chunks_per_stage, p.chunks - chunk), rows = p.boxes * p.box_rows;
+      if (ring.expect(parts * rows * kRowBytes)) {
 #pragma unroll 1
-      for (int row = 0; row < p.boxes * p.box_rows; row += p.box_rows)
-        copy_box(ring.data() + row * kRowBytes, &p.input_map, chunk * kChunk, tile.group, tile.row + run.offset + row,
-                 tile.item_of(p, kInput), ring.full_barrier());
+        for (int part = 0; part < parts; ++part)
+#pragma unroll 1
+          for (int row = 0; row < rows; row += p.box_rows)
+            copy_box(ring.data() + (part * rows + row) * kRowBytes, &p.input_map, (chunk + part) * kChunk, tile.group,
+                     tile.row + run.offset + row, tile.item_of(p, kInput), ring.full_barrier(), ring.is_shared());
+      }
       ring.advance();
     });
   });
@@ -62,24 +83,22 @@ inline int padding_source(int position, int length) {
   return position;
 }
 
-// Fills the same stages with ordinary loads, for all that TMA cannot do: any strides, a prologue, other paddings.
-// The prologue runs once for each sample of the tile, not once for each tap.
+// Fills the same stages with ordinary loads, for all that TMA cannot do: a prologue, a stride, other paddings,
+// rows that are not aligned. The prologue runs once for each sample of the tile, not once for each tap.
 inline void gather_inputs(const Params& p, Ring& ring, int warp) {
-  // Lanes lie along whichever axis is adjacent in memory. A warp loads a whole piece before it uses any of it.
-  constexpr int kOctets = kChunk / 8, kLanesAcross = kInputHasAdjacentColumns ? kOctets : 1;
-  constexpr int kLanesDown = 32 / kLanesAcross, kPiecesAcross = kOctets / kLanesAcross;
+  // A warp takes a few rows at a time, a piece, and loads all of it before it uses any
+  constexpr int kOctets = kChunk / 8, kLanesDown = 32 / kOctets;
   constexpr int kDepth = Prologue::kRowsInFlight, kPieceRows = kLanesDown * kDepth;
 
   int piece = warp;
   for_each_tile(p, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
-      const int rows = kRows + (run.count - 1) * p.row_step;
-      const int pieces = (rows + kPieceRows - 1) / kPieceRows * kPiecesAcross;
+      const int rows = p.tile_rows + (run.count - 1) * p.row_step;
+      const int pieces = (rows + kPieceRows - 1) / kPieceRows;
       ring.wait_until_empty();
 #pragma unroll 1
       for (; piece < pieces; piece += kGatherWarps) {
-        const int octet = piece % kPiecesAcross * kLanesAcross + lane_index() % kLanesAcross;
-        const int first_row = piece / kPiecesAcross * kPieceRows + lane_index() / kLanesAcross;
+        const int octet = lane_index() % kOctets, first_row = piece * kPieceRows + lane_index() / kOctets;
         const int channel = chunk * kChunk + 8 * octet, column = tile.group * p.channels + channel;
 
         // Load
@@ -119,7 +138,7 @@ inline void gather_inputs(const Params& p, Ring& ring, int warp) {
       piece -= pieces;  // the next stage carries on round the warps, which evens out their shares
       fence_async_proxy();
       __syncwarp();
-      if (lane_index() == 0) mbarrier_arrive(ring.full_barrier());
+      mbarrier_arrive_if(lane_index() == 0, ring.full_barrier());
       ring.advance();
     });
   });

@@ -1,6 +1,6 @@
 """The primitives that Triton lacks, or has only in a slow or NaN-dropping form.
 
-They use no vendor library and no assembly, so that every GPU and the interpreter run the same code.
+All but one use no vendor library and no assembly, so that every GPU and the interpreter run the same code.
 """
 
 import triton
@@ -80,6 +80,15 @@ def cosine(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sine_squared(x: tl.tensor) -> tl.tensor:
     unsigned = _reduced_sine(x, _nearest_integer(x * _INVERSE_PI))
+    return unsigned * unsigned
+
+
+@triton.jit
+def fast_sine_squared(x: tl.tensor) -> tl.tensor:
+    """For NVIDIA GPUs, and results that are rounded to 16 bits. On the reduced angle the sine is within 2^-20.5."""
+    half_turns = _nearest_integer(x * _INVERSE_PI)
+    reduced = tl.fma(half_turns, 8.74227766e-8, tl.fma(half_turns, -3.14159274, x))
+    unsigned = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [reduced], tl.float32, True, 1)
     return unsigned * unsigned
 
 

@@ -1,0 +1,86 @@
+"""How a block's shared memory is divided."""
+
+import math
+from typing import NamedTuple
+
+from snakefuse.backends.hopper.tiles import Layer, Tile
+from snakefuse.backends.hopper.variant import Variant
+from snakefuse.geometry import ceil_div, round_up
+
+SHARED_BYTES = 227 * 1024
+_MAX_BOX_ROWS = 256  # TMA's limit
+_MAX_STAGES = 16
+_BARRIER_BYTES = 1024  # keeps the rings aligned for the swizzle
+# Moving on to the next stage takes a warpgroup about 200 cycles, so a stage should hold much more work than that.
+STAGE_CYCLES = 2400
+STAGE_BYTES = 48 * 1024
+
+
+class Ring(NamedTuple):
+    """RingLayout in cuda/params.cuh."""
+
+    offset: int
+    stage_bytes: int
+    barrier_offset: int
+    stages: int
+    is_shared: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.stages * self.stage_bytes
+
+
+class Memory(NamedTuple):
+    """Barriers, input stages, weight stages and hoisted column values, in that order."""
+
+    inputs: Ring
+    weights: Ring
+    size: int
+    boxes: int  # TMA copies for one chunk of the input
+    box_rows: int
+    taps_per_stage: int
+    chunks_per_stage: int  # above 1 only where there is one tap; see for_each_stage in cuda/params.cuh
+    row_step: int  # from one tap to the next
+
+
+def lay_out(variant: Variant, tile: Tile, layer: Layer) -> Memory | None:
+    """None if a ring would have fewer than two stages."""
+    boxes = ceil_div(tile.rows + layer.halo, _MAX_BOX_ROWS)
+    box_rows = round_up(ceil_div(tile.rows + layer.halo, boxes), 8)
+    chunk_bytes, tap_bytes = round_up(boxes * box_rows * 2 * variant.chunk, 1024), tile.columns * 2 * variant.chunk
+    column_bytes = 4 * len(variant.epilogue.column_values) * round_up(tile.columns, 128) * tile.warpgroups
+    room = SHARED_BYTES - _BARRIER_BYTES - column_bytes
+
+    stacks_chunks = layer.is_product and variant.gather is None
+    steps = layer.channels // variant.chunk if stacks_chunks else layer.longest_run
+    step_bytes = tap_bytes + stacks_chunks * chunk_bytes
+    step_cycles = tile.rows * variant.chunk * tile.columns // 2048
+    spare = room if stacks_chunks else room - 2 * chunk_bytes
+    most = max(1, min(STAGE_CYCLES // step_cycles, min(STAGE_BYTES, spare // 3) // step_bytes))
+    per_stage = ceil_div(steps, ceil_div(steps, most))  # evened out
+
+    chunks_per_stage = per_stage if stacks_chunks else 1
+    input_bytes, weight_bytes = chunks_per_stage * chunk_bytes, per_stage * tap_bytes
+    counts = _stage_counts(room, input_bytes, weight_bytes, 1 if stacks_chunks else math.ceil(steps / per_stage))
+    if counts is None:
+        return None
+    inputs = Ring(_BARRIER_BYTES, input_bytes, 0, counts[0])
+    weights = Ring(inputs.end, weight_bytes, _BARRIER_BYTES // 2, counts[1])
+    row_step = boxes * box_rows if stacks_chunks else layer.row_step
+    return Memory(inputs, weights, weights.end + column_bytes, boxes, box_rows, per_stage, chunks_per_stage, row_step)
+
+
+def _stage_counts(room: int, input_bytes: int, weight_bytes: int, weights_per_input: int) -> tuple[int, int] | None:
+    """Fill the room so that both rings run equally far ahead."""
+    inputs = weights = 2
+    room -= 2 * (input_bytes + weight_bytes)
+    while room >= 0:
+        can_grow_inputs = inputs < _MAX_STAGES and input_bytes <= room
+        can_grow_weights = weights < _MAX_STAGES and weight_bytes <= room
+        if can_grow_weights and (not can_grow_inputs or weights - 1 < (inputs - 1) * weights_per_input):
+            weights, room = weights + 1, room - weight_bytes
+        elif can_grow_inputs:
+            inputs, room = inputs + 1, room - input_bytes
+        else:
+            return inputs, weights
+    return None
