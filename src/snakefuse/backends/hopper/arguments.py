@@ -26,7 +26,7 @@ def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> b
         *(work.spec.groups, work.taps, ceil_div(work.channels, plan.variant.chunk)),
         *(work.phases, len(plan.runs[0]), phases.tap_step if work.taps > 1 else 1, memory.row_step, phases.input_step),
         *(plan.tile.teams, plan.tile.team_size, plan.tile.rows),
-        *(memory.box_rows, memory.boxes, memory.taps_per_stage, memory.chunks_per_stage),
+        *(memory.box_rows, memory.boxes, memory.taps_per_stage),
         *(plan.tile_count, plan.column_tiles, plan.row_tiles),
         *runs,
         *[0] * (3 * MAX_RUNS - len(runs)),

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cuda
 
-PROMOTION = cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 
 class Function:
     """A kernel in a device's primary context, which is torch's. It stays loaded, since CUDA graphs may point to it."""
@@ -25,9 +24,9 @@ class Function:
 class Launcher:
     """Launches a function, whose one parameter is a struct, on torch's current stream."""
 
-    def __init__(self, function: Function, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1) -> None:
+    def __init__(self, function: Function, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         self._function = function
-        self._shape = (blocks, threads, shared_bytes, cluster)
+        self._shape = (blocks, threads, shared_bytes)
 
     def __call__(self, argument: bytes) -> None:
         device = self._function.device
@@ -40,21 +39,17 @@ class Launcher:
 
 
 @lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, shared_bytes: int, cluster: int, stream: int) -> Any:
+def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
     # Programmatic dependent launch: a kernel starts while the one before it drains, and waits for it by itself.
     overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    clusters = cuda.CUlaunchAttribute()
-    clusters.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    clusters.value.clusterDim.x, clusters.value.clusterDim.y, clusters.value.clusterDim.z = cluster, 1, 1
-    attributes = [overlap, clusters] if cluster > 1 else [overlap]
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = cuda.CUstream(stream)
-    config.attrs, config.numAttrs = attributes, len(attributes)
+    config.attrs, config.numAttrs = [overlap], 1
     return config
 
 
@@ -72,7 +67,7 @@ class TensorMapper:
             [cuda.cuuint32_t(1)] * len(sizes),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_128B if box[0] == 64 else swizzles.CU_TENSOR_MAP_SWIZZLE_64B,
-            PROMOTION,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         # Torch's allocator hands out the same few addresses again and again.

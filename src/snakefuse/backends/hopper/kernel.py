@@ -32,9 +32,7 @@ class HopperKernel:
         modules.load_all([*(conv_source(variant, part) for part in plan.ladder), *helpers], device)
 
         function = modules.load(conv_source(variant, plan.tile.part), device)
-        cluster = 2 if plan.memory.inputs.is_shared or plan.memory.weights.is_shared else 1
-        blocks = min(plan.tile_count, processors // cluster * cluster)
-        self._launch = driver.Launcher(function, blocks, plan.threads, plan.memory.size, cluster)
+        self._launch = driver.Launcher(function, min(plan.tile_count, processors), plan.threads, plan.memory.size)
         self._packer = Packer(work, variant.chunk, device) if packs else None
         self.weight_format: Hashable | None = self._packer and self._packer.format
         self._input_map = None if variant.gather else _input_map(work, plan, device)

@@ -23,7 +23,6 @@ class Ring(NamedTuple):
     stage_bytes: int
     barrier_offset: int
     stages: int
-    is_shared: bool = False
 
     @property
     def end(self) -> int:
@@ -38,8 +37,7 @@ class Memory(NamedTuple):
     size: int
     boxes: int  # TMA copies for one chunk of the input
     box_rows: int
-    taps_per_stage: int
-    chunks_per_stage: int  # above 1 only where there is one tap; see for_each_stage in cuda/params.cuh
+    taps_per_stage: int  # or stacked chunks
     row_step: int  # from one tap to the next
 
 
@@ -51,7 +49,7 @@ def lay_out(variant: Variant, tile: Tile, layer: Layer) -> Memory | None:
     column_bytes = 4 * len(variant.epilogue.column_values) * round_up(tile.columns, 128) * tile.warpgroups
     room = SHARED_BYTES - _BARRIER_BYTES - column_bytes
 
-    stacks_chunks = layer.is_product and variant.gather is None
+    stacks_chunks = variant.stacks_chunks
     steps = layer.channels // variant.chunk if stacks_chunks else layer.longest_run
     step_bytes = tap_bytes + stacks_chunks * chunk_bytes
     step_cycles = tile.rows * variant.chunk * tile.columns // 2048
@@ -67,7 +65,7 @@ def lay_out(variant: Variant, tile: Tile, layer: Layer) -> Memory | None:
     inputs = Ring(_BARRIER_BYTES, input_bytes, 0, counts[0])
     weights = Ring(inputs.end, weight_bytes, _BARRIER_BYTES // 2, counts[1])
     row_step = boxes * box_rows if stacks_chunks else layer.row_step
-    return Memory(inputs, weights, weights.end + column_bytes, boxes, box_rows, per_stage, chunks_per_stage, row_step)
+    return Memory(inputs, weights, weights.end + column_bytes, boxes, box_rows, per_stage, row_step)
 
 
 def _stage_counts(room: int, input_bytes: int, weight_bytes: int, weights_per_input: int) -> tuple[int, int] | None:

@@ -12,7 +12,6 @@ from snakefuse.geometry import Polyphase, TapRun, ceil_div, round_up
 
 MAX_RUNS = 32
 _MAX_HALO = 256
-PAIR = None
 
 
 class RegisterSplit(NamedTuple):
@@ -68,11 +67,6 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> P
     memory = lay_out(variant, tile, layer)
     assert memory is not None
     row_tiles, column_tiles = ceil_div(work.rows_per_phase, tile.rows), ceil_div(work.columns, tile.columns)
-    if PAIR == "inputs" and column_tiles % 2 == 0:
-        memory = memory._replace(inputs=memory.inputs._replace(is_shared=True))
-    if PAIR == "weights":
-        memory = memory._replace(weights=memory.weights._replace(is_shared=True))
-        row_tiles = round_up(row_tiles, 2)
     tile_count = work.batch * row_tiles * column_tiles * layer.slices
     parts = tuple(dict.fromkeys(each.part for each in ladder))
     return Plan(variant, tile, parts, memory, _short_runs(work.polyphase), row_tiles, column_tiles, tile_count)
@@ -81,7 +75,7 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> P
 def register_split(variant: Variant, part: Part) -> RegisterSplit | None:
     """None if the part would spill. The smallest is never refused, as it leaves a huge epilogue the most room."""
     splits = _GATHER_SPLITS if variant.gather else _TMA_SPLITS
-    fitting = (split for split in splits if part.accumulators + variant.epilogue_registers <= split.consumer)
+    fitting = (split for split in splits if part.registers + variant.epilogue_registers <= split.consumer)
     return next(fitting, splits[-1] if part == tiles.PARTS[0] else None)
 
 
@@ -105,7 +99,6 @@ def layer_of(work: Contraction, variant: Variant) -> Layer:
         runs=len(runs[0]),
         longest_run=max(run.count for phase in runs for run in phase),
         row_step=work.polyphase.row_step,
-        is_product=work.taps == 1,
         epilogue_instructions=variant.epilogue.instructions,
         gather_instructions=variant.prologue.instructions if variant.gather else 0,
     )

@@ -106,6 +106,7 @@ def _config(variant: Variant, part: Part) -> str:
         kConsumerRegisters=registers.consumer,
         kProducerRegisters=registers.producer,
         kGathersInput=variant.gather is not None,
+        kStacksChunks=variant.stacks_chunks,
         kSumsOverRows=variant.sums_over_rows,
         kTensors=_FIRST_OPERAND + len(prologue.operands) + len(epilogue.operands) + len(epilogue.outputs),
         kConstants=len(prologue.program.constants) + len(epilogue.program.constants),
@@ -207,6 +208,14 @@ def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[
             *_block(
                 "__forceinline__ void load(const Params& p, const Site& at)",
                 *(f"operand{slot}.load(p, {first_slot + slot}, at);" for slot in by_row),
+            ),
+            *_block(
+                "static __forceinline__ void prefetch(const Params& p, const Site& at)",
+                *(
+                    f"{_type(access)}::prefetch(p, {first_slot + slot}, at);"
+                    for slot, access in by_row.items()
+                    if access.reader is Reader.ALIGNED
+                ),
             ),
             end=";",
         ),

@@ -17,8 +17,9 @@ class Part(NamedTuple):
     blocks: int
 
     @property
-    def accumulators(self) -> int:
-        return self.blocks * self.columns // 2
+    def registers(self) -> int:
+        """A thread's accumulators, and the addresses of its rows past the first block."""
+        return self.blocks * self.columns // 2 + 3 * (self.blocks - 1)
 
 
 class Tile(NamedTuple):
@@ -60,7 +61,6 @@ class Layer(NamedTuple):
     runs: int  # how often a tile loads each chunk of the input
     longest_run: int
     row_step: int
-    is_product: bool  # has one tap
     epilogue_instructions: int
     gather_instructions: int  # 0 where TMA loads the input
 

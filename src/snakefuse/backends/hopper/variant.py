@@ -110,6 +110,7 @@ class Variant(NamedTuple):
     chunk: int  # channels in a stage
     weights: Weights
     gather: Access | None  # how producers read the input; None if TMA does
+    stacks_chunks: bool  # see for_each_stage in cuda/params.cuh
     padding_mode: str
     prologue: FusedProgram
     epilogue: FusedProgram
@@ -142,6 +143,7 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         chunk=32 if work.channels <= 288 and 0 < work.channels % 64 <= 32 else 64,
         weights=Weights.PACKED if weight_is_snapshot else _in_place(work),
         gather=None if fits_tma else _full_access(work.x, work.channels),
+        stacks_chunks=fits_tma and work.taps == 1,
         padding_mode=work.spec.padding_mode,
         prologue=_fuse(work.prologue, work.operands[:split], work.channels, ()),
         epilogue=_fuse(work.epilogue, work.operands[split:], work.columns, outputs),

@@ -31,7 +31,7 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
         columns = _cover(work.columns * work.spec.groups, 64 if is_channels_last else 8)
         return Blocks("depthwise", min(512, 2048 // columns), columns, 1)
     if work.is_narrow:
-        channels = _cover(work.channels, 32 if is_channels_last else 8)
+        channels = _cover(work.channels, 256 if is_channels_last else 64)
         return Blocks("narrow", 2048 // channels, 1, channels)
 
     if work.x.dtype == torch.float32 and not uses_tf32:

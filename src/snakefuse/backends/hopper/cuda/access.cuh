@@ -70,6 +70,10 @@ struct Aligned {
     for (int v = 0; v < kVectors; ++v) vectors[v] = at.width > 0 ? first[v] : uint4{};
   }
 
+  static void prefetch(const Params& p, int slot, const Site& at) {
+    prefetch_to_l2_if(at.width > 0, at.in<T>(p, slot) + at.column);
+  }
+
   float operator[](int e) const {
     const int index = e * kVectors / 2;
     const uint4& vector = vectors[index / 4];

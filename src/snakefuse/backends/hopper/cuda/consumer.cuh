@@ -31,9 +31,9 @@ inline void pin(Accumulators& accumulators) {
 struct HeldStages {
   u32 input = 0, weight = 0;
 
-  void release(const Ring& inputs, const Ring& weights) {
-    weights.release(weight);
-    inputs.release(input);
+  void release() {
+    mbarrier_arrive_if((lane_index() == 0) & (weight != 0), weight);
+    mbarrier_arrive_if((lane_index() == 0) & (input != 0), input);
     input = weight = 0;
   }
 };
@@ -54,26 +54,27 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Rin
                            Accumulators& accumulators) {
   HeldStages held;
   tile.for_each_stage(p, [&](const TapRun& run, int) {
-    u32 rows = descriptor_start(inputs.data() + first_row * kRowBytes);
-    inputs.wait_until_full();
+    const u32 tap_rows = p.row_step * (kRowBytes / 16);
+    u32 rows = (inputs.data() + first_row * kRowBytes) / 16;
+    int left = run.count;
 #pragma unroll 1
-    for (int left = run.count; left > 0; left -= p.taps_per_stage) {
-      u32 columns = descriptor_start(weights.data());
-      weights.wait_until_full();
+    do {
+      u32 columns = weights.data() / 16;
+      wait_until_full(inputs, weights);
       multiply_tap(rows, columns, accumulators);
 
       // With this tap queued behind it, wait for the stage before and hand that back
       wgmma_wait<1>();
-      held.release(inputs, weights);
+      held.release();
       held.weight = weights.empty_barrier();
       weights.advance();
 
-      const u32 tap_rows = p.row_step * (kRowBytes / 16);
 #pragma unroll 1
       for (int tap = min(left, p.taps_per_stage); tap > 1; --tap)
         multiply_tap(rows += tap_rows, columns += kTapBytes / 16, accumulators);
       rows += tap_rows;
-    }
+      left -= p.taps_per_stage;
+    } while (!kStacksChunks && left > 0);
     held.input = inputs.empty_barrier();
     inputs.advance();
   });
@@ -88,7 +89,7 @@ inline void skip_tile(const Params& p, const Tile& tile, Ring& inputs, Ring& wei
     const int count = p.runs[tile.phase * p.runs_per_phase + r].count;
     runs += count > 0, stages += (count + p.taps_per_stage - 1) / p.taps_per_stage;
   }
-  const int loads = (p.chunks + p.chunks_per_stage - 1) / p.chunks_per_stage;
+  const int loads = kStacksChunks ? (p.chunks + p.taps_per_stage - 1) / p.taps_per_stage : p.chunks;
   inputs.skip(runs * loads);
   weights.skip(stages * loads);
 }
@@ -114,6 +115,8 @@ inline void consume(const Params& p, Ring& inputs, Ring& weights, char* shared, 
       hoisted_batch = tile.batch, hoisted_column = column;
     }
 
+    TileEpilogue epilogue(p, tile, first_row + warp % 4 * 16);
+
     Accumulators accumulators = {};
     pin(accumulators);
     if (p.teams == 2 && !is_first) barrier_sync(kTurnBarrier + team, both_teams);
@@ -121,9 +124,9 @@ inline void consume(const Params& p, Ring& inputs, Ring& weights, char* shared, 
     if (p.teams == 2 && index < p.tiles) barrier_arrive(kTurnBarrier + (team ^ 1), both_teams);
     wgmma_wait<0>();
     pin(accumulators);
-    held.release(inputs, weights);
+    held.release();
 
     if (hoists) barrier_sync(kWarpgroupBarrier + warpgroup, 128);
-    run_epilogue(p, tile, first_row + warp % 4 * 16, member, accumulators, column_values);
+    epilogue.run(accumulators, column_values, member);
   });
 }

@@ -24,12 +24,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) conv(const __grid_c
   if (warp == 1) weights.initialize(1, 4 * p.team_size);
   if (threadIdx.x == 64 && !kGathersInput) prefetch_tensor_map(&p.input_map);
   if (threadIdx.x == 64 && kWeights != Weights::kPacked) prefetch_tensor_map(&p.weight_map);
-  const bool is_paired = inputs.is_shared() || weights.is_shared();
-  if (is_paired) {
-    sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
   allow_next_kernel();
 
   if (warp >= kProducerWarps) {
@@ -45,7 +40,4 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) conv(const __grid_c
       if (elect_one()) copy_inputs(p, inputs);
     }
   }
-
-  // The other block may still signal this one's barriers
-  if (is_paired) meet_cluster();
 }

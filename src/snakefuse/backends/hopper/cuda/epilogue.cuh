@@ -52,53 +52,69 @@ inline void take_octet(const Accumulators& accumulators, int step, Octet& octet)
   if constexpr (kWeights != Weights::kPacked) transpose_pairs(octet);
 }
 
-// `warp_row` is the warp's first row in the tile, and `member` its place in the team.
-inline void run_epilogue(const Params& p, const Tile& tile, int warp_row, int member, const Accumulators& accumulators,
-                         const float* shared) {
-  const auto column_in_tile = [](int step) { return step / kThreadRows * 32 + lane_index() % 4 * 8; };
-  const auto columns_left = [&](int step) { return p.columns - tile.column - column_in_tile(step); };
-  const auto site = [&](int step) {
+// One thread's share of a tile's epilogue.
+class TileEpilogue {
+ public:
+  // Made before the main loop, so that the operands are on their way while it runs. `warp_row` is within the tile.
+  TileEpilogue(const Params& p, const Tile& tile, int warp_row) : p(p), tile(tile), warp_row(warp_row) {
+#pragma unroll
+    for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
+#pragma unroll 1
+    for (int step = kAhead; step < kSteps; ++step) Epilogue::Operands::prefetch(p, site(step));
+  }
+
+  // `member` is the warp's place in its team.
+  void run(const Accumulators& accumulators, const float* hoisted, int member) {
+    float column_values[8][Epilogue::kColumnValues + 1];
+    Octet totals[Epilogue::kOutputs];
+#pragma unroll(Epilogue::kIsUnrolled ? kSteps : 1)
+    for (int step = 0; step < kSteps; ++step) {
+      const bool is_first_row = step % kThreadRows == 0, is_last_row = step % kThreadRows == kThreadRows - 1;
+      if (is_first_row || !Epilogue::kIsUnrolled) read_column_values(hoisted + column_in_tile(step), column_values);
+
+      Octet octet, results[Epilogue::kOutputs];
+      take_octet(accumulators, step, octet);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        float result[Epilogue::kOutputs];
+        Epilogue::apply(p, octet[e], column_values[e], ahead[step % kAhead], e, result);
+#pragma unroll
+        for (int output = 0; output < Epilogue::kOutputs; ++output) results[output][e] = result[output];
+      }
+      if (step + kAhead < kSteps) ahead[step % kAhead].load(p, site(step + kAhead));
+
+      const int share = kSumsOverRows ? (tile.row / p.tile_rows * p.phases + tile.phase) * 4 * p.team_size + member
+                                      : (tile.column + column_in_tile(step)) / 32;
+      Epilogue::write(p, site(step), SumSite{share, columns_left(step), is_first_row, is_last_row}, results, totals);
+    }
+  }
+
+ private:
+  // Operands are loaded this many steps before their use.
+  static constexpr int kAhead = Epilogue::kRowsInFlight < kSteps ? Epilogue::kRowsInFlight : kSteps;
+
+  static int column_in_tile(int step) { return step / kThreadRows * 32 + lane_index() % 4 * 8; }
+  int columns_left(int step) const { return p.columns - tile.column - column_in_tile(step); }
+
+  Site site(int step) const {
     const int held = step % kThreadRows;
     const int row = (tile.row + warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8) * p.phases + tile.phase;
     const int column = tile.group * p.columns + tile.column + column_in_tile(step);
-    return Site{tile.batch, row, column, row < p.output_rows ? columns_left(step) : 0};
-  };
-
-  // Operands are loaded a few steps before their use
-  constexpr int kAhead = Epilogue::kRowsInFlight < kSteps ? Epilogue::kRowsInFlight : kSteps;
-  Epilogue::Operands ahead[kAhead];
-#pragma unroll
-  for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
-
-  float column_values[8][Epilogue::kColumnValues + 1];
-  Octet totals[Epilogue::kOutputs];
-#pragma unroll(Epilogue::kIsUnrolled ? kSteps : 1)
-  for (int step = 0; step < kSteps; ++step) {
-    const bool is_first_row = step % kThreadRows == 0, is_last_row = step % kThreadRows == kThreadRows - 1;
-    if (is_first_row || !Epilogue::kIsUnrolled) {
-#pragma unroll
-      for (int v = 0; v < Epilogue::kColumnValues; ++v)
-#pragma unroll
-        for (int e = 0; e < 8; e += 4) {
-          const float4 four = *reinterpret_cast<const float4*>(shared + v * kHoistedColumns + column_in_tile(step) + e);
-          column_values[e][v] = four.x, column_values[e + 1][v] = four.y;
-          column_values[e + 2][v] = four.z, column_values[e + 3][v] = four.w;
-        }
-    }
-
-    Octet octet, results[Epilogue::kOutputs];
-    take_octet(accumulators, step, octet);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      float result[Epilogue::kOutputs];
-      Epilogue::apply(p, octet[e], column_values[e], ahead[step % kAhead], e, result);
-#pragma unroll
-      for (int output = 0; output < Epilogue::kOutputs; ++output) results[output][e] = result[output];
-    }
-    if (step + kAhead < kSteps) ahead[step % kAhead].load(p, site(step + kAhead));
-
-    const int share = kSumsOverRows ? (tile.row / p.tile_rows * p.phases + tile.phase) * 4 * p.team_size + member
-                                    : (tile.column + column_in_tile(step)) / 32;
-    Epilogue::write(p, site(step), SumSite{share, columns_left(step), is_first_row, is_last_row}, results, totals);
+    return {tile.batch, row, column, row < p.output_rows ? columns_left(step) : 0};
   }
-}
+
+  static void read_column_values(const float* hoisted, float (&values)[8][Epilogue::kColumnValues + 1]) {
+#pragma unroll
+    for (int v = 0; v < Epilogue::kColumnValues; ++v)
+#pragma unroll
+      for (int e = 0; e < 8; e += 4) {
+        const float4 four = *reinterpret_cast<const float4*>(hoisted + v * kHoistedColumns + e);
+        values[e][v] = four.x, values[e + 1][v] = four.y, values[e + 2][v] = four.z, values[e + 3][v] = four.w;
+      }
+  }
+
+  const Params& p;
+  const Tile& tile;
+  const int warp_row;
+  Epilogue::Operands ahead[kAhead];
+};

@@ -27,7 +27,6 @@ struct TapRun {
 struct RingLayout {
   u32 offset, stage_bytes, barrier_offset;
   int stages;
-  int is_shared;  // by the two blocks of a cluster
 };
 
 struct Params {
@@ -39,7 +38,7 @@ struct Params {
   int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
   int phases, runs_per_phase, tap_step, row_step, input_step;
   int teams, team_size, tile_rows;
-  int box_rows, boxes, taps_per_stage, chunks_per_stage;
+  int box_rows, boxes, taps_per_stage;
   u32 tiles, column_tiles, row_tiles;
   TapRun runs[kMaxRuns];
   float constants[kConstants + 1];
@@ -50,31 +49,29 @@ struct Tile {
   int column, phase, group, row, batch;
 
   Tile(const Params& p, u32 index) {
-    // Two blocks that share their weights take adjacent rows
-    const u32 pair = p.weight_ring.is_shared ? 2 : 1, place = index & (pair - 1);
-    index >>= pair - 1;
     column = take(index, p.column_tiles) * kColumns;
     phase = take(index, p.phases);
     group = take(index, p.groups);
-    row = (take(index, p.row_tiles >> (pair - 1)) * pair + place) * p.tile_rows;
+    row = take(index, p.row_tiles) * p.tile_rows;
     batch = index;
   }
 
   // Calls visit(run, chunk) for each input stage, in the order that producers and consumers share.
   //
-  // A matmul has one tap, which is too little work for a stage. Its stages hold several chunks, one below the other,
-  // and these pass for the taps of a run.
+  // With one tap, a chunk is too little work for a stage. Stages then stack several chunks, which pass for taps.
   template <class Visit>
   void for_each_stage(const Params& p, Visit visit) const {
 #pragma unroll 1
-    for (int r = 0; r < p.runs_per_phase; ++r) {
+    for (int r = 0; r < (kStacksChunks ? 1 : p.runs_per_phase); ++r) {
       TapRun run = p.runs[phase * p.runs_per_phase + r];
       if (run.count == 0) break;
+      int chunk = 0;
 #pragma unroll 1
-      for (int chunk = 0; chunk < p.chunks; chunk += p.chunks_per_stage) {
-        if (p.chunks_per_stage > 1) run.count = min(p.chunks_per_stage, p.chunks - chunk);
+      do {
+        if (kStacksChunks) run.count = min(p.taps_per_stage, p.chunks - chunk);
         visit(run, chunk);
-      }
+        chunk += kStacksChunks ? p.taps_per_stage : 1;
+      } while (chunk < p.chunks);
     }
   }
 

@@ -14,11 +14,10 @@ inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun&
 #pragma unroll 1
   for (int left = run.count; left > 0; left -= p.taps_per_stage) {
     const int taps = min(left, p.taps_per_stage);
-    if (ring.expect(taps * bytes)) {
+    ring.expect(taps * bytes);
 #pragma unroll 1
-      for (int tap = 0; tap < taps; ++tap)
-        copy_bytes(ring.data() + tap * kTapBytes, source + tap * tap_stride, bytes, ring.full_barrier(), ring.is_shared());
-    }
+    for (int tap = 0; tap < taps; ++tap)
+      copy_bytes(ring.data() + tap * kTapBytes, source + tap * tap_stride, bytes, ring.full_barrier());
     ring.advance();
     source += taps * tap_stride;
   }
@@ -27,19 +26,17 @@ inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun&
 // A plain matrix, read where it lies.
 inline void copy_matrix(const Params& p, const Tile& tile, const TapRun& run, int chunk, Ring& ring) {
   const int item = tile.item_of(p, kWeight);
-  if (ring.expect(run.count * kTapBytes)) {
+  ring.expect(run.count * kTapBytes);
 #pragma unroll 1
-    for (int part = 0; part < run.count; ++part) {
-      const u32 target = ring.data() + part * kTapBytes;
-      const int channel = (chunk + part) * kChunk;
-      if constexpr (kWeights == Weights::kByColumn) {
-        copy_box(target, &p.weight_map, channel, 0, tile.column, item, ring.full_barrier(), ring.is_shared());
-      } else {
+  for (int layer = 0; layer < run.count; ++layer) {
+    const u32 target = ring.data() + layer * kTapBytes;
+    const int channel = (chunk + layer) * kChunk;
+    if constexpr (kWeights == Weights::kByColumn) {
+      copy_box(target, &p.weight_map, channel, 0, tile.column, item, ring.full_barrier());
+    } else {
 #pragma unroll
-        for (int column = 0; column < kColumns; column += kWeightBox)
-          copy_box(target + column * kRowBytes, &p.weight_map, tile.column + column, 0, channel, item,
-                   ring.full_barrier(), ring.is_shared());
-      }
+      for (int column = 0; column < kColumns; column += kWeightBox)
+        copy_box(target + column * kRowBytes, &p.weight_map, tile.column + column, 0, channel, item, ring.full_barrier());
     }
   }
   ring.advance();
@@ -61,15 +58,14 @@ inline void copy_weights(const Params& p, Ring& ring) {
 inline void copy_inputs(const Params& p, Ring& ring) {
   for_each_tile(p, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
-      const int parts = min(p.chunks_per_stage, p.chunks - chunk), rows = p.boxes * p.box_rows;
-      if (ring.expect(parts * rows * kRowBytes)) {
+      const int layers = kStacksChunks ? run.count : 1, rows = p.boxes * p.box_rows;
+      ring.expect(layers * rows * kRowBytes);
 #pragma unroll 1
-        for (int part = 0; part < parts; ++part)
+      for (int layer = 0; layer < layers; ++layer)
 #pragma unroll 1
-          for (int row = 0; row < rows; row += p.box_rows)
-            copy_box(ring.data() + (part * rows + row) * kRowBytes, &p.input_map, (chunk + part) * kChunk, tile.group,
-                     tile.row + run.offset + row, tile.item_of(p, kInput), ring.full_barrier(), ring.is_shared());
-      }
+        for (int row = 0; row < rows; row += p.box_rows)
+          copy_box(ring.data() + (layer * rows + row) * kRowBytes, &p.input_map, (chunk + layer) * kChunk, tile.group,
+                   tile.row + run.offset + row, tile.item_of(p, kInput), ring.full_barrier());
       ring.advance();
     });
   });

@@ -46,14 +46,6 @@ inline void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Clusters
-
-inline u32 rank_in_pair() { return blockIdx.x % 2; }
-inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// Orders no memory, so it does not wait for this thread's stores.
-inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
 // Barriers in shared memory
 
 inline void mbarrier_init(u32 barrier, int arrivals) {
@@ -66,13 +58,6 @@ inline void mbarrier_arrive_if(bool condition, u32 barrier) {
                ::"r"(u32{condition}), "r"(barrier) : "memory");
 }
 
-inline void mbarrier_arrive_in_block_if(bool condition, u32 barrier, u32 rank) {
-  asm volatile(
-      "{.reg .pred p; .reg .b32 a; setp.ne.u32 p, %0, 0; mapa.shared::cluster.u32 a, %1, %2;"
-      " @p mbarrier.arrive.shared::cluster.b64 _, [a];}"
-      ::"r"(u32{condition}), "r"(barrier), "r"(rank) : "memory");
-}
-
 inline void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -81,6 +66,14 @@ inline void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}"
       ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// Tests both at once, which takes no longer than one.
+inline void mbarrier_wait_both(u32 first, u32 first_parity, u32 second, u32 second_parity) {
+  asm volatile(
+      "{.reg .pred a, b; retry: mbarrier.try_wait.parity.shared::cta.b64 a, [%0], %1;"
+      " mbarrier.try_wait.parity.shared::cta.b64 b, [%2], %3; and.pred a, a, b; @!a bra retry;}"
+      ::"r"(first), "r"(first_parity), "r"(second), "r"(second_parity) : "memory");
 }
 
 // Makes ordinary writes to shared memory visible to TMA and wgmma.
@@ -95,26 +88,20 @@ inline void store_shared(u32 address, uint4 value) {
 
 inline void prefetch_tensor_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-// With `to_pair`, a copy lands at the same address, and signals the same barrier, in both blocks of the cluster.
-inline void copy_bytes(u32 target, const void* source, u32 bytes, u32 barrier, bool to_pair) {
-#define COPY(multicast, mask) \
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" multicast " [%0], [%1], %2, [%3]" mask \
-               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier) : "memory")
-  if (to_pair) COPY(".multicast::cluster", ", 3;");
-  else COPY("", ";");
-#undef COPY
+inline void copy_bytes(u32 target, const void* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // Whatever lies outside the tensor arrives as zeros.
-inline void copy_box(u32 target, const TensorMap* map, int inner, int group, int outer, int item, u32 barrier,
-                     bool to_pair) {
-#define COPY(multicast, mask) \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
-               " [%0], [%1, {%2, %3, %4, %5}], [%6]" mask \
-               ::"r"(target), "l"(map), "r"(inner), "r"(group), "r"(outer), "r"(item), "r"(barrier) : "memory")
-  if (to_pair) COPY(".multicast::cluster", ", 3;");
-  else COPY("", ";");
-#undef COPY
+inline void copy_box(u32 target, const TensorMap* map, int inner, int group, int outer, int item, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      ::"r"(target), "l"(map), "r"(inner), "r"(group), "r"(outer), "r"(item), "r"(barrier) : "memory");
+}
+
+inline void prefetch_to_l2_if(bool condition, const void* address) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p prefetch.global.L2 [%1];}" ::"r"(u32{condition}), "l"(address));
 }
 
 // Tensor cores. The multiply itself is generated, since its text lists every accumulator.
@@ -130,10 +117,8 @@ void wgmma_wait() {
 // Keeps the compiler from moving a use of an accumulator across a wgmma fence or wait.
 inline void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
 
-inline u32 descriptor_start(u32 address) { return (address & 0x3FFFF) / 16; }
-
-// Describes rows of kSwizzle bytes. `start` may lie on any row, because the swizzle is a function of the address, so
-// long as the tile itself is aligned to 1024 bytes.
+// Describes rows of kSwizzle bytes. `start` is a shared address over 16. It may lie on any row, because the swizzle
+// is a function of the address, so long as the tile itself is aligned to 1024 bytes.
 template <int kSwizzle, int kLeadingBytes = 16>
 u64 matrix_descriptor(u32 start) {
   constexpr u64 kMode = kSwizzle == 128 ? 1 : 2, kEightRows = 8 * kSwizzle;

@@ -3,58 +3,57 @@
 
 #include "params.cuh"
 
-// Each stage has two barriers: `full` flips when its data has landed, `empty` when a team has read it. Where two
-// blocks share a ring, they take turns to copy a stage to both, and a stage is empty when both have read it.
+// Each stage has two barriers: `full` flips when its data has landed, `empty` when a team has read it.
+//
+// Tensor cores idle while a warpgroup moves to its next stage, so the place is kept as ready-made addresses.
 class Ring {
  public:
-  Ring(u32 shared, const RingLayout& layout) : shared_(shared), layout_(layout) {}
+  Ring(u32 shared, const RingLayout& layout)
+      : layout_(layout), first_data_(shared + layout.offset), first_barrier_(shared + layout.barrier_offset) {}
 
   // Called by a whole warp, one lane to a stage.
   void initialize(int producers, int consumers) const {
     if (lane_index() < layout_.stages) {
-      mbarrier_init(full(lane_index()), producers);
-      mbarrier_init(empty(lane_index()), consumers * (layout_.is_shared ? 2 : 1));
+      mbarrier_init(full_barrier() + kBarrierStride * lane_index(), producers);
+      mbarrier_init(empty_barrier() + kBarrierStride * lane_index(), consumers);
     }
     fence_async_proxy();
   }
 
-  u32 data() const { return shared_ + layout_.offset + stage_ * layout_.stage_bytes; }
-  u32 full_barrier() const { return full(stage_); }
-  u32 empty_barrier() const { return empty(stage_); }
+  u32 data() const { return data_; }
+  u32 full_barrier() const { return barrier_; }
+  u32 empty_barrier() const { return barrier_ + 8; }
 
-  void wait_until_full() const { mbarrier_wait(full(stage_), lap_ & 1); }
-  void wait_until_empty() const { mbarrier_wait(empty(stage_), ~lap_ & 1); }
+  void wait_until_empty() const { mbarrier_wait(empty_barrier(), parity_ ^ 1); }
 
-  bool is_shared() const { return layout_.is_shared; }
-
-  // Readies the stage for `bytes`, and says whether this block is the one to copy them.
-  bool expect(u32 bytes) const {
+  // Readies the stage for copies of so many bytes.
+  void expect(u32 bytes) const {
     wait_until_empty();
-    mbarrier_arrive_expecting(full(stage_), bytes);
-    return !is_shared() || (stage_ + lap_) % 2 == rank_in_pair();
+    mbarrier_arrive_expecting(full_barrier(), bytes);
   }
 
-  // Called by a whole warp, with a stage's empty barrier, or 0 for none.
-  void release(u32 barrier) const {
-    mbarrier_arrive_if((barrier != 0) & (lane_index() == 0), barrier);
-    mbarrier_arrive_in_block_if((barrier != 0) & (lane_index() == 0) & is_shared(), barrier, rank_in_pair() ^ 1);
+  friend void wait_until_full(const Ring& a, const Ring& b) {
+    mbarrier_wait_both(a.barrier_, a.parity_, b.barrier_, b.parity_);
   }
 
   void advance() {
-    if (++stage_ == layout_.stages) stage_ = 0, ++lap_;
+    const bool wraps = barrier_ == last_barrier_;
+    data_ = wraps ? first_data_ : data_ + layout_.stage_bytes;
+    barrier_ = wraps ? first_barrier_ : barrier_ + kBarrierStride;
+    parity_ ^= wraps;
   }
 
   void skip(u32 count) {
-    stage_ += count;
-    lap_ += stage_ / layout_.stages;
-    stage_ %= layout_.stages;
+    const u32 ahead = (barrier_ - first_barrier_) / kBarrierStride + count, stage = ahead % layout_.stages;
+    data_ = first_data_ + stage * layout_.stage_bytes;
+    barrier_ = first_barrier_ + stage * kBarrierStride;
+    parity_ ^= ahead / layout_.stages % 2;
   }
 
  private:
-  u32 full(u32 stage) const { return shared_ + layout_.barrier_offset + 16 * stage; }
-  u32 empty(u32 stage) const { return full(stage) + 8; }
+  static constexpr u32 kBarrierStride = 16;
 
-  const u32 shared_;
   const RingLayout& layout_;
-  u32 stage_ = 0, lap_ = 0;
+  const u32 first_data_, first_barrier_, last_barrier_ = first_barrier_ + (layout_.stages - 1) * kBarrierStride;
+  u32 data_ = first_data_, barrier_ = first_barrier_, parity_ = 0;
 };
