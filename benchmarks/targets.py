@@ -1,6 +1,6 @@
 """Times snakefuse beside its peers on a CUDA GPU, and prints the tables of docs/benchmarks.md.
 
-    python benchmarks/targets.py [CHART.png]
+python benchmarks/targets.py [CHART.png]
 """
 
 import os
@@ -108,14 +108,19 @@ def main() -> None:
         ("matmul + Snake at 4096³, of cuBLAS alone", "at least 85%", f"{large.speedup('cuBLAS alone'):.0%}"),
         ("conv1d on `triton` over eager, median", "at least 3×", f"{triton:.2f}×"),
         ("Workspace at 3 taps and at 31", "no growth", f"{workspace_bytes(3)} and {workspace_bytes(31)} bytes"),
-        *((f"First call on `{name}`", "under 2 s", f"{first_call_seconds(name):.2f} s") for name in ("hopper", "triton")),
+        *(
+            (f"First call on `{name}`", "under 2 s", f"{first_call_seconds(name):.2f} s")
+            for name in ("hopper", "triton")
+        ),
         ("Python in a warm `hopper` call", "at most 50 µs", f"{python_microseconds():.0f} µs"),
     ]
     print("\n| | Target | Measured |\n|---|---|---|")
     print("\n".join(f"| {' | '.join(result)} |" for result in results))
 
     if len(sys.argv) > 1:
-        shown = [replace(row, figures={name: row.figures[name] for name in ("eager", CUDNN, "snakefuse")}) for row in convs]
+        shown = [
+            replace(row, figures={name: row.figures[name] for name in ("eager", CUDNN, "snakefuse")}) for row in convs
+        ]
         Path(sys.argv[1]).write_bytes(report.as_chart(shown, f"conv1d k=7 + bias + Snake, fp16, on {gpu}", "png"))
 
 

@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite("harness")
-from harness import BACKENDS, KERNEL_BACKENDS
+from harness import BACKENDS, KERNEL_BACKENDS  # noqa: E402
 
 settings.register_profile(
     "seeded",

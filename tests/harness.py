@@ -64,7 +64,10 @@ TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))
 INTERPRETER = Target("triton", "cpu", (HALF, FLOAT))
 REFERENCE = Target("reference", "cpu", (HALF, BFLOAT, FLOAT))
 
-TRITON_BACKENDS = [pytest.param(INTERPRETER, id="interpreter"), pytest.param(TRITON, id="triton", marks=pytest.mark.gpu)]
+TRITON_BACKENDS = [
+    pytest.param(INTERPRETER, id="interpreter"),
+    pytest.param(TRITON, id="triton", marks=pytest.mark.gpu),
+]
 GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, TRITON)]
 KERNEL_BACKENDS = [TRITON_BACKENDS[0], *GPU_BACKENDS]
 BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]

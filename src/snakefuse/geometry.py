@@ -32,17 +32,17 @@ class ConvSpec(NamedTuple):
 
 
 class TapRun(NamedTuple):
-    """`count` taps from `first_tap` on, `Polyphase.tap_step` apart. Row 0 meets input sample `offset` first."""
+    """`length` taps from `first_tap` on, `Polyphase.tap_step` apart. Row 0 meets input sample `offset` first."""
 
     first_tap: int
-    count: int
+    length: int
     offset: int
 
 
 class Polyphase(NamedTuple):
     """Any convolution as a few whose taps are evenly spaced over evenly spaced samples.
 
-    Output sample `row * len(phases) + phase` is the sum, over each run in `phases[phase]` and each j < `count`, of
+    Output sample `row * len(phases) + phase` is the sum, over each run in `phases[phase]` and each j < `length`, of
 
         weight[first_tap + j * tap_step] * x[offset + (row + j * row_step) * input_step]
 

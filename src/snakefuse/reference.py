@@ -37,7 +37,8 @@ def compose(
     dtype, working = x.dtype, working_dtype(x.dtype)
     split = operation.prologue.operand_count
     with _without_autocast(x.device):
-        (x,) = evaluate(operation.prologue, x, operands[:split], dtype) if not operation.prologue.is_identity else (x,)
+        if not operation.prologue.is_identity:
+            (x,) = evaluate(operation.prologue, x, operands[:split], dtype)
         x, weight = x.to(dtype).to(working), weight.to(dtype).to(working)
         bias = None if bias is None else bias.to(working)
         if operation.is_convolution:

@@ -19,7 +19,9 @@ NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 def configurations():
     for channels in (192, 96):  # chunks of 64 and of 32
         for name, problem in problems(channels).items():
-            if HopperBackend().declines(problem) is None and (channels == 192 or name in ("snake", "prologue", "matmul")):
+            if HopperBackend().declines(problem) is None and (
+                channels == 192 or name in ("snake", "prologue", "matmul")
+            ):
                 variant = variant_of(lower(relayout.with_adjacent_channels(problem)), weight_is_snapshot=False)
                 for part in tiles.PARTS:
                     if plan.register_split(variant, part):

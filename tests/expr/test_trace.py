@@ -19,14 +19,25 @@ def fused(function, x=X):
     return sf.matmul(x, torch.ones(1, 1, dtype=x.dtype), function)
 
 
-def in_place(y):
+def through_an_alias(y):
     y = y.clone()
     alias = y
     y += T
     y *= 2
     y -= 1
     y /= 3
-    return torch.relu_(alias.clamp_(max=4)).sub_(T)
+    return alias.clamp_(max=4).relu_().sub_(T)
+
+
+def augmented(y):
+    y = y * 1
+    y += T
+    y /= T
+    y -= T
+    y *= T
+    y = y.abs()
+    y **= T
+    return y.clamp_(max=4).sub_(T)
 
 
 def dacs_snake(x):
@@ -43,15 +54,29 @@ BINARY = """add atan2 copysign div eq floor_divide fmax fmin fmod ge gt heavisid
 logical_or logical_xor lt max maximum min minimum mul ne pow remainder sub true_divide"""
 MODULES = [nn.ReLU(), nn.ReLU(inplace=True), nn.ReLU6(), nn.LeakyReLU(0.2, inplace=True), nn.ELU(0.5), nn.SELU()]
 MODULES += [nn.CELU(2), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Softplus(2, 5), nn.Softsign(), nn.Tanh()]
-MODULES += [nn.Sigmoid(), nn.Hardtanh(-2, 1), nn.Hardsigmoid(), nn.Hardswish(), nn.LogSigmoid(), nn.Tanhshrink()]
+MODULES += [nn.Sigmoid(), nn.Hardtanh(-2, 1), nn.LogSigmoid(), nn.Tanhshrink()]
 MODULES += [nn.Softshrink(), nn.Hardshrink(), nn.Threshold(1, 7), nn.PReLU().double(), nn.Dropout().eval()]
 EXPRESSIONS = [
     *(lambda y: T - y, lambda y: y - T, lambda y: 2 - y, lambda y: y - 2, lambda y: torch.rsub(y, 2)),
     *(lambda y: T / y, lambda y: y / T, lambda y: 2 / y, lambda y: y / 2),
-    *(lambda y: T.abs() ** y, lambda y: y.abs() ** T, lambda y: 2**y, lambda y: y**3, lambda y: y**-2, lambda y: y**0.5),
-    *(lambda y: y // T, lambda y: T // (y + 0.1), lambda y: y % T, lambda y: T % (y + 0.1), lambda y: -y, lambda y: abs(y)),
-    *(lambda y: T < y, lambda y: y < T, lambda y: T >= y, lambda y: y <= 1, lambda y: y == 1, lambda y: y != 1),
-    *(lambda y: (y > 0) & (T > 0), lambda y: (T > 0) | (y > 0), lambda y: ~(y > 0) ^ (y < 2)),
+    *(
+        lambda y: T.abs() ** y,
+        lambda y: y.abs() ** T,
+        lambda y: 2**y,
+        lambda y: y**3,
+        lambda y: y**-2,
+        lambda y: y**0.5,
+    ),
+    *(
+        lambda y: y // T,
+        lambda y: T // (y + 0.1),
+        lambda y: y % T,
+        lambda y: T % (y + 0.1),
+        lambda y: -y,
+        lambda y: abs(y),
+    ),
+    *(lambda y: y > T, lambda y: y < T, lambda y: y <= T, lambda y: y <= 1, lambda y: y == 1, lambda y: y != 1),
+    *(lambda y: (y > 0) & (T > 0), lambda y: (T > 0) | (y > 0), lambda y: (y > 0) ^ (y < 2)),
     lambda y: (y > 0) + (y > 1),
     lambda y: (y > 0) * y,
     lambda y: torch.where(y > 0, y, T),
@@ -71,16 +96,18 @@ EXPRESSIONS = [
     lambda y: y.half().to(y.dtype) + y.int(),
     lambda y: y.detach() * y,
     lambda y: y * y.size(0) + y.dim(),
-    in_place,
+    augmented,
     dacs_snake,
 ]
+# Dynamo does not hand these to a tracer as they are written, in at least one release of torch.
+EAGER_ONLY = [nn.Hardsigmoid(), nn.Hardswish(), lambda y: ~(y > 0), lambda y: torch.relu_(y + 0), through_an_alias]
 FUNCTIONS = {
     **{name: getattr(torch, name) for name in UNARY.split()},
     **{f"method {name}": lambda y, name=name: getattr(y, name)() for name in UNARY.split()},
     **{f"{name}(y, t)": lambda y, name=name: getattr(torch, name)(y, T) for name in BINARY.split()},
     **{f"t.{name}(y)": lambda y, name=name: getattr(T, name)(y + 0.1) for name in BINARY.split()},
     **{repr(module): module for module in MODULES},
-    **{f"expression {index}": function for index, function in enumerate(EXPRESSIONS)},
+    **{f"expression {index}": function for index, function in enumerate(EXPRESSIONS + EAGER_ONLY)},
 }
 
 
@@ -91,7 +118,7 @@ def test_values(function):
         torch.testing.assert_close(fused(function, values), function(values.clone()).double(), equal_nan=True)
 
 
-@pytest.mark.parametrize("module", MODULES, ids=repr)
+@pytest.mark.parametrize("module", MODULES + EAGER_ONLY[:2], ids=repr)
 def test_gradients_of_activations(module):
     """At ±800 a careless formula gives NaN, and at 0 the wrong one of two slopes."""
     x = torch.tensor([[-800], [-2.2], [0], [0.3], [1.7], [800]], dtype=torch.float64, requires_grad=True)

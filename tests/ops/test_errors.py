@@ -64,7 +64,11 @@ CASES = [
     (lambda: sf.channels_last(b), ValueError, "got the shape"),
     (lambda: sf.FusedActivation.elu("1"), TypeError, "alpha of elu must be a number"),
     (lambda: sf.FusedActivation.clamp(), ValueError, "needs min, max or both"),
-    (lambda: torch.ops.snakefuse.matmul(x, x.mT, None, [], IDENTITY, "v1;input;load 0;store 1 same"), ValueError, "read"),
+    (
+        lambda: torch.ops.snakefuse.matmul(x, x.mT, None, [], IDENTITY, "v1;input;load 0;store 1 same"),
+        ValueError,
+        "read",
+    ),
 ]
 
 

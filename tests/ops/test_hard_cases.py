@@ -117,7 +117,9 @@ def test_no_tf32_where_torch_has_it_off(on, convolve):
     assert convolve(sf.conv1d, [1 + 2**-12, 1], [1, -1], dtype=FLOAT).tolist() == [2.44140625e-4]
 
 
-@pytest.mark.parametrize(("padding", "expected"), [(1, [10.5, 102.5, 20.5, 200.5]), (0, [1.5, 10.5, 102.5, 20.5, 200.5, 0.5])])
+@pytest.mark.parametrize(
+    ("padding", "expected"), [(1, [10.5, 102.5, 20.5, 200.5]), (0, [1.5, 10.5, 102.5, 20.5, 200.5, 0.5])]
+)
 def test_output_padding_is_computed(convolve, padding, expected):
     got = convolve(sf.conv_transpose1d, [1, 2], [1, 10, 100], 0.5, stride=2, padding=padding, output_padding=1)
     assert got.tolist() == expected
@@ -188,7 +190,7 @@ def test_past_two_billion_elements(target, batch, seconds, is_channels_last):
     x[-1:, :, -200:] = tail
     with on.only():
         got = sf.conv1d(x, weight, bias, padding=3, epilogue=lambda y: sf.snake(y + x, 0.7))[-1:, :, -200:].clone()
-    del x
+    x = None
     torch.cuda.empty_cache()
     check(got, lambda x, w, b: snake(F.conv1d(x, w, b, padding=3) + x, 0.7), tail, weight, bias)
 

@@ -190,7 +190,9 @@ def test_arguments_as_modules_hold_them():
     conv, up = torch.nn.Conv1d(4, 6, 3, 2, 1, 2), torch.nn.ConvTranspose1d(4, 6, 3, 2, 1, 1)
     x = torch.randn(1, 4, 20)
     torch.testing.assert_close(sf.conv1d(x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation), conv(x))
-    torch.testing.assert_close(sf.conv_transpose1d(x, up.weight, up.bias, up.stride, up.padding, up.output_padding), up(x))
+    torch.testing.assert_close(
+        sf.conv_transpose1d(x, up.weight, up.bias, up.stride, up.padding, up.output_padding), up(x)
+    )
 
 
 def test_a_plain_weight_is_read_afresh_and_a_packed_one_is_a_snapshot(on):
@@ -209,7 +211,12 @@ def test_one_snapshot_serves_operators_that_pack_it_differently(on):
     packed = sf.pack(weight)
     with on.only(3):
         got = sf.conv1d(x, packed), sf.conv_transpose1d(x, packed), sf.conv1d(x.repeat(1, 2, 1), packed, groups=2)
-    check(got, lambda x, w: (F.conv1d(x, w), F.conv_transpose1d(x, w), F.conv1d(x.repeat(1, 2, 1), w, groups=2)), x, weight)
+    check(
+        got,
+        lambda x, w: (F.conv1d(x, w), F.conv_transpose1d(x, w), F.conv1d(x.repeat(1, 2, 1), w, groups=2)),
+        x,
+        weight,
+    )
 
 
 def test_float64_runs_on_the_reference(on):

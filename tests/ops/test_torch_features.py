@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import FLOAT, GPU_BACKENDS, HALF, TRITON, check, snake
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import snakefuse as sf
 from snakefuse.expr.program import IDENTITY
@@ -53,7 +54,10 @@ def test_gradients(on):
     ("function", "shapes"),
     [
         (unit, [(1, 2, 5), (2, 2, 3), (2,), (2,)]),
-        (lambda x, w, a: sf.conv_transpose1d(x, w, None, 2, 1, 1, prologue=lambda v: v * a), [(2, 3), (2, 2, 3), (2, 1)]),
+        (
+            lambda x, w, a: sf.conv_transpose1d(x, w, None, 2, 1, 1, prologue=lambda v: v * a),
+            [(2, 3), (2, 2, 3), (2, 1)],
+        ),
         (lambda x, w: sf.conv1d(x, w, padding=(2, 1), padding_mode="reflect", epilogue=F.mish), [(1, 2, 5), (2, 2, 3)]),
         (lambda a, b, s: sf.matmul(a, b, sf.FusedActivation.prelu(s)), [(2, 1, 2, 3), (2, 3, 2), (2,)]),
         (lambda x, w, b: sf.linear(x, w, b, epilogue=lambda y: F.gelu(y) * x), [(3, 2), (2, 2), (2,)]),
@@ -275,3 +279,44 @@ def test_the_fastest_back_end_is_the_default():
             sf.conv1d(x.to(dtype), weight.to(dtype))
         sf.conv1d(x, weight[:1])
     assert [launch.backend for launch in launches] == [fastest, fastest, "triton", "reference", "triton"]
+
+
+def test_a_repeated_call_notices_every_change(on):
+    """Calls with nothing to trace are remembered, and skip the op."""
+    x, weight, bias, alpha = unit_inputs(on)
+
+    def call(x=x, bias=bias, alpha=alpha, dilation=1, **options):
+        return sf.conv1d(x, weight, bias, dilation=dilation, epilogue=sf.FusedActivation.snake(alpha, **options))
+
+    with on.only(9):
+        first, again = call(), call()
+        changed = call(x * 2), call(bias=None), call(alpha=alpha + 1), call(dilation=2), call(logscale=True)
+        assert call(alpha=alpha.clone().requires_grad_()).requires_grad
+        with torch.autocast(on.device, HALF):
+            assert call(x.float()).dtype == HALF
+    assert torch.equal(first, again)
+    assert first.data_ptr() != again.data_ptr()
+
+    def formula(x, weight, bias, alpha):
+        y, alpha = F.conv1d(x, weight, bias), alpha[:, None]
+        inputs = F.conv1d(x * 2, weight, bias), F.conv1d(x, weight), y, F.conv1d(x, weight, bias, dilation=2), y
+        return tuple(map(snake, inputs, (alpha, alpha, (alpha.half() + 1).to(alpha), alpha, alpha.exp())))
+
+    check(changed, formula, x, weight, bias, alpha)
+
+
+def test_modes_and_the_profiler_see_the_op():
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(2, 2)
+    sf.matmul(x, x)
+    with Watcher():
+        sf.matmul(x, x)
+    assert seen == [torch.ops.snakefuse.matmul.default]
+    with torch.autograd.profiler.profile() as profile:
+        sf.matmul(x, x)
+    assert "snakefuse::matmul" in [event.name for event in profile.function_events]
+    assert sf.matmul(x.to("meta"), x.to("meta")).shape == (2, 2)

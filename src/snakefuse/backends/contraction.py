@@ -97,7 +97,6 @@ class Contraction:
 @lru_cache(maxsize=16)
 def lower(problem: Problem) -> Contraction:
     operation, shape = problem.operation, problem.shape
-    split = operation.prologue.operand_count
     epilogue, operands = operation.epilogue, list(problem.operands)
     if problem.bias is not None:
         bias = problem.bias
@@ -116,13 +115,14 @@ def lower(problem: Problem) -> Contraction:
         channels, columns, taps = problem.x.shape[1] // groups, shape[1] // groups, problem.weight.shape[2]
         input_rows, output_rows = problem.x.shape[2], shape[2]
         per_group = first * (problem.weight.shape[0] // groups)
-        weight = (0, per_group, last, *((middle, first) if operation.spec.transposed else (first, middle)))
+        column, channel = (middle, first) if operation.spec.transposed else (first, middle)
+        weight = (0, per_group, last, column, channel)
     else:
         channels, columns, taps = problem.x.shape[-1], shape[-1], 1
         input_rows = output_rows = shape[-2]
-        weight = (first, 0, 0, *((middle, last) if operation.name == "linear" else (last, middle)))
+        column, channel = (middle, last) if operation.name == "linear" else (last, middle)
+        weight = (first, 0, 0, column, channel)
 
-    assert len(operands) == split + epilogue.operand_count
     contraction = Contraction(
         spec=operation.spec,
         batch=shape[0] if len(shape) == 3 else 1,
@@ -132,12 +132,13 @@ def lower(problem: Problem) -> Contraction:
         columns=columns,
         taps=taps,
         x=view(problem.x),
-        weight=WeightView(*weight, problem.weight.dtype, problem.weight.is_aligned),  # type: ignore[call-arg]
+        weight=WeightView(*weight, problem.weight.dtype, problem.weight.is_aligned),
         prologue=operation.prologue,
         epilogue=epilogue,
         operands=tuple(map(view, operands)),
         outputs=tuple(
-            None if output.is_sum else view(info) for output, info in zip(epilogue.outputs, problem.outputs, strict=True)
+            None if output.is_sum else view(info)
+            for output, info in zip(epilogue.outputs, problem.outputs, strict=True)
         ),
         is_convolution=operation.is_convolution,
     )

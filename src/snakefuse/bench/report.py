@@ -19,12 +19,12 @@ def as_table(rows: Sequence[Row]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("T×C dilation", no_wrap=True)
     table.add_column("back end")
-    for heading in ("eager\nµs", "max\nerror", "snakefuse\nµs", "max\nerror", "speed-up", "TFLOP/s"):
+    for heading in ("eager\nµs", "max\nerror", "snakefuse\nµs", "max\nerror", "speed-up"):
         table.add_column(heading, justify="right")
     for row in rows:
         figures = (row.figures[name] for name in ("eager", "snakefuse"))
         cells = [cell for figure in figures for cell in (f"{figure.microseconds:.1f}", f"{figure.max_error:.1e}")]
-        table.add_row(row.workload.name, row.backend, *cells, f"{row.speedup():.2f}×", f"{row.teraflops:.3g}")
+        table.add_row(row.workload.name, row.backend, *cells, f"{row.speedup():.2f}×")
     return table
 
 
@@ -38,6 +38,7 @@ def as_records(rows: Sequence[Row]) -> list[dict[str, Any]]:
             "backend": row.backend,
             **{name: figure._asdict() for name, figure in row.figures.items()},
             "speedup": row.speedup(),
+            "teraflops": row.teraflops,
         }
         for row in rows
     ]

@@ -27,7 +27,7 @@ def microseconds(calls: Sequence[Call], device: torch.device, repeats: int = 15)
             results = [call() for _ in range(3) for call in calls]
         time.sleep(0.05)  # let the clocks recover from whatever ran before
         graph.replay()
-        times = []
+        times: list[float] = []
         for _ in range(repeats):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()

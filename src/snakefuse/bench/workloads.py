@@ -82,7 +82,9 @@ class Workload:
         snake = sf.FusedActivation.snake(alpha)
         if self.op == "matmul":
             return partial(sf.matmul, x, weight, snake)
-        return partial(getattr(sf, self.op), sf.channels_last(x), sf.pack(weight), bias, **self.geometry, epilogue=snake)
+        return partial(
+            getattr(sf, self.op), sf.channels_last(x), sf.pack(weight), bias, **self.geometry, epilogue=snake
+        )
 
 
 # DAC 24 kHz decoding two seconds.

@@ -19,8 +19,12 @@ _CHART_FORMATS = ("png", "svg", "pdf")
 
 
 def bench(
-    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Where --json writes.", show_default=False)] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Write JSON to FILE, or print it in place of the table.")] = False,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="Where --json writes.", show_default=False)
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write JSON to FILE, or print it in place of the table.")
+    ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart: a .png, .svg or .pdf file.")] = None,
     device: DeviceOption = None,
 ) -> None:

@@ -10,7 +10,9 @@ import typer
 
 from snakefuse.cache import publish
 
-DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a CUDA GPU, if there is one.")]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:1. By default a CUDA GPU, if there is one.")
+]
 
 
 def fail(message: str) -> NoReturn:
@@ -20,7 +22,9 @@ def fail(message: str) -> NoReturn:
 
 def devices() -> list[torch.device]:
     """The fastest kind first."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    gpus = [
+        torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
     return [*gpus, torch.device("cpu"), *([torch.device("mps")] if torch.backends.mps.is_available() else [])]
 
 

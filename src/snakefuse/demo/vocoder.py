@@ -1,7 +1,7 @@
 """Piper's vocoder, a small HiFi-GAN, twice: as eager torch runs it, and with one fused kernel for each convolution."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -74,20 +74,25 @@ class FusedVocoder:
         return audio
 
     def _stage(self, stage: int, stride: int, activated: Tensor) -> Tensor:
-        start = sf.conv_transpose1d(activated, *self._layers[f"ups.{stage}"], stride, stride // 2, epilogue=_and_activated)
+        start = sf.conv_transpose1d(
+            activated, *self._layers[f"ups.{stage}"], stride, stride // 2, epilogue=_and_activated
+        )
         total = self._branch(stage, 0, start, lambda end: end)
         total = self._branch(stage, 1, start, lambda end: end + total)
         slope = _LAST_SLOPE if stage == len(_STRIDES) - 1 else _SLOPE
         return self._branch(stage, 2, start, lambda end: F.leaky_relu((end + total) / 3, slope))
 
-    def _branch(self, stage: int, branch: int, start: tuple[Tensor, Tensor], finish: Any) -> Any:
+    def _branch(
+        self, stage: int, branch: int, start: tuple[Tensor, Tensor], finish: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         """Two residual convolutions, with `finish` fused into the second."""
         first, second = _BRANCHES[branch][1]
         x, activated = start
         skip, activated = self._conv(_branch_layer(stage, branch, 0), activated, lambda y: _and_activated(y + x), first)
-        return self._conv(_branch_layer(stage, branch, 1), activated, lambda y: finish(y + skip), second)
+        end: Tensor = self._conv(_branch_layer(stage, branch, 1), activated, lambda y: finish(y + skip), second)
+        return end
 
-    def _conv(self, name: str, x: Tensor, epilogue: Any, dilation: int = 1) -> Any:
+    def _conv(self, name: str, x: Tensor, epilogue: Callable[[Tensor], Any], dilation: int = 1) -> Any:
         return sf.conv1d(x, *self._layers[name], padding="same", dilation=dilation, epilogue=epilogue)
 
 

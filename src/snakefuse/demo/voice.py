@@ -74,13 +74,14 @@ def fetch() -> Voice:
 
 
 def _download() -> str:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     cached = try_to_load_from_cache(_REPOSITORY, _FILE)
     if isinstance(cached, str):
         return cached
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it would log each retry
     try:
+        get_hf_file_metadata(hf_hub_url(_REPOSITORY, _FILE))  # fails at once, where the download would retry
         return hf_hub_download(_REPOSITORY, _FILE)
     except Exception as error:  # the hub's errors depend on its version and its HTTP client
         cause = error.strerror if isinstance(error, OSError) and error.filename else "no network, or the hub refused"

@@ -31,6 +31,10 @@ ARITY = {
     "where": 3,
 }
 
+# A GPU's instructions for one element, roughly; 1 for the primitives not listed.
+_INSTRUCTIONS = {"div": 4, "exp": 8, "sin_squared": 8, "sigmoid": 12, "sin": 14, "cos": 14, "tanh": 18}
+_INSTRUCTIONS |= {"expm1": 22, "log": 22, "erf": 26, "atan": 26, "log1p": 30, "pow": 70}
+
 DTYPES = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
@@ -47,7 +51,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Node(NamedTuple):
-    """A primitive applied to earlier nodes, or a leaf: `input`, `load` (operand `slot`) or `const` (constant `slot`)."""
+    """A primitive applied to earlier nodes, or a leaf: `input`, or `load` or `const` with its `slot`."""
 
     op: str
     args: tuple[int, ...] = ()
@@ -82,6 +86,10 @@ class Program:
         outputs = tuple(output._replace(node=output.node + 2) for output in self.outputs)
         return replace(self, nodes=head + tail, outputs=outputs, operand_count=self.operand_count + 1)
 
+    def instructions(self, nodes: Iterable[int]) -> int:
+        """What these nodes cost for one element."""
+        return sum(_INSTRUCTIONS.get(self.nodes[index].op, 1) for index in nodes)
+
     def dependents(self, sources: Iterable[int]) -> set[int]:
         """The given nodes, and all that are computed from them."""
         found = set(sources)
@@ -97,7 +105,9 @@ def parse(text: str) -> Program:
     version, *statements = text.split(";")
     if version != VERSION or statements[:1] != ["input"]:
         raise ValueError(f"not a program that this release can read: it starts with {text[:20]!r}, not 'v1;input'")
-    nodes, outputs, constants = [Node("input")], [], []
+    nodes = [Node("input")]
+    outputs: list[Output] = []
+    constants: list[float] = []
     for statement in statements[1:]:
         try:
             match statement.split(" "):

@@ -15,7 +15,9 @@ class Language:
 
     def __post_init__(self) -> None:
         if self.primitives.keys() != ARITY.keys():
-            raise ValueError(f"the table differs from the primitives in {sorted(self.primitives.keys() ^ ARITY.keys())}")
+            raise ValueError(
+                f"the table differs from the primitives in {sorted(self.primitives.keys() ^ ARITY.keys())}"
+            )
 
     def assign(self, node: int, value: str) -> str:
         return self.assignment.format(name=name_of(node), value=value)

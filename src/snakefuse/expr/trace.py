@@ -18,8 +18,9 @@ from snakefuse.expr.program import DTYPE_NAMES, MAX_NODES, MAX_OPERANDS, MAX_OUT
 Value: TypeAlias = "Expr | Tensor | float"
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
-# Torch's name for a function, method or operator -> its formula over Exprs, and whether it wants tensors unlifted.
-_FORMULAS: dict[str, tuple[Callable[..., Any], bool]] = {}
+# By torch's name for a function, method or operator: its formula over Exprs, how many positional arguments that
+# takes, and whether it wants tensors unlifted.
+_FORMULAS: dict[str, tuple[Callable[..., Any], int, bool]] = {}
 
 # These also come reflected (`rsub`) and in place (`isub`).
 _BINARY_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -84,20 +85,7 @@ class Tracer:
         if name.startswith("__"):
             name = name[2:-2]
         if name in _FORMULAS:
-            formula, raw = _FORMULAS[name]
-            if not raw:
-                args = [self.lift(arg) if isinstance(arg, Tensor) else arg for arg in args]
-            if not kwargs:
-                return formula(*args)
-            if kwargs.get("out") is not None:
-                self.refuse(f"{name}(out=...)", "a fused function returns its results")
-            keywords = {key: value for key, value in kwargs.items() if key not in ("out", "inplace", "input")}
-            if not raw:
-                keywords = {key: self.lift(v) if isinstance(v, Tensor) else v for key, v in keywords.items()}
-            if "input" in kwargs:
-                args = [self.lift(kwargs["input"]), *args]
-            result = formula(*args, **keywords)
-            return args[0].assign(result) if kwargs.get("inplace") else result
+            return self._apply(name, args, kwargs)
         prefix = name[0] if name[1:] in _BINARY_OPERATORS else ""
         if prefix == "r":
             return self.call(name[1:], [self.lift(args[1]), args[0]], kwargs)
@@ -110,6 +98,22 @@ class Tracer:
 
     def refuse(self, operation: str, why: str = "only pointwise operations and a final .sum(-1) can be") -> NoReturn:
         raise UnfusableError(f"`{operation}` cannot be fused into the {self.role}: {why}")
+
+    def _apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        formula, positionals, raw = _FORMULAS[name]
+        if "input" in kwargs:
+            args = [kwargs["input"], *args]
+        if len(args) == positionals + 1 and isinstance(args[-1], bool):
+            # Dynamo passes an activation's `inplace` by position.
+            args, kwargs = args[:-1], {**kwargs, "inplace": args[-1]}
+        if kwargs.get("out") is not None:
+            self.refuse(f"{name}(out=...)", "a fused function returns its results")
+        keywords = {key: value for key, value in kwargs.items() if key not in ("input", "out", "inplace")}
+        if not raw:
+            args = [self.lift(arg) if isinstance(arg, Tensor) else arg for arg in args]
+            keywords = {key: self.lift(v) if isinstance(v, Tensor) else v for key, v in keywords.items()}
+        result = formula(*args, **keywords)
+        return args[0].assign(result) if kwargs.get("inplace") else result
 
     def _record(self, statement: str, dtype: torch.dtype) -> Expr:
         if statement not in self.statements:
@@ -261,7 +265,7 @@ def formula(*names: str, raw: bool = False) -> Callable[[Formula], Formula]:
 
     def register(function: Formula) -> Formula:
         for name in names:
-            _FORMULAS[name] = (function, raw)
+            _FORMULAS[name] = (function, function.__code__.co_argcount, raw)
         return function
 
     return register

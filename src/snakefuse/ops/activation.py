@@ -92,14 +92,18 @@ class FusedActivation:
         may_be_none = ("min", "max", "dim", "beta" if kind == "snake" else "")
         for name, value in parameters.items():
             is_tensor = isinstance(value, Tensor) and name in may_be_tensors
-            if not (is_tensor or isinstance(value, (int, float, numbers.Real)) or (value is None and name in may_be_none)):
+            if not (
+                is_tensor or isinstance(value, (int, float, numbers.Real)) or (value is None and name in may_be_none)
+            ):
                 wanted = "a number or a tensor" if name in may_be_tensors else "a number"
                 raise TypeError(f"{name} of {kind} must be {wanted}, got {type(value).__name__}")
         object.__setattr__(self, "_kind", kind)
         object.__setattr__(self, "_parameters", tuple(parameters.items()))
         values = list(parameters.values())
         object.__setattr__(self, "_tensors", tuple([value for value in values if isinstance(value, Tensor)]))
-        object.__setattr__(self, "_signature", (kind, *[... if isinstance(value, Tensor) else value for value in values]))
+        object.__setattr__(
+            self, "_signature", (kind, *[... if isinstance(value, Tensor) else value for value in values])
+        )
 
     @staticmethod
     def none() -> FusedActivation:

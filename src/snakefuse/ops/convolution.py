@@ -55,7 +55,14 @@ def conv_transpose1d(
     return route(_transposed, x, weight, bias, prologue, epilogue, stride, padding, output_padding, groups, dilation)
 
 
-def _conv(x: Tensor, weight: Weight, bias: Tensor | None, prologue: Pointwise | None, epilogue: Pointwise | None, *options: Any) -> Call:
+def _conv(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    prologue: Pointwise | None,
+    epilogue: Pointwise | None,
+    *options: Any,
+) -> Call:
     stride, padding, dilation, groups, padding_mode = options
     x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
     stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
@@ -66,7 +73,14 @@ def _conv(x: Tensor, weight: Weight, bias: Tensor | None, prologue: Pointwise | 
     return _call("conv1d", x, tensor, bias, spec, prologue, epilogue)
 
 
-def _transposed(x: Tensor, weight: Weight, bias: Tensor | None, prologue: Pointwise | None, epilogue: Pointwise | None, *options: Any) -> Call:
+def _transposed(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    prologue: Pointwise | None,
+    epilogue: Pointwise | None,
+    *options: Any,
+) -> Call:
     stride, padding, output_padding, groups, dilation = options
     x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
     left = _single(padding, "padding")

@@ -39,15 +39,17 @@ def checked_tensors(x: Tensor, weight: Weight, bias: Tensor | None, names: Seque
         if each.dtype not in FLOATS:
             raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got the dtype {each.dtype}")
 
-    if torch._C._is_any_autocast_enabled() and not x.is_meta:
-        device_type = x.device.type
-        if torch.is_autocast_enabled(device_type) and all(each.dtype != torch.float64 for _, each in given):
-            # The op rounds the weight as it packs it, so a snapshot stays one.
-            return x.to(torch.get_autocast_dtype(device_type)), tensor
+    if is_autocast(x) and all(each.dtype != torch.float64 for _, each in given):
+        # The op rounds the weight as it packs it, so a snapshot stays one.
+        return x.to(torch.get_autocast_dtype(x.device.type)), tensor
     for name, each in given:
         if each.dtype != x.dtype:
             raise TypeError(f"{name} has the dtype {each.dtype}, but {names[0]} has {x.dtype}")
     return x, tensor
+
+
+def is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled("cuda" if x.is_cuda else x.device.type)
 
 
 def fuse(function: Pointwise | None, shape: Sequence[int], x: Tensor, channel_axis: int, role: str) -> Traced:

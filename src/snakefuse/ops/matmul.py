@@ -67,7 +67,9 @@ def _call(
         check_broadcasts(operand, shape, "epilogue")
         operands.append(_one_batch_axis(operand.unsqueeze(-2) if is_vector and operand.dim() else operand, full[:-2]))
     rows = _one_batch_axis(rows, full[:-2], keep=True)
-    return Call(name, rows, _one_batch_axis(b, full[:-2]), bias, operands, (IDENTITY, after.text), after.returns_tuple, shape)
+    return Call(
+        name, rows, _one_batch_axis(b, full[:-2]), bias, operands, (IDENTITY, after.text), after.returns_tuple, shape
+    )
 
 
 def _one_batch_axis(tensor: Tensor, batch: Shape, keep: bool = False) -> Tensor:

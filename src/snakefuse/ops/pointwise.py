@@ -1,7 +1,7 @@
 """Applies an activation by itself: to a traced value as part of that program, or to a tensor with torch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from snakefuse.ops.context import note_composition
 from snakefuse.ops.shapes import FLOATS, check_broadcasts
 
 
-def apply_pointwise(name: str, formula: Callable[[Expr], Any], x: Tensor | Expr, parameters: Sequence[Any]) -> Any:
+def apply_pointwise(name: str, formula: Callable[[Expr], Any], x: Tensor | Expr, parameters: Sequence[Any]) -> Tensor:
+    """To the function that is being traced, an Expr is a Tensor."""
     for value in (x, *parameters):
         if isinstance(value, Expr):
-            return formula(value.tracer.lift(x))
+            return cast(Tensor, formula(value.tracer.lift(x)))
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} needs a tensor, got {type(x).__name__}")
     if x.dtype not in FLOATS:
@@ -28,7 +29,7 @@ def apply_pointwise(name: str, formula: Callable[[Expr], Any], x: Tensor | Expr,
         if operand.device != x.device:
             raise ValueError(f"a parameter of {name} is on the device {operand.device}, but x is on {x.device}")
     if torch.compiler.is_compiling():
-        return torch.ops.snakefuse.pointwise(x, traced.operands, traced.text)[0]
+        return cast(Tensor, torch.ops.snakefuse.pointwise(x, traced.operands, traced.text)[0])
     note_composition(name, "it has kernels for activations only as a prologue or an epilogue")
     return _compose(x, traced.operands, traced.text)[0]
 

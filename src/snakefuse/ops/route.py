@@ -15,7 +15,7 @@ from torch.autograd import forward_ad, profiler
 from snakefuse.ops import dispatch
 from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.context import note_composition
-from snakefuse.ops.fusion import Call, Pointwise, Weight
+from snakefuse.ops.fusion import Call, Pointwise, Weight, is_autocast
 from snakefuse.ops.library import OPS
 from snakefuse.ops.packing import tensor_of
 from snakefuse.ops.shapes import check_call
@@ -47,9 +47,9 @@ def route(
     if not _are_plain((call.x, call.weight, call.bias, *call.operands)):
         return _as_returned(call, _through_torch(call))
     bound = dispatch.bind(call.name, call.x, call.weight, call.bias, call.operands, *call.settings)
-    if key and call.x is x and call.weight is tensor and call.bias is bias and call.shape is None:
-        if [each.data_ptr() for each in call.operands] == [each.data_ptr() for each in operands]:
-            dispatch.remember(key, bound)
+    is_unchanged = call.x is x and call.weight is tensor and call.bias is bias and call.shape is None
+    if key and is_unchanged and [each.data_ptr() for each in call.operands] == [each.data_ptr() for each in operands]:
+        dispatch.remember(key, bound)
     return _as_returned(call, bound.run(call.x, call.weight, call.bias, call.operands))
 
 
@@ -65,7 +65,7 @@ def _shortcut_key(
             options = (*options, None)
         else:
             return None, ()
-    if x is None or weight is None or torch._C._is_any_autocast_enabled() or not _are_plain((x, weight, bias, *operands)):
+    if x is None or weight is None or not _are_plain((x, weight, bias, *operands)) or is_autocast(x):
         return None, ()
     try:
         hash(options)
@@ -92,7 +92,10 @@ def _are_plain(tensors: Iterable[Tensor | None]) -> bool:
     tracks_gradients = torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or (tracks_gradients and tensor.requires_grad) or tensor.is_meta or tensor.is_neg()
+            type(tensor) not in _PLAIN_TYPES
+            or (tracks_gradients and tensor.requires_grad)
+            or tensor.is_meta
+            or tensor.is_neg()
         ):
             return False
     return True

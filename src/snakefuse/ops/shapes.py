@@ -26,11 +26,14 @@ def conv_shape(x: Shape, weight: Shape, spec: ConvSpec) -> Shape:
         )
     (batch, channels, length), (first, second, taps) = x, weight
     if first % spec.groups:
-        raise ValueError(f"groups={spec.groups} must divide the first axis of the weight, whose shape is {tuple(weight)}")
+        raise ValueError(
+            f"groups={spec.groups} must divide the first axis of the weight, whose shape is {tuple(weight)}"
+        )
     expected, columns = (first, second * spec.groups) if spec.transposed else (second * spec.groups, first)
     if channels != expected:
         raise ValueError(
-            f"x has {channels} channels, but a weight of shape {tuple(weight)} with groups={spec.groups} takes {expected}"
+            f"x has {channels} channels, but a weight of shape {tuple(weight)} "
+            f"with groups={spec.groups} takes {expected}"
         )
     if length == 0:
         raise ValueError("x has no samples: its time axis is empty")
@@ -94,7 +97,9 @@ def check_broadcasts(operand: Tensor, shape: Shape, role: str) -> None:
         )
 
 
-def check_call(operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> Shape:
+def check_call(
+    operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]
+) -> Shape:
     """Check everything that a kernel relies on, and return the shape that the epilogue is applied to."""
     name, prologue = operation.name, operation.prologue
     if operation.is_convolution and x.dim() == 3:
@@ -105,7 +110,9 @@ def check_call(operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | N
         raise ValueError(f"the {name} op cannot take tensors of the shapes {tuple(x.shape)} and {tuple(weight.shape)}")
     columns = shape[1 if operation.is_convolution else -1]
     if bias is not None and (name == "matmul" or bias.shape != (columns,)):
-        raise ValueError(f"bias must have the shape ({columns},), one value per output channel, got {tuple(bias.shape)}")
+        raise ValueError(
+            f"bias must have the shape ({columns},), one value per output channel, got {tuple(bias.shape)}"
+        )
 
     for label, tensor in (("x", x), ("weight", weight), ("bias", bias), *(("a fused tensor", t) for t in operands)):
         if tensor is None:
@@ -127,7 +134,9 @@ def check_call(operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | N
     return shape
 
 
-def describe_outputs(epilogue: Program, shape: Shape, dtype: torch.dtype, channels_last: bool) -> tuple[TensorInfo, ...]:
+def describe_outputs(
+    epilogue: Program, shape: Shape, dtype: torch.dtype, channels_last: bool
+) -> tuple[TensorInfo, ...]:
     strides = (shape[1] * shape[2], 1, shape[1]) if channels_last else _contiguous(shape)
     return tuple(
         TensorInfo(shape[:-1], _contiguous(shape[:-1]), output_dtype(output, dtype))

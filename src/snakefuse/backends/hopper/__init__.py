@@ -26,7 +26,9 @@ class HopperBackend:
         if device.type != "cuda" or torch.version.hip:
             return f"it needs an NVIDIA Hopper GPU, not {device}"
         major, minor = torch.cuda.get_device_capability(device)
-        return None if (major, minor) == (9, 0) else f"it needs compute capability 9.0, and {device} has {major}.{minor}"
+        return (
+            None if (major, minor) == (9, 0) else f"it needs compute capability 9.0, and {device} has {major}.{minor}"
+        )
 
     def toolchain_fault(self) -> str | None:
         try:

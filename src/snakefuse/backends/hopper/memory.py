@@ -11,9 +11,10 @@ SHARED_BYTES = 227 * 1024
 _MAX_BOX_ROWS = 256  # TMA's limit
 _MAX_STAGES = 16
 _BARRIER_BYTES = 1024  # keeps the rings aligned for the swizzle
-# Moving on to the next stage takes a warpgroup about 200 cycles, so a stage should hold much more work than that.
-STAGE_CYCLES = 2400
-STAGE_BYTES = 48 * 1024
+# Moving on to the next stage costs a warpgroup about 100 cycles, so a stage should hold much more work than that.
+# Past 48 KB there are too few stages to cover L2's latency.
+_STAGE_CYCLES = 2400
+_STAGE_BYTES = 48 * 1024
 
 
 class Ring(NamedTuple):
@@ -50,11 +51,11 @@ def lay_out(variant: Variant, tile: Tile, layer: Layer) -> Memory | None:
     room = SHARED_BYTES - _BARRIER_BYTES - column_bytes
 
     stacks_chunks = variant.stacks_chunks
-    steps = layer.channels // variant.chunk if stacks_chunks else layer.longest_run
+    steps = layer.chunks if stacks_chunks else layer.longest_run
     step_bytes = tap_bytes + stacks_chunks * chunk_bytes
     step_cycles = tile.rows * variant.chunk * tile.columns // 2048
     spare = room if stacks_chunks else room - 2 * chunk_bytes
-    most = max(1, min(STAGE_CYCLES // step_cycles, min(STAGE_BYTES, spare // 3) // step_bytes))
+    most = max(1, min(_STAGE_CYCLES // step_cycles, min(_STAGE_BYTES, spare // 3) // step_bytes))
     per_stage = ceil_div(steps, ceil_div(steps, most))  # evened out
 
     chunks_per_stage = per_stage if stacks_chunks else 1

@@ -95,11 +95,13 @@ def layer_of(work: Contraction, variant: Variant) -> Layer:
         columns=work.columns,
         slices=work.spec.groups * work.phases,
         channels=round_up(work.channels, variant.chunk),
+        chunks=ceil_div(work.channels, variant.chunk),
         taps=work.taps / work.phases,
         runs=len(runs[0]),
-        longest_run=max(run.count for phase in runs for run in phase),
+        longest_run=max(run.length for phase in runs for run in phase),
         row_step=work.polyphase.row_step,
         epilogue_instructions=variant.epilogue.instructions,
+        epilogue_loads=sum(access.registers > 0 for access in variant.epilogue.operands),
         gather_instructions=variant.prologue.instructions if variant.gather else 0,
     )
 
@@ -112,11 +114,11 @@ def _short_runs(phases: Polyphase) -> tuple[tuple[TapRun, ...], ...]:
         [
             TapRun(
                 run.first_tap + start * phases.tap_step,
-                min(most, run.count - start),
+                min(most, run.length - start),
                 run.offset + start * phases.row_step * phases.input_step,
             )
             for run in runs
-            for start in range(0, run.count, most)
+            for start in range(0, run.length, most)
         ]
         for runs in phases.phases
     ]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from snakefuse.backends.hopper.plan import MAX_RUNS, register_split
-from snakefuse.backends.hopper.memory import SHARED_BYTES
 from snakefuse.backends.contraction import HALVES, Contraction
+from snakefuse.backends.hopper.memory import SHARED_BYTES
+from snakefuse.backends.hopper.plan import MAX_RUNS, register_split
 from snakefuse.backends.hopper.tiles import Part
 from snakefuse.backends.hopper.variant import Access, FusedProgram, Reader, Variant, Weights
 from snakefuse.expr.program import Node
@@ -136,7 +136,9 @@ def _programs(variant: Variant, part: Part) -> str:
     prologue, epilogue = variant.prologue, variant.epilogue
     reader = variant.gather or Access(Reader.ALIGNED, variant.dtype)
     # The gathering warps hold the samples themselves as well as the operands.
-    gather_depth = max(1, min(4, 32 // (reader.registers + 2 * prologue.operand_registers))) if prologue.is_unrolled else 1
+    gather_depth = (
+        max(1, min(4, 32 // (reader.registers + 2 * prologue.operand_registers))) if prologue.is_unrolled else 1
+    )
     first_operand = _FIRST_OPERAND + len(prologue.operands)
     lines = [
         "#pragma once",

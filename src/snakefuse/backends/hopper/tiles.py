@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy
@@ -43,12 +42,9 @@ class Tile(NamedTuple):
         return self.team_size * self.teams
 
 
-_BLOCKS = {32: (1, 4), 64: (1, 2, 3), 96: (1, 2, 3), 128: (1, 2), 192: (1,), 256: (1,)}
+_BLOCKS = {32: (1, 4), 64: (1, 2), 96: (1, 2, 3), 128: (1, 2), 192: (1,)}
 PARTS = tuple(Part(columns, blocks) for columns, counts in _BLOCKS.items() for blocks in counts)
 TILES = tuple(Tile(*part, *teams) for part in PARTS for teams in ((1, 2), (2, 1), (3, 1)))
-
-# A layer's first call compiles up to this many parts side by side, so that no later length has to wait for one.
-_LADDER_PARTS = 4
 
 
 class Layer(NamedTuple):
@@ -57,11 +53,13 @@ class Layer(NamedTuple):
     columns: int
     slices: int  # groups times phases
     channels: int  # padded to whole chunks
+    chunks: int
     taps: float  # for one output sample
     runs: int  # how often a tile loads each chunk of the input
     longest_run: int
     row_step: int
     epilogue_instructions: int
+    epilogue_loads: int  # operands that differ from row to row
     gather_instructions: int  # 0 where TMA loads the input
 
     @property
@@ -69,26 +67,65 @@ class Layer(NamedTuple):
         return (self.longest_run - 1) * self.row_step
 
 
-def cycles(tile: Tile, layer: Layer, batch: int, rows: Any, processors: int) -> Any:
+class Costs(NamedTuple):
+    """In tensor-core cycles, fitted to an H200 by benchmarks/tiles.py. They rank tiles; singly they mean little."""
+
+    operand_byte: float = 0.00682  # that a wgmma reads from shared memory
+    input_byte: float = 0.0133  # that an SM fetches from L2
+    weight_byte: float = 0.00373
+    memory_byte: float = 0.000357  # to or from device memory
+    crowding: float = 0.251  # the share that a main loop slows by when all SMs are at work
+    tap: float = 10.2  # of one chunk
+    chunk: float = 69.2
+    gathered_element: float = 0.0798
+    gathered_instruction: float = 0.0256
+    epilogue_instruction: float = 0.0043  # for each element of the tile
+    lone_warpgroup: float = 2.84  # how much slower its epilogue is, with no other's instructions to fill its stalls
+    epilogue_load: float = 320  # the wait for one, for each octet of a thread
+    tile: float = 279
+    launch: float = 5310
+
+
+COSTS = Costs()
+
+
+def cycles(tile: Tile, layer: Layer, batch: int, rows: Any, processors: int, costs: Costs = COSTS) -> Any:
     """The modelled time of the whole launch. `rows` is a number, or an array of them."""
     tiles = batch * ceil_div(rows, tile.rows) * ceil_div(layer.columns, tile.columns) * layer.slices
     waves = ceil_div(tiles, processors)
-    multiplies = layer.taps * layer.channels / 16 * tile.rows / 64
-    return waves * (multiplies * max(tile.columns / 2, 16 + tile.columns / 4) + 2000)
+
+    wgmmas = layer.taps * layer.channels / 16 * tile.rows / 64
+    multiplying = wgmmas * _overlapped(tile.columns / 2, 32 * (64 + tile.columns) * costs.operand_byte)
+    multiplying += layer.chunks * (layer.runs * costs.chunk + layer.taps * costs.tap)
+    inputs = layer.runs * layer.channels * (tile.rows + layer.halo)
+    loading = 2 * (inputs * costs.input_byte + layer.taps * layer.channels * tile.columns * costs.weight_byte)
+    if layer.gather_instructions:
+        loading += inputs * (costs.gathered_element + layer.gather_instructions * costs.gathered_instruction)
+    main_loop = _overlapped(multiplying, loading) * (1 + costs.crowding * tiles / (waves * processors))
+
+    epilogue = tile.rows * tile.columns * layer.epilogue_instructions * costs.epilogue_instruction
+    epilogue = costs.tile + epilogue * (costs.lone_warpgroup if tile.team_size == 1 else 1)
+    epilogue += tile.blocks * tile.columns / 16 * layer.epilogue_loads * costs.epilogue_load
+    period = main_loop + epilogue if tile.teams == 1 else _overlapped(main_loop, (main_loop + epilogue) / 2)
+    streaming = 2 * batch * rows * (layer.channels + layer.columns * layer.slices) * costs.memory_byte
+    return costs.launch + _overlapped(main_loop + epilogue + (waves - 1) * period, streaming)
+
+
+def _overlapped(first: Any, second: Any) -> Any:
+    """Two activities at once take as long as the slower, and a little more when they are close."""
+    return (first**6 + second**6) ** (1 / 6)
 
 
 @lru_cache(maxsize=1024)
 def ladder(candidates: tuple[Tile, ...], layer: Layer, processors: int) -> tuple[Tile, ...]:
-    """The tiles of the few parts that between them serve this layer best, from 32 rows to half a million."""
-    lengths = numpy.geomspace(2**5, 2**19, 169).astype(int)
-    costs: dict[Part, Any] = {}
-    for tile in candidates:
-        costs[tile.part] = numpy.minimum(cycles(tile, layer, 1, lengths, processors), costs.get(tile.part, numpy.inf))
-    parts, table = list(costs), numpy.array(list(costs.values()))
-    choices = numpy.array(list(combinations(range(len(parts)), min(_LADDER_PARTS, len(parts)))))
-    best = choices[(table[choices].min(1) / table.min(0)).mean(1).argmin()]
-    winners = {parts[index] for index in best[table[best].argmin(0)]}
-    return tuple(tile for tile in candidates if tile.part in winners)
+    """The tiles of those parts that are this layer's best at some length.
+
+    A layer's first call compiles them side by side, so that no later length has to wait for a kernel.
+    """
+    lengths = numpy.geomspace(2**5, 2**19, 337).astype(int)
+    winners = numpy.argmin([cycles(tile, layer, 1, lengths, processors) for tile in candidates], axis=0)
+    parts = {candidates[index].part for index in set(winners)}
+    return tuple(tile for tile in candidates if tile.part in parts)
 
 
 def pick(tiles: Sequence[Tile], layer: Layer, batch: int, rows: int, processors: int) -> Tile:

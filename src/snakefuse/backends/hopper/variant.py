@@ -41,9 +41,6 @@ class Access(NamedTuple):
         )
 
 
-# Instructions for one element, roughly; 1 for the primitives not listed.
-_INSTRUCTIONS = {"div": 4, "exp": 8, "sin_squared": 8, "sigmoid": 12, "sin": 14, "cos": 14, "tanh": 18}
-_INSTRUCTIONS |= {"expm1": 22, "log": 22, "erf": 26, "atan": 26, "log1p": 30, "pow": 70}
 # Past this an epilogue is a loop over a thread's octets, which keeps compile time and registers in bounds.
 _MAX_UNROLLED_INSTRUCTIONS = 48
 
@@ -76,7 +73,7 @@ class FusedProgram:
 
     @cached_property
     def instructions(self) -> int:
-        return sum(_INSTRUCTIONS.get(self.program.nodes[index].op, 1) for index in self.per_element)
+        return self.program.instructions(self.per_element)
 
     @property
     def operand_registers(self) -> int:
@@ -154,7 +151,12 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
 def _in_place(work: Contraction) -> Weights:
     """Packing a plain matrix on every call would cost a tenth of a large matmul."""
     weight = work.weight
-    if work.taps == work.spec.groups == 1 and weight.dtype == work.x.dtype and weight.is_aligned and not weight.batch % 8:
+    if (
+        work.taps == work.spec.groups == 1
+        and weight.dtype == work.x.dtype
+        and weight.is_aligned
+        and not weight.batch % 8
+    ):
         if weight.channel == 1 and weight.column > 0 and weight.column % 8 == 0:
             return Weights.BY_COLUMN
         if weight.column == 1 and weight.channel > 0 and weight.channel % 8 == 0:
@@ -173,5 +175,7 @@ def _fuse(program: Program, operands: Sequence[View], width: int, outputs: tuple
 
 
 def _full_access(view: View, width: int) -> Access:
-    is_vector = view.has_aligned_rows and width % 8 == 0 and view.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    is_vector = (
+        view.has_aligned_rows and width % 8 == 0 and view.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    )
     return Access(Reader.ALIGNED if is_vector else Reader.STRIDED, view.dtype)

@@ -1,10 +1,10 @@
 """Triton kernels: any GPU that Triton supports, fp32, and the layers that the hopper back end declines.
 
-    plan     which kernel a problem takes, with what blocks and arguments
-    source   the generated module: prologue, epilogue and entry point
-    kernel   a plan bound to that module
-    storage  keeps Triton's compiled files in our cache
-    device/  the kernels themselves
+plan     which kernel a problem takes, with what blocks and arguments
+source   the generated module: prologue, epilogue and entry point
+kernel   a plan bound to that module
+storage  keeps Triton's compiled files in our cache
+device/  the kernels themselves
 """
 
 import importlib.util

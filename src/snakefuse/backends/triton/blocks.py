@@ -1,4 +1,4 @@
-"""Which contraction a layer takes, and in what blocks. Nothing here depends on the length, so neither does a compile."""
+"""Which contraction a layer takes, and in what blocks. No length is consulted, so none causes a compile."""
 
 from typing import NamedTuple
 
@@ -34,19 +34,30 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
         channels = _cover(work.channels, 256 if is_channels_last else 64)
         return Blocks("narrow", 2048 // channels, 1, channels)
 
+    contraction = "dense_by_descriptor" if by_descriptor else "dense"
     if work.x.dtype == torch.float32 and not uses_tf32:
         return Blocks("dense", 64, _least_padding(work.columns, (64, 32, 16)), 16, stages=2)
     columns = _least_padding(work.columns, (128, 64, 32, 16))
     channels = _least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
-    rows = 128
+    # Triton spreads an epilogue over all of a thread's elements at once, so a long one spills unless they are few.
+    if work.epilogue.instructions(work.epilogue.dependents([0])) > 64:
+        return Blocks(contraction, 64, min(columns, 64), channels, warps=8, stages=3)
     # A vocoder's widest layers are its shortest, and need more blocks to fill the GPU.
-    if by_descriptor and work.is_convolution and columns == 128 and channels == 64 and work.columns >= 512:
-        return Blocks("dense_by_descriptor", 64, 128, 128, stages=min(4, target.shared_bytes // (49 * 1024)))
+    if (
+        by_descriptor
+        and work.is_convolution
+        and columns == 128
+        and channels == 64
+        and min(work.channels, work.columns) >= 512
+    ):
+        return Blocks(contraction, 64, 128, 128, stages=min(4, target.shared_bytes // (49 * 1024)))
     is_light = by_descriptor or (work.x.has_aligned_rows and work.prologue.is_identity)
     warps = 4 if is_light and columns <= 64 else 8
-    stage_bytes = (rows + columns) * channels * work.x.dtype.itemsize
-    stages = max(1, min(4, min(target.shared_bytes, (72 if warps == 4 else 96) * 1024) // stage_bytes)) if is_light else 2
-    return Blocks("dense_by_descriptor" if by_descriptor else "dense", rows, columns, channels, warps, stages)
+    stage_bytes = (128 + columns) * channels * work.x.dtype.itemsize
+    stages = (
+        max(1, min(4, min(target.shared_bytes, (72 if warps == 4 else 96) * 1024) // stage_bytes)) if is_light else 2
+    )
+    return Blocks(contraction, 128, columns, channels, warps, stages)
 
 
 def _cover(size: int, limit: int) -> int:

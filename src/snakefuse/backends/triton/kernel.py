@@ -72,5 +72,5 @@ def target_of(device: torch.device) -> Target:
         return Target(shared_bytes=64 * 1024, has_tma=True, is_nvidia=False)
     if torch.version.hip:
         return Target(shared_bytes=64 * 1024, has_tma=False, is_nvidia=False)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Target(properties.shared_memory_per_block_optin, has_tma=properties.major >= 9, is_nvidia=True)

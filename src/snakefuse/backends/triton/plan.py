@@ -57,7 +57,6 @@ def make_plan(problem: Problem, target: Target) -> Plan:
     is_wide = _needs_64_bits(problem, work)
     by_descriptor = is_dense and target.has_tma and not is_wide and _fits_tma(work, weight)
     blocks = choose_blocks(work, target, uses_tf32, by_descriptor)
-    by_descriptor = blocks.contraction == "dense_by_descriptor"  # the blocks may turn TMA down
 
     groups = work.spec.groups
     width, slices = (work.columns * groups, 1) if work.is_depthwise else (work.columns, groups)
@@ -67,11 +66,15 @@ def make_plan(problem: Problem, target: Target) -> Plan:
     geometry = _geometry(work)
     steps = geometry.run_length * ceil_div(work.channels, blocks.channels)
     has_prologue = not work.prologue.is_identity
-    options = Options(blocks.rows, blocks.columns, blocks.channels, uses_tf32, is_wide, work.is_convolution, has_prologue)
+    options = Options(
+        blocks.rows, blocks.columns, blocks.channels, uses_tf32, is_wide, work.is_convolution, has_prologue
+    )
     sizes = Sizes(work.input_rows, work.output_rows, work.channels, work.columns, width, slices, row_blocks, steps)
-    text, scalars = print_module(work, weight, outputs.views, blocks.contraction, sizes, geometry, options, target.is_nvidia)
+    text, scalars = print_module(
+        work, weight, outputs.views, blocks.contraction, sizes, geometry, options, target.is_nvidia
+    )
     grid = work.batch * row_blocks * slices * work.phases * column_blocks
-    descriptors = _descriptors(work, weight, blocks) if by_descriptor else []
+    descriptors = _descriptors(work, weight, blocks) if blocks.contraction == "dense_by_descriptor" else []
     return Plan(text, blocks, grid, scalars, packing, descriptors, outputs)
 
 

@@ -56,7 +56,7 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Rin
   tile.for_each_stage(p, [&](const TapRun& run, int) {
     const u32 tap_rows = p.row_step * (kRowBytes / 16);
     u32 rows = (inputs.data() + first_row * kRowBytes) / 16;
-    int left = run.count;
+    int left = run.length;
 #pragma unroll 1
     do {
       u32 columns = weights.data() / 16;
@@ -86,7 +86,7 @@ inline void skip_tile(const Params& p, const Tile& tile, Ring& inputs, Ring& wei
   int runs = 0, stages = 0;
 #pragma unroll 1
   for (int r = 0; r < p.runs_per_phase; ++r) {
-    const int count = p.runs[tile.phase * p.runs_per_phase + r].count;
+    const int count = p.runs[tile.phase * p.runs_per_phase + r].length;
     runs += count > 0, stages += (count + p.taps_per_stage - 1) / p.taps_per_stage;
   }
   const int loads = kStacksChunks ? (p.chunks + p.taps_per_stage - 1) / p.taps_per_stage : p.chunks;

@@ -21,7 +21,7 @@ struct Strides {
 
 // See geometry.Polyphase.
 struct TapRun {
-  int first_tap, count, offset;
+  int first_tap, length, offset;
 };
 
 struct RingLayout {
@@ -64,11 +64,11 @@ struct Tile {
 #pragma unroll 1
     for (int r = 0; r < (kStacksChunks ? 1 : p.runs_per_phase); ++r) {
       TapRun run = p.runs[phase * p.runs_per_phase + r];
-      if (run.count == 0) break;
+      if (run.length == 0) break;
       int chunk = 0;
 #pragma unroll 1
       do {
-        if (kStacksChunks) run.count = min(p.taps_per_stage, p.chunks - chunk);
+        if (kStacksChunks) run.length = min(p.taps_per_stage, p.chunks - chunk);
         visit(run, chunk);
         chunk += kStacksChunks ? p.taps_per_stage : 1;
       } while (chunk < p.chunks);

@@ -12,7 +12,7 @@ inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun&
   const u32 bytes = min(kColumns, p.packed_columns - tile.column) * kRowBytes;
   const char* source = p.data[kWeight] + (slab * p.packed_columns + tile.column) * kRowBytes;
 #pragma unroll 1
-  for (int left = run.count; left > 0; left -= p.taps_per_stage) {
+  for (int left = run.length; left > 0; left -= p.taps_per_stage) {
     const int taps = min(left, p.taps_per_stage);
     ring.expect(taps * bytes);
 #pragma unroll 1
@@ -26,9 +26,9 @@ inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun&
 // A plain matrix, read where it lies.
 inline void copy_matrix(const Params& p, const Tile& tile, const TapRun& run, int chunk, Ring& ring) {
   const int item = tile.item_of(p, kWeight);
-  ring.expect(run.count * kTapBytes);
+  ring.expect(run.length * kTapBytes);
 #pragma unroll 1
-  for (int layer = 0; layer < run.count; ++layer) {
+  for (int layer = 0; layer < run.length; ++layer) {
     const u32 target = ring.data() + layer * kTapBytes;
     const int channel = (chunk + layer) * kChunk;
     if constexpr (kWeights == Weights::kByColumn) {
@@ -58,7 +58,7 @@ inline void copy_weights(const Params& p, Ring& ring) {
 inline void copy_inputs(const Params& p, Ring& ring) {
   for_each_tile(p, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
-      const int layers = kStacksChunks ? run.count : 1, rows = p.boxes * p.box_rows;
+      const int layers = kStacksChunks ? run.length : 1, rows = p.boxes * p.box_rows;
       ring.expect(layers * rows * kRowBytes);
 #pragma unroll 1
       for (int layer = 0; layer < layers; ++layer)
@@ -89,7 +89,7 @@ inline void gather_inputs(const Params& p, Ring& ring, int warp) {
   int piece = warp;
   for_each_tile(p, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
-      const int rows = p.tile_rows + (run.count - 1) * p.row_step;
+      const int rows = p.tile_rows + (run.length - 1) * p.row_step;
       const int pieces = (rows + kPieceRows - 1) / kPieceRows;
       ring.wait_until_empty();
 #pragma unroll 1

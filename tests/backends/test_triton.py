@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+
+import pytest
+from harness import run_python
+from layers import problems
+
+pytest.importorskip("triton")
+from snakefuse.backends.triton.blocks import Target
+from snakefuse.backends.triton.plan import make_plan
+
+SCRIPT = Path(__file__).with_name("cross_compile.py")
+
+
+def cross_compile(*arguments, cache):
+    result = run_python(
+        SCRIPT, *arguments, TRITON_INTERPRET=None, SNAKEFUSE_CACHE_DIR=cache, TRITON_CACHE_DIR="/dev/null/x"
+    )
+    assert result.returncode == 0, result.stderr
+    return {report.pop("case"): report for report in map(json.loads, result.stdout.splitlines())}
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "gfx942"])
+def test_compiles_for(gpu, tmp_path):
+    reports = cross_compile(gpu, cache=tmp_path)
+    assert reports.keys() == {*problems(), "tf32"}
+    assert all(report["fits"] for report in reports.values())
+    assert {case: report["spilled"] for case, report in reports.items() if report["spilled"]} == {}
+    assert [reports[case]["contraction"] for case in ("depthwise", "narrow")] == ["depthwise", "narrow"]
+    assert all(reports[case]["tensor_cores"] for case in ("snake", "bfloat16", "transposed", "matmul", "prologue"))
+    if gpu != "gfx942":
+        assert reports["snake"]["async_loads"]
+        assert reports["tf32"]["tensor_cores"]
+        assert not reports["float32"]["tensor_cores"]
+
+
+def test_a_damaged_cache_is_rebuilt(tmp_path):
+    healthy = cross_compile("sm_80", "snake", cache=tmp_path)
+    entries = {path: path.stat().st_size for path in (tmp_path / "triton").iterdir()}
+    largest = max(entries, key=entries.get)
+    largest.write_bytes(largest.read_bytes()[:100])
+    assert cross_compile("sm_80", "snake", cache=tmp_path) == healthy
+    assert largest.stat().st_size > 100
+
+
+@pytest.mark.parametrize("has_tma", [False, True])
+def test_no_length_is_compiled_in(has_tma):
+    target = Target(100 * 1024, has_tma, is_nvidia=True)
+    texts = [
+        {name: make_plan(problem, target).text for name, problem in problems(length=length).items()}
+        for length in (16, 17, 33, 4096)
+    ]
+    assert all(each == texts[0] for each in texts)
