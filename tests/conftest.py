@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+torch.set_num_threads(1)  # the tests run side by side
+
 pytest.register_assert_rewrite("harness")
 from harness import BACKENDS, KERNEL_BACKENDS  # noqa: E402
 

@@ -59,7 +59,7 @@ class Tracer:
         statement = op
         dtype = self.frame.dtype
         for arg in args:
-            lifted = self.lift(arg)
+            lifted = arg if type(arg) is Expr and arg.tracer is self else self.lift(arg)
             statement += f" {lifted.node}"
             if lifted.dtype == torch.float32:
                 dtype = torch.float32
@@ -82,10 +82,10 @@ class Tracer:
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Apply the torch function, method or operator of this name."""
-        if name.startswith("__"):
-            name = name[2:-2]
         if name in _FORMULAS:
             return self._apply(name, args, kwargs)
+        if name.startswith("__"):
+            return self.call(name[2:-2], args, kwargs)
         prefix = name[0] if name[1:] in _BINARY_OPERATORS else ""
         if prefix == "r":
             return self.call(name[1:], [self.lift(args[1]), args[0]], kwargs)
@@ -106,21 +106,23 @@ class Tracer:
         if len(args) == positionals + 1 and isinstance(args[-1], bool):
             # Dynamo passes an activation's `inplace` by position.
             args, kwargs = args[:-1], {**kwargs, "inplace": args[-1]}
+        if not raw:
+            args = [self.lift(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        if not kwargs:
+            return formula(*args)
         if kwargs.get("out") is not None:
             self.refuse(f"{name}(out=...)", "a fused function returns its results")
         keywords = {key: value for key, value in kwargs.items() if key not in ("input", "out", "inplace")}
         if not raw:
-            args = [self.lift(arg) if isinstance(arg, Tensor) else arg for arg in args]
             keywords = {key: self.lift(v) if isinstance(v, Tensor) else v for key, v in keywords.items()}
         result = formula(*args, **keywords)
         return args[0].assign(result) if kwargs.get("inplace") else result
 
     def _record(self, statement: str, dtype: torch.dtype) -> Expr:
-        if statement not in self.statements:
-            if len(self.statements) == MAX_NODES:
-                raise ValueError(f"the {self.role} is too large: the limit is {MAX_NODES} primitive operations")
-            self.statements[statement] = len(self.statements)
-        return Expr(self, self.statements[statement], dtype)
+        node = self.statements.setdefault(statement, len(self.statements))
+        if node == MAX_NODES:
+            raise ValueError(f"the {self.role} is too large: the limit is {MAX_NODES} primitive operations")
+        return Expr(self, node, dtype)
 
     def _slot(self, tensor: Tensor) -> int:
         for slot, operand in enumerate(self.operands):

@@ -24,9 +24,9 @@ class Function:
 class Launcher:
     """Launches a function, whose one parameter is a struct, on torch's current stream."""
 
-    def __init__(self, function: Function, blocks: int, threads: int, shared_bytes: int = 0) -> None:
+    def __init__(self, function: Function, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1) -> None:
         self._function = function
-        self._shape = (blocks, threads, shared_bytes)
+        self._shape = (blocks, threads, shared_bytes, cluster)
 
     def __call__(self, argument: bytes) -> None:
         device = self._function.device
@@ -39,17 +39,21 @@ class Launcher:
 
 
 @lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _launch_config(blocks: int, threads: int, shared_bytes: int, cluster: int, stream: int) -> Any:
     # Programmatic dependent launch: a kernel starts while the one before it drains, and waits for it by itself.
     overlap = cuda.CUlaunchAttribute()
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
+    clusters = cuda.CUlaunchAttribute()
+    clusters.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    clusters.value.clusterDim.x, clusters.value.clusterDim.y, clusters.value.clusterDim.z = cluster, 1, 1
+    attributes = [overlap, clusters] if cluster > 1 else [overlap]
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = cuda.CUstream(stream)
-    config.attrs, config.numAttrs = [overlap], 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

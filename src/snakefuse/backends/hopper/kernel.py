@@ -32,7 +32,8 @@ class HopperKernel:
         modules.load_all([*(conv_source(variant, part) for part in plan.ladder), *helpers], device)
 
         function = modules.load(conv_source(variant, plan.tile.part), device)
-        self._launch = driver.Launcher(function, min(plan.tile_count, processors), plan.threads, plan.memory.size)
+        blocks = min(plan.tile_count, processors // plan.cluster * plan.cluster)
+        self._launch = driver.Launcher(function, blocks, plan.threads, plan.memory.size, plan.cluster)
         self._packer = Packer(work, variant.chunk, device) if packs else None
         self.weight_format: Hashable | None = self._packer and self._packer.format
         self._input_map = None if variant.gather else _input_map(work, plan, device)
@@ -71,11 +72,10 @@ def _input_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMappe
 
 
 def _weight_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMapper:
-    weight, chunk, columns = work.weight, plan.variant.chunk, plan.tile.columns
+    weight, chunk, columns = work.weight, plan.variant.chunk, plan.variant.weight_box(plan.tile.columns)
     items = work.batch if weight.batch else 1
     if plan.variant.weights is Weights.BY_COLUMN:
         sizes, stride, box = (work.channels, 1, work.columns, items), weight.column, (chunk, 1, columns, 1)
     else:
-        width = 64 if columns % 64 == 0 else 32  # kWeightBox
-        sizes, stride, box = (work.columns, 1, work.channels, items), weight.channel, (width, 1, chunk, 1)
+        sizes, stride, box = (work.columns, 1, work.channels, items), weight.channel, (columns, 1, chunk, 1)
     return driver.TensorMapper(device, sizes, (0, stride, weight.batch), box)

@@ -46,7 +46,8 @@ def lay_out(variant: Variant, tile: Tile, layer: Layer) -> Memory | None:
     """None if a ring would have fewer than two stages."""
     boxes = ceil_div(tile.rows + layer.halo, _MAX_BOX_ROWS)
     box_rows = round_up(ceil_div(tile.rows + layer.halo, boxes), 8)
-    chunk_bytes, tap_bytes = round_up(boxes * box_rows * 2 * variant.chunk, 1024), tile.columns * 2 * variant.chunk
+    chunk_bytes = round_up(boxes * box_rows * 2 * variant.chunk, 1024)
+    tap_bytes = tile.columns * 2 * variant.chunk
     column_bytes = 4 * len(variant.epilogue.column_values) * round_up(tile.columns, 128) * tile.warpgroups
     room = SHARED_BYTES - _BARRIER_BYTES - column_bytes
 

@@ -102,6 +102,7 @@ def _config(variant: Variant, part: Part) -> str:
         kColumns=part.columns,
         kBlocks=part.blocks,
         kChunk=variant.chunk,
+        kWeightBox=variant.weight_box(part.columns),
         kMaxWarpgroups=registers.warpgroups,
         kConsumerRegisters=registers.consumer,
         kProducerRegisters=registers.producer,

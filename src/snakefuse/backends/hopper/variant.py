@@ -1,5 +1,6 @@
 """Which of the kernel's forms a layer needs. With a tile, this is all that is compiled in: no length is part of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -97,9 +98,9 @@ class FusedProgram:
             if not access or access.reader is not Reader.COLUMN_VALUE
         )
         sums = 8 * self.outputs.count(None)
-        math = 32 if self.instructions > 24 else 0
+        temporaries = 32 if self.instructions > 24 else 0
         loaded = 8 * len(self.column_values) + self.rows_in_flight * self.operand_registers
-        return 28 + loaded + addresses + sums + math
+        return 28 + loaded + addresses + sums + temporaries
 
 
 class Variant(NamedTuple):
@@ -117,6 +118,10 @@ class Variant(NamedTuple):
     def epilogue_registers(self) -> int:
         """Accumulators from a weight that was not packed are first exchanged between lanes."""
         return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14)
+
+    def weight_box(self, columns: int) -> int:
+        """The columns that one copy takes. A (K, N) matrix has them along its rows, which the swizzle limits."""
+        return math.gcd(columns, 64) if self.weights is Weights.BY_CHANNEL else columns
 
     @property
     def producer_warpgroups(self) -> int:

@@ -43,21 +43,15 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
     if work.epilogue.instructions(work.epilogue.dependents([0])) > 64:
         return Blocks(contraction, 64, min(columns, 64), channels, warps=8, stages=3)
     # A vocoder's widest layers are its shortest, and need more blocks to fill the GPU.
-    if (
-        by_descriptor
-        and work.is_convolution
-        and columns == 128
-        and channels == 64
-        and min(work.channels, work.columns) >= 512
-    ):
+    is_wide = work.is_convolution and min(work.channels, work.columns) >= 512
+    if is_wide and by_descriptor and (columns, channels) == (128, 64):
         return Blocks(contraction, 64, 128, 128, stages=min(4, target.shared_bytes // (49 * 1024)))
-    is_light = by_descriptor or (work.x.has_aligned_rows and work.prologue.is_identity)
-    warps = 4 if is_light and columns <= 64 else 8
-    stage_bytes = (128 + columns) * channels * work.x.dtype.itemsize
-    stages = (
-        max(1, min(4, min(target.shared_bytes, (72 if warps == 4 else 96) * 1024) // stage_bytes)) if is_light else 2
-    )
-    return Blocks(contraction, 128, columns, channels, warps, stages)
+    if not (by_descriptor or (work.x.has_aligned_rows and work.prologue.is_identity)):
+        return Blocks(contraction, 128, columns, channels, warps=8, stages=2)  # x passes through registers
+    # Leave room for a second or third block on the SM, whose main loop hides this one's epilogue.
+    warps, share = (4, 72 * 1024) if columns <= 64 else (8, 96 * 1024)
+    stages = min(target.shared_bytes, share) // ((128 + columns) * channels * work.x.dtype.itemsize)
+    return Blocks(contraction, 128, columns, channels, warps, min(4, stages))
 
 
 def _cover(size: int, limit: int) -> int:

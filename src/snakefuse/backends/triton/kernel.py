@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import numpy
 import torch
+import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -56,6 +58,8 @@ class TritonKernel:
         plan, grid = self.plan, (self.plan.grid, 1, 1)
         # The interpreter is numpy, which would warn of overflow in the branches that `where` discards.
         with _lock, storage.in_our_cache(), numpy.errstate(all="ignore"):
+            if not is_interpreting():
+                _start_triton()
             launch = entry_point(plan.text)[grid]
             compiled = launch(*arguments, num_warps=plan.blocks.warps, num_stages=plan.blocks.stages)
             # A problem fixes all that Triton specialises on, so later calls can skip its look-up.
@@ -64,6 +68,14 @@ class TritonKernel:
 
     def _on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+
+@cache
+def _start_triton() -> None:
+    """Before its first kernel Triton hashes its own library and builds a C extension. Each takes half a second."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: triton.runtime.cache.triton_key())  # only warms a cache, so its errors do not matter
+        triton.runtime.driver.active.get_current_device()
 
 
 @cache

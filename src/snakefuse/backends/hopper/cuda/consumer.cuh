@@ -55,11 +55,11 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Rin
   HeldStages held;
   tile.for_each_stage(p, [&](const TapRun& run, int) {
     const u32 tap_rows = p.row_step * (kRowBytes / 16);
-    u32 rows = (inputs.data() + first_row * kRowBytes) / 16;
+    u32 rows = descriptor_start(inputs.data() + first_row * kRowBytes);
     int left = run.length;
 #pragma unroll 1
     do {
-      u32 columns = weights.data() / 16;
+      u32 columns = descriptor_start(weights.data());
       wait_until_full(inputs, weights);
       multiply_tap(rows, columns, accumulators);
 
@@ -86,8 +86,9 @@ inline void skip_tile(const Params& p, const Tile& tile, Ring& inputs, Ring& wei
   int runs = 0, stages = 0;
 #pragma unroll 1
   for (int r = 0; r < p.runs_per_phase; ++r) {
-    const int count = p.runs[tile.phase * p.runs_per_phase + r].length;
-    runs += count > 0, stages += (count + p.taps_per_stage - 1) / p.taps_per_stage;
+    const int taps = p.runs[tile.phase * p.runs_per_phase + r].length;
+    runs += taps > 0;
+    stages += (taps + p.taps_per_stage - 1) / p.taps_per_stage;
   }
   const int loads = kStacksChunks ? (p.chunks + p.taps_per_stage - 1) / p.taps_per_stage : p.chunks;
   inputs.skip(runs * loads);
@@ -104,7 +105,9 @@ inline void consume(const Params& p, Ring& inputs, Ring& weights, char* shared, 
   for_each_tile(p, [&](const Tile& tile) {
     const bool is_first = index == blockIdx.x;
     index += gridDim.x;
-    if (p.teams == 2 && (turn ^= 1) == team) return skip_tile(p, tile, inputs, weights);
+    const bool is_ours = turn == team;
+    turn = (turn + 1) & (p.teams - 1);
+    if (!is_ours) return skip_tile(p, tile, inputs, weights);
 
     // Work out what depends only on the column while the first stages are on their way
     const int column = tile.group * p.columns + tile.column;

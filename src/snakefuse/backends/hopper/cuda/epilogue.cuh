@@ -7,7 +7,8 @@ using Accumulators = float[kBlocks][kColumns / 2];
 
 // A thread holds kThreadRows rows, and an octet in each band of 32 columns. One step is one octet.
 constexpr int kThreadRows = 2 * kBlocks, kSteps = kThreadRows * kColumns / 32;
-constexpr int kHoistedColumns = (kColumns + 127) / 128 * 128, kColumnValueCount = Epilogue::kColumnValues * kHoistedColumns;
+constexpr int kHoistedColumns = (kColumns + 127) / 128 * 128;
+constexpr int kColumnValueCount = Epilogue::kColumnValues * kHoistedColumns;
 
 // Run by a warpgroup, one thread to a column. None sits out, since a branch here would cost the main loop its uniform
 // registers.

@@ -35,8 +35,10 @@ extern "C" __global__ void __launch_bounds__(256) pack(const __grid_constant__ P
   wait_for_previous_kernel();
   float values[8];
 #pragma unroll
-  for (int e = 0; e < 8; ++e)
-    values[e] = column < p.columns && channel + e < p.channels ? to_float(first[(channel + e) * p.channel_stride]) : 0.0f;
+  for (int e = 0; e < 8; ++e) {
+    const bool exists = column < p.columns && channel + e < p.channels;
+    values[e] = exists ? to_float(first[(channel + e) * p.channel_stride]) : 0.0f;
+  }
 
   const int swizzle = row * kOctets / 8 % kOctets;
   const i64 packed_row = ((slab * p.chunks + chunk) * p.taps + tap) * p.packed_columns + row;

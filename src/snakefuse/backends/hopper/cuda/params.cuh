@@ -6,7 +6,6 @@
 
 constexpr int kRowBytes = 2 * kChunk;            // of a row in shared memory, which is also the swizzle's width
 constexpr int kTapBytes = kColumns * kRowBytes;  // of the weights for one tap of one chunk
-constexpr int kWeightBox = kColumns % 64 == 0 ? 64 : 32;  // columns in one copy of a (K, N) matrix
 
 constexpr int kProducerWarps = kGathersInput ? 8 : 4;
 constexpr int kGatherWarps = kProducerWarps - 1;

@@ -7,7 +7,8 @@
 // One stage is a few taps of one chunk of channels, for the tile's columns. They are already the image that wgmma
 // reads: see pack.cu. Columns past the last hold stale data, whose results are never stored.
 inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun& run, int chunk, Ring& ring) {
-  const i64 slab = (static_cast<i64>(tile.item_of(p, kWeight) + tile.group) * p.chunks + chunk) * p.taps + run.first_tap;
+  const i64 matrix = tile.item_of(p, kWeight) + tile.group;  // a weight has items or groups, never both
+  const i64 slab = (matrix * p.chunks + chunk) * p.taps + run.first_tap;
   const i64 tap_stride = static_cast<i64>(p.tap_step) * p.packed_columns * kRowBytes;
   const u32 bytes = min(kColumns, p.packed_columns - tile.column) * kRowBytes;
   const char* source = p.data[kWeight] + (slab * p.packed_columns + tile.column) * kRowBytes;
@@ -36,7 +37,8 @@ inline void copy_matrix(const Params& p, const Tile& tile, const TapRun& run, in
     } else {
 #pragma unroll
       for (int column = 0; column < kColumns; column += kWeightBox)
-        copy_box(target + column * kRowBytes, &p.weight_map, tile.column + column, 0, channel, item, ring.full_barrier());
+        copy_box(target + column * kRowBytes, &p.weight_map, tile.column + column, 0, channel, item,
+                 ring.full_barrier());
     }
   }
   ring.advance();
@@ -128,7 +130,8 @@ inline void gather_inputs(const Params& p, Ring& ring, int warp) {
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
           const int row = first_row + d * kLanesDown, swizzle = row * kRowBytes / 128 % kOctets;
-          if (row < rows) store_shared(ring.data() + row * kRowBytes + 16 * (octet ^ swizzle), round_octet<Element>(results[d]));
+          const u32 target = ring.data() + row * kRowBytes + 16 * (octet ^ swizzle);
+          if (row < rows) store_shared(target, round_octet<Element>(results[d]));
         }
       }
       piece -= pieces;  // the next stage carries on round the warps, which evens out their shares

@@ -40,7 +40,9 @@ void yield_registers() {
 
 // Named barriers
 
-inline void barrier_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+inline void barrier_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 inline void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -117,8 +119,11 @@ void wgmma_wait() {
 // Keeps the compiler from moving a use of an accumulator across a wgmma fence or wait.
 inline void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
 
-// Describes rows of kSwizzle bytes. `start` is a shared address over 16. It may lie on any row, because the swizzle
-// is a function of the address, so long as the tile itself is aligned to 1024 bytes.
+// In a cluster, a shared address also holds the block's rank, which a descriptor must not.
+inline u32 descriptor_start(u32 address) { return (address & 0x3FFFF) / 16; }
+
+// Describes rows of kSwizzle bytes. `start` may lie on any row, because the swizzle is a function of the address, so
+// long as the tile itself is aligned to 1024 bytes.
 template <int kSwizzle, int kLeadingBytes = 16>
 u64 matrix_descriptor(u32 start) {
   constexpr u64 kMode = kSwizzle == 128 ? 1 : 2, kEightRows = 8 * kSwizzle;

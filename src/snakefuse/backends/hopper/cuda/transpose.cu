@@ -21,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) transpose(const __grid_co
   const u32 fast = threadIdx.x % kSide, slow = threadIdx.x / kSide;
   wait_for_previous_kernel();
 
-  const Word* source = p.source + batch * p.source_batch + (row + fast) * p.source_row + (column + slow) * p.source_column;
+  const Word* source =
+      p.source + batch * p.source_batch + (row + fast) * p.source_row + (column + slow) * p.source_column;
   Word words[kSide / kStep] = {};
 #pragma unroll
   for (int i = 0; i < kSide; i += kStep)
