@@ -2,9 +2,10 @@
 
 One rule explains the operators: `op(..., prologue=g, epilogue=f)` equals `f(op(g(x), ...))`.
 
-The names exported here are the public API. Every submodule is private.
+The names exported here are the public API. Every other submodule is private.
 """
 
+from snakefuse import models, nn
 from snakefuse.ops.activation import FusedActivation, snake
 from snakefuse.ops.context import record, use_backend
 from snakefuse.ops.convolution import conv1d, conv_transpose1d
@@ -21,6 +22,8 @@ __all__ = [
     "conv_transpose1d",
     "linear",
     "matmul",
+    "models",
+    "nn",
     "pack",
     "record",
     "snake",

@@ -1,0 +1,139 @@
+"""The generators' convolutions: `snakefuse.nn`'s, with weight norm for training and a packed weight for inference.
+
+Weight norm is written here since neither of torch's forms survives copying: the hook breaks `deepcopy`, and the
+parametrization breaks `pickle`. The keys are the hook's, which the makers' code reads.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from snakefuse import nn
+from snakefuse.models.config import Stage
+from snakefuse.ops.fusion import Pointwise, Weight
+from snakefuse.ops.packing import PackedWeight, pack
+
+
+class Layer(torch.nn.Module):
+    """Holds either `weight`, or `weight_g` and `weight_v`."""
+
+    _snapshot: PackedWeight | None = None
+
+    @property
+    def is_normalised(self) -> bool:
+        return "weight_v" in self._parameters
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and self.is_normalised:
+            return torch._weight_norm(self.weight_v, self.weight_g, 0)
+        return super().__getattr__(name)
+
+    def normalise(self) -> Self:
+        length, direction = _split(self.weight.detach())
+        del self.weight
+        self.weight_g, self.weight_v = Parameter(length), Parameter(direction)
+        return self
+
+    def fold(self) -> None:
+        if self.is_normalised:
+            with torch.inference_mode(False):  # an inference tensor could never be trained
+                weight = Parameter(self.weight.detach(), self.weight_v.requires_grad)
+            del self.weight_g, self.weight_v
+            self.weight = weight
+
+    def freeze(self) -> None:
+        self.fold()
+        self._snapshot = pack(self.weight)
+
+    def _operator_weight(self) -> Weight:
+        weight: Tensor = self.weight
+        if self._snapshot is not None and weight.requires_grad:
+            self._snapshot = None  # it is being trained again
+        return weight if self._snapshot is None else self._snapshot
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._renew_snapshot()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Take a weight in any of the three forms."""
+        plain, length, direction = (prefix + name for name in ("weight", "weight_g", "weight_v"))
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            state_dict[hook_style(key)] = state_dict.pop(key)
+        if self.is_normalised and plain in state_dict:
+            state_dict[length], state_dict[direction] = _split(state_dict.pop(plain))
+        elif not self.is_normalised and length in state_dict and direction in state_dict:
+            state_dict[plain] = torch._weight_norm(state_dict.pop(direction), state_dict.pop(length), 0)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._renew_snapshot()
+
+    def _renew_snapshot(self) -> None:
+        if self._snapshot is not None:
+            self.freeze()
+
+
+class Conv(Layer, nn.Conv1d):
+    pass
+
+
+class Upsampler(Layer, nn.ConvTranspose1d):
+    pass
+
+
+def hook_style(key: str) -> str:
+    """A state-dict key of torch's weight-norm parametrization, as its hook would have it."""
+    return key.replace("parametrizations.weight.original0", "weight_g").replace(
+        "parametrizations.weight.original1", "weight_v"
+    )
+
+
+def _split(weight: Tensor) -> tuple[Tensor, Tensor]:
+    length = torch.norm_except_dim(weight, 2, 0)
+    return length, torch.where(length == 0, 1.0, weight)  # a pruned filter needs some direction, or it is 0 / 0
+
+
+def same_conv(in_channels: int, out_channels: int, taps: int, dilation: int = 1, bias: bool = True) -> Conv:
+    """It keeps the length."""
+    return Conv(in_channels, out_channels, taps, padding=taps // 2 * dilation, dilation=dilation, bias=bias).normalise()
+
+
+def branch_convs(channels: int, taps: int, dilations: Iterable[int]) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(same_conv(channels, channels, taps, dilation) for dilation in dilations)
+
+
+def upsampler(stage: Stage) -> Upsampler:
+    padding = (stage.taps - stage.stride) // 2
+    return Upsampler(stage.in_channels, stage.channels, stage.taps, stage.stride, padding).normalise()
+
+
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+def mean_of_branches(branches: Sequence[Callable[..., Any]], *inputs: Any, finish: Pointwise = identity) -> Any:
+    """`finish` of the mean of each `branch(*inputs)`, with no pass of its own.
+
+    A branch fuses its keyword `finish` into its last convolution, so each adds itself to the total so far.
+    """
+    total = None
+    for branch in branches[:-1]:
+        total = branch(*inputs, finish=partial(_plus, total))
+    return branches[-1](*inputs, finish=lambda end: finish(_plus(total, end) * (1 / len(branches))))
+
+
+def _plus(total: Tensor | None, end: Tensor) -> Tensor:
+    return end if total is None else end + total
+
+
+def plus_skip(skip: Tensor, finish: Pointwise = identity) -> Pointwise:
+    return lambda y: finish(y + skip)
+
+
+def rounded_to(dtype: torch.dtype, finish: Pointwise = identity) -> Pointwise:
+    """An epilogue whose result is stored in `dtype`. None can ask for float64, which only a float64 input gives."""
+    return finish if dtype == torch.float64 else lambda y: finish(y).to(dtype)
