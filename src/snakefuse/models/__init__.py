@@ -8,5 +8,6 @@ checkpoint   a maker's files, found and read
 """
 
 from snakefuse.models.hifigan import HiFiGAN
+from snakefuse.models.istftnet import ISTFTNet
 
-__all__ = ["HiFiGAN"]
+__all__ = ["HiFiGAN", "ISTFTNet"]

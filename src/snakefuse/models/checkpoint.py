@@ -53,7 +53,7 @@ def _download(repository: str, names: Sequence[str], revision: str | None) -> Pa
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise RuntimeError(
-            f"there is no folder {repository}, and the hub needs huggingface_hub: install snakefuse with its extra [hub]"
+            f"{repository} is no folder, and the hub needs huggingface_hub: install snakefuse with its extra [hub]"
         ) from None
     for name in names:
         try:
@@ -63,7 +63,7 @@ def _download(repository: str, names: Sequence[str], revision: str | None) -> Pa
             if not isinstance(error, EntryNotFoundError):
                 break
     raise RuntimeError(
-        f"there is no folder {repository}, and the hub gave no {' or '.join(names)} for that name: {_summary(cause)}"
+        f"{repository} is no folder, and the hub gave no {' or '.join(names)} for that name: {_summary(cause)}"
     ) from cause
 
 

@@ -17,7 +17,7 @@ def _is_list_of(value: object, is_item: Callable[[Any], bool]) -> bool:
 
 
 class Entries:
-    """A config's entries, each checked as it is read. Entries that nobody reads, such as a learning rate, may be there."""
+    """A config's entries, each checked as it is read. Others, such as a learning rate, are ignored."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = config

@@ -20,6 +20,8 @@ from snakefuse.ops.fusion import is_autocast
 class Generator(torch.nn.Module):
     _checkpoint_names: ClassVar[tuple[str, ...]]  # in order of preference; `save_pretrained` writes the first
     _checkpoint_prefixes: ClassVar[tuple[str, ...]] = ("generator.",)  # where a larger checkpoint holds the generator
+    ups: torch.nn.ModuleList
+    resblocks: torch.nn.ModuleList
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
@@ -82,11 +84,15 @@ class Generator(torch.nn.Module):
         """A maker's tensors under this model's names."""
         return tensors
 
+    def _branches(self, stage: int) -> list[torch.nn.Module]:
+        count = len(self.resblocks) // len(self.ups)
+        return list(self.resblocks)[stage * count : (stage + 1) * count]
+
     def _layers(self) -> dict[str, Layer]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Layer)}
 
 
-def check_input(name: str, value: object, parameter: Tensor, **axes: int | None) -> None:
+def check_input(name: str, value: object, parameter: Any, **axes: int | None) -> None:
     """`value` must be a floating-point tensor on `parameter`'s device, with these axes. None allows any size."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         got = value.dtype if isinstance(value, Tensor) else type(value).__name__
@@ -101,7 +107,7 @@ def check_input(name: str, value: object, parameter: Tensor, **axes: int | None)
         raise ValueError(f"{name} is on the device {value.device}, but the model is on {parameter.device}")
 
 
-def as_operand(x: Tensor, parameter: Tensor) -> Tensor:
+def as_operand(x: Tensor, parameter: Any) -> Tensor:
     """(B, C, T) in the dtype that the model's convolutions work in, and in the layout that they are fastest on."""
     uses_autocast = is_autocast(x) and parameter.dtype != torch.float64
     dtype = torch.get_autocast_dtype(x.device.type) if uses_autocast else parameter.dtype

@@ -86,12 +86,10 @@ class HiFiGAN(Generator):
         """
         check_input("x", x, self.conv_pre.bias, batch=None, channels=self.conv_pre.in_channels, frames=None)
         activated = self._start(x, speaker)
-        branches = list(self.resblocks)
-        count = len(branches) // len(self.ups)
         for index, up in enumerate(self.ups):
             start = up(activated, epilogue=partial(_and_activated, self._activation))
             finish = _LAST_ACTIVATION if index == len(self.ups) - 1 else self._activation
-            activated = mean_of_branches(branches[index * count : (index + 1) * count], *start, finish=finish)
+            activated = mean_of_branches(self._branches(index), *start, finish=finish)
         audio: Tensor = self.conv_post(activated, epilogue=rounded_to(x.dtype, torch.tanh))
         return audio.to(x.dtype)
 

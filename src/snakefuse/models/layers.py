@@ -4,7 +4,8 @@ Weight norm is written here since neither of torch's forms survives copying: the
 parametrization breaks `pickle`. The keys are the hook's, which the makers' code reads.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from snakefuse import nn
+from snakefuse.expr.evaluate import working_dtype
 from snakefuse.models.config import Stage
 from snakefuse.ops.fusion import Pointwise, Weight
 from snakefuse.ops.packing import PackedWeight, pack
@@ -137,3 +139,10 @@ def plus_skip(skip: Tensor, finish: Pointwise = identity) -> Pointwise:
 def rounded_to(dtype: torch.dtype, finish: Pointwise = identity) -> Pointwise:
     """An epilogue whose result is stored in `dtype`. None can ask for float64, which only a float64 input gives."""
     return finish if dtype == torch.float64 else lambda y: finish(y).to(dtype)
+
+
+@contextmanager
+def full_precision(parameter: Tensor) -> Iterator[torch.dtype]:
+    """Turn autocast off, and yield fp32, or float64 in a float64 model."""
+    with torch.autocast(parameter.device.type, enabled=False):
+        yield working_dtype(parameter.dtype)

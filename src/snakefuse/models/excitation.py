@@ -1,0 +1,46 @@
+"""The source branch of Kokoro's vocoder: a pitch curve as the spectrum of harmonics in noise.
+
+The network reads that spectrum's phase, and in an empty bin the phase is rounding noise. So this is all torch in
+fp32 or wider, `torch.stft` included: with the same seed it gives what Kokoro gives.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snakefuse.models.layers import full_precision
+
+_SAMPLE_RATE = 24000
+_HARMONICS = 9
+_VOICED_ABOVE = 10.0  # Hz
+_AMPLITUDE = 0.1
+_VOICED_NOISE = 0.003
+
+
+class Excitation(torch.nn.Module):
+    def __init__(self, samples_per_frame: int, n_fft: int, hop: int) -> None:
+        super().__init__()
+        self._samples_per_frame, self._n_fft, self._hop = samples_per_frame, n_fft, hop
+        # Kokoro never trains this mix, and DistributedDataParallel would wait for its gradient.
+        self.l_linear = torch.nn.Linear(_HARMONICS, 1).requires_grad_(False)
+
+    @torch.no_grad()
+    def forward(self, f0: Tensor) -> Tensor:
+        """(batch, frames) in Hz to (batch, n_fft + 2, steps): the magnitudes, then the phases."""
+        with full_precision(self.l_linear.weight) as dtype:
+            pitch = f0.to(dtype).repeat_interleave(self._samples_per_frame, -1)[:, None]
+            sines = self._sines(pitch, f0.shape[-1]).mT
+            is_voiced = (pitch > _VOICED_ABOVE).to(dtype).mT
+            noise = (is_voiced * _VOICED_NOISE + (1 - is_voiced) * _AMPLITUDE / 3) * torch.randn_like(sines)
+            mix = F.linear(sines * is_voiced + noise, self.l_linear.weight.to(dtype), self.l_linear.bias.to(dtype))
+            window = torch.hann_window(self._n_fft, dtype=dtype, device=f0.device)
+            spectrum = torch.stft(mix[..., 0].tanh(), self._n_fft, self._hop, window=window, return_complex=True)
+        return torch.cat([spectrum.abs(), spectrum.angle()], 1)
+
+    def _sines(self, pitch: Tensor, frames: int) -> Tensor:
+        """(batch, harmonics, samples). The phase is summed frame by frame, which loses less than sample by sample."""
+        multiples = torch.arange(1, _HARMONICS + 1, dtype=pitch.dtype, device=pitch.device)[:, None]
+        turns = pitch * multiples / _SAMPLE_RATE % 1
+        turns[:, 1:, 0] += torch.rand(pitch.shape[0], _HARMONICS, device=pitch.device)[:, 1:]
+        angles = F.interpolate(turns, frames, mode="linear").cumsum(-1) * 2 * torch.pi * self._samples_per_frame
+        return F.interpolate(angles, pitch.shape[-1], mode="linear").sin() * _AMPLITUDE
