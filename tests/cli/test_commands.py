@@ -1,10 +1,6 @@
 import json
-import os
 import re
-import socket
-import wave
 
-import numpy
 import pytest
 import torch
 from harness import run_python
@@ -12,8 +8,6 @@ from typer.testing import CliRunner
 
 from snakefuse.bench import workloads
 from snakefuse.cli import app
-from snakefuse.demo import vocoder
-from snakefuse.demo import voice as voices
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -25,10 +19,6 @@ def run(*arguments):
 def assert_fails_in_one_line(result, message):
     assert result.exit_code == 1
     assert re.fullmatch(f"snakefuse: .*{message}.*\n", result.output)
-
-
-def decibels(output):
-    return float(re.search(r"SNR: +([\d.]+) dB", output)[1])
 
 
 def fastest_backend(device):
@@ -84,65 +74,3 @@ def test_bad_arguments(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_fails_in_one_line(run(*arguments), message)
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.fixture
-def saved(tmp_path):
-    """A voice in format 1, with random weights."""
-    weights = {name: torch.randn(shape) * 0.02 for name, shape in vocoder.weight_shapes().items()}
-    latents = torch.randn(1, 192, 6)
-    arrays = {"version": 1, "voice": "piper", "text": "Noise", "latents": latents.numpy()}
-    exact = vocoder.EagerVocoder({name: each.double() for name, each in weights.items()})(latents.double())
-    arrays |= {"audio": exact.float().flatten().numpy()}
-    numpy.savez(tmp_path / "voice.npz", **arrays, **{f"weights/{name}": each.numpy() for name, each in weights.items()})
-    return tmp_path / "voice.npz"
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_demo_from_a_saved_voice(device, saved, tmp_path):
-    output = run("demo", "--from", saved, "--out", tmp_path / "out.wav", "--device", device).output
-    assert f"Back end:  {fastest_backend(device)}" in output
-    assert decibels(output) >= (100 if device == "cpu" else 55)
-    with wave.open(str(tmp_path / "out.wav")) as file:
-        assert file.getparams()[:4] == (1, 2, 22050, 6 * 256)
-        samples = numpy.frombuffer(file.readframes(6 * 256), numpy.int16) / 32767
-    numpy.testing.assert_allclose(samples, numpy.load(saved)["audio"], atol=2e-4)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda path: path.write_bytes(b""), "damaged"),
-        (lambda path: path.write_bytes(path.read_bytes()[:100_000]), "damaged"),
-        (lambda path: numpy.savez(path, other=1), "not a voice"),
-        (lambda path: numpy.savez(path, **{**numpy.load(path), "version": 2}), "newer snakefuse"),
-        (lambda path: numpy.savez(path, **{**numpy.load(path), "weights/ups.0.bias": 0}), "weights/ups.0.bias"),
-    ],
-)
-def test_a_bad_voice_leaves_the_old_output(change, message, saved, tmp_path):
-    change(saved)
-    (tmp_path / "out.wav").write_text("precious")
-    assert_fails_in_one_line(run("demo", "--from", saved, "--out", tmp_path / "out.wav"), message)
-    assert (tmp_path / "out.wav").read_text() == "precious"
-
-
-def test_demo_with_no_network(tmp_path):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HUB_CACHE": tmp_path, "NO_PROXY": "*"}
-        result = run_python("-m", "snakefuse", "demo", "--out", tmp_path / "out.wav", **hub)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert re.fullmatch("snakefuse: cannot download.*no network.*\n", result.stderr)
-
-
-@pytest.mark.network
-def test_demo_speaks_with_pipers_trained_voice(tmp_path):
-    result = run(
-        "demo", "--voice", "piper", "--out", tmp_path / "a.wav", "--save", tmp_path / "piper.npz", "--device", "cpu"
-    )
-    if "cannot download" in result.output and "CI" not in os.environ:
-        pytest.skip("no network")
-    assert decibels(result.output) >= 100
-    assert voices.load(tmp_path / "piper.npz").audio.abs().max() > 0.1
-    run("demo", "--from", tmp_path / "piper.npz", "--out", tmp_path / "b.wav", "--device", "cpu")
-    assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()

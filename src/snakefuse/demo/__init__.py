@@ -1,5 +1,7 @@
-"""Real speech through the fused operators: Piper's trained vocoder.
+"""Real speech through the fused operators: Piper's and Kokoro's trained vocoders.
 
-voice     a vocoder's weights, its input and onnxruntime's output; fetched, saved and loaded
-vocoder   the same network in eager torch and on snakefuse
+vocoder   each voice's network as one of `snakefuse.models`
+eager     the same networks in eager torch, to time them against
+voice     a vocoder's weights, its inputs and onnxruntime's output; saved and loaded
+fetch     makes a voice from its published ONNX model
 """
