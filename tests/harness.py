@@ -58,6 +58,15 @@ class Target:
             yield
         assert [launch.backend for launch in recorded] == [self.backend] * launches
 
+    @contextmanager
+    def exactly(self, *ops):
+        """The block must make these launches. In a backward pass, triton does hopper's pointwise work."""
+        with sf.use_backend(self.backend), sf.record() as recorded:
+            yield
+        beside = "triton" if self.backend == "hopper" else self.backend
+        products = ("conv1d", "conv_transpose1d", "matmul", "linear")
+        assert recorded == [(op, self.backend if op in products else beside) for op in ops]
+
 
 HOPPER = Target("hopper", "cuda", (HALF, BFLOAT))
 TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))

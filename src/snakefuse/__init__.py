@@ -6,18 +6,22 @@ The names exported here are the public API. Every other submodule is private.
 """
 
 from snakefuse import models, nn
-from snakefuse.ops.activation import FusedActivation, snake
+from snakefuse.ops.activation import FusedActivation, clamp, snake
+from snakefuse.ops.antialias import antialias
 from snakefuse.ops.context import record, use_backend
 from snakefuse.ops.convolution import conv1d, conv_transpose1d
 from snakefuse.ops.layout import channels_last
 from snakefuse.ops.matmul import linear, matmul
 from snakefuse.ops.packing import pack
+from snakefuse.ops.padding import pad1d
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FusedActivation",
+    "antialias",
     "channels_last",
+    "clamp",
     "conv1d",
     "conv_transpose1d",
     "linear",
@@ -25,6 +29,7 @@ __all__ = [
     "models",
     "nn",
     "pack",
+    "pad1d",
     "record",
     "snake",
     "use_backend",

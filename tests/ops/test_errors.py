@@ -90,7 +90,7 @@ def test_a_forced_back_end_never_falls_back():
     with sf.use_backend("hopper"):
         with pytest.raises(RuntimeError, match="needs an NVIDIA Hopper GPU"):
             sf.conv1d(x, w)
-        with pytest.raises(RuntimeError, match="only as a prologue or an epilogue"):
+        with pytest.raises(RuntimeError, match="cannot run this snake"):
             sf.snake(x, 1.0)
     with sf.record() as launches:
         sf.conv1d(x, w)

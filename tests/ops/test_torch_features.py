@@ -43,9 +43,12 @@ def gradients(function, *inputs):
     return torch.autograd.grad(y.cos().sum() + 0.01 * energy.sum(), inputs)
 
 
+UNIT_AND_BACK = ("conv1d", "conv1d", "prologue", "prologue_backward")
+
+
 def test_gradients(on):
     inputs = unit_inputs(on, dtype=on.finest)
-    with on.only():
+    with on.exactly(*UNIT_AND_BACK):
         got = gradients(unit, *inputs)
     check(got, lambda *tensors: gradients(plain_unit, *tensors), *inputs)
 
@@ -100,7 +103,7 @@ def test_autocast(on, prepare):
 
 def test_gradients_under_autocast_keep_their_dtype(on):
     inputs = [tensor.float() for tensor in unit_inputs(on)]
-    with torch.autocast(on.device, HALF), on.only():
+    with torch.autocast(on.device, HALF), on.exactly(*UNIT_AND_BACK):
         got = gradients(unit, *inputs)
     assert {gradient.dtype for gradient in got} == {FLOAT}
     check(got, lambda *tensors: gradients(plain_unit, *tensors), *(tensor.half() for tensor in inputs))
@@ -143,8 +146,10 @@ def test_inductor_forward_and_backward(on):
     if (on.backend, on.device) == ("triton", "cpu"):
         pytest.skip("the reference covers Inductor on the CPU")
     inputs = unit_inputs(on, dtype=on.finest)
+    inputs = [tensor.requires_grad_() for tensor in inputs]
     with on.only():
-        got = gradients(torch.compile(unit, fullgraph=True), *inputs)
+        y, energy = torch.compile(unit, fullgraph=True)(*inputs)
+    got = torch.autograd.grad(y.cos().sum() + 0.01 * energy.sum(), inputs)
     check(got, lambda *tensors: gradients(plain_unit, *tensors), *inputs)
 
 

@@ -10,7 +10,7 @@ Importing a back end loads no toolchain; that waits for its first kernel.
 import warnings
 
 from snakefuse.backends.hopper import HopperBackend
-from snakefuse.backends.protocol import Backend, Problem
+from snakefuse.backends.protocol import AudioProblem, Backend, Problem
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.backends.triton import TritonBackend
 
@@ -20,7 +20,7 @@ BACKENDS: dict[str, Backend] = {each.name: each for each in (HopperBackend(), Tr
 _warned: set[str] = set()
 
 
-def choose(problem: Problem, forced: str | None) -> Backend:
+def choose(problem: Problem | AudioProblem, forced: str | None) -> Backend:
     """The back end named `forced`, or else the fastest that can do the work."""
     if forced is not None:
         backend = BACKENDS[forced]

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from snakefuse.reference import Operation
+from snakefuse.reference import AudioOperation
+from snakefuse.reference.contraction import Operation
 
 
 class TensorInfo(NamedTuple):
@@ -50,6 +51,21 @@ class Kernel(Protocol):
         """
 
 
+class AudioProblem(NamedTuple):
+    """One checked call of an operator that has no weight."""
+
+    operation: AudioOperation
+    device: torch.device
+    x: TensorInfo
+    operands: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+class AudioKernel(Protocol):
+    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        """As `Kernel.run`."""
+
+
 class Backend(Protocol):
     """Each question is answered with a reason for the user, or None if nothing stands in the way."""
 
@@ -59,9 +75,11 @@ class Backend(Protocol):
 
     def toolchain_fault(self) -> str | None: ...
 
-    def declines(self, problem: Problem) -> str | None: ...
+    def declines(self, problem: Problem | AudioProblem) -> str | None: ...
 
     def is_default_on(self, device: torch.device) -> bool:
         """Whether it may be picked for this device without being named."""
 
     def bind(self, problem: Problem) -> Kernel: ...
+
+    def bind_audio(self, problem: AudioProblem) -> AudioKernel: ...

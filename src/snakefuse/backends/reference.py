@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import Problem
-from snakefuse.reference import compose
+from snakefuse.backends.protocol import AudioProblem, Problem, TensorInfo
+from snakefuse.reference.contraction import compose
 
 
 class ReferenceBackend:
@@ -18,7 +18,7 @@ class ReferenceBackend:
     def toolchain_fault(self) -> None:
         return None
 
-    def declines(self, problem: Problem) -> None:
+    def declines(self, problem: Problem | AudioProblem) -> None:
         return None
 
     def is_default_on(self, device: torch.device) -> bool:
@@ -26,6 +26,9 @@ class ReferenceBackend:
 
     def bind(self, problem: Problem) -> "ReferenceKernel":
         return ReferenceKernel(problem)
+
+    def bind_audio(self, problem: AudioProblem) -> "ReferenceAudioKernel":
+        return ReferenceAudioKernel(problem)
 
 
 class ReferenceKernel:
@@ -40,13 +43,24 @@ class ReferenceKernel:
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
         infos = self._problem.operands
         operands = [tensor.as_strided(info.shape, info.strides) for tensor, info in zip(operands, infos, strict=True)]
-        values = compose(self._problem.operation, x, weight, bias, operands)
-        # An operator's outputs may alias neither its inputs nor one another.
-        taken = {operand.data_ptr() for operand in operands}
-        outputs = []
-        for value, info in zip(values, self._problem.outputs, strict=True):
-            if value.stride() != info.strides or value.data_ptr() in taken:
-                value = info.allocate(value.device).copy_(value)
-            taken.add(value.data_ptr())
-            outputs.append(value)
-        return outputs
+        return _laid_out(compose(self._problem.operation, x, weight, bias, operands), self._problem.outputs, operands)
+
+
+class ReferenceAudioKernel:
+    def __init__(self, problem: AudioProblem) -> None:
+        self._problem = problem
+
+    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        return _laid_out(self._problem.operation.compose(x, operands), self._problem.outputs, [x, *operands])
+
+
+def _laid_out(values: Sequence[Tensor], infos: Sequence[TensorInfo], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """An operator's outputs have the strides that it declared, and alias neither its inputs nor one another."""
+    taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    outputs = []
+    for value, info in zip(values, infos, strict=True):
+        if value.stride() != info.strides or value.storage_offset() or value.untyped_storage().data_ptr() in taken:
+            value = info.allocate(value.device).copy_(value)
+        taken.add(value.untyped_storage().data_ptr())
+        outputs.append(value)
+    return outputs

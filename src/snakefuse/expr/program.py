@@ -136,6 +136,21 @@ def parse(text: str) -> Program:
     return _drop_unused(_fuse_sine_squares(program))
 
 
+def spell(program: Program) -> str:
+    """The text that parses to `program`."""
+    statements = [VERSION]
+    for node in program.nodes:
+        leaves: dict[str, Iterable[float]] = {
+            "load": [node.slot],
+            "const": program.constants[node.slot : node.slot + 1],
+        }
+        statements.append(" ".join([node.op, *map(repr, leaves.get(node.op, node.args))]))
+    for output in program.outputs:
+        dtype = "same" if output.dtype is None else DTYPE_NAMES[output.dtype]
+        statements.append(f"sum {output.node}" if output.is_sum else f"store {output.node} {dtype}")
+    return ";".join(statements)
+
+
 def _below(limit: int, word: str) -> int:
     if not 0 <= int(word) < limit:
         raise ValueError(f"{int(word)} is not below {limit}")

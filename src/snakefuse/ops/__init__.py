@@ -1,10 +1,16 @@
 """The public operators, from Python call to kernel.
 
-convolution, matmul  torch's arguments, checked and made uniform
-fusion               traces the prologue and epilogue
-route                through the torch.library op, or straight to the kernel
-library              the ops' schemas, fakes and gradients
-shapes               what an op's tensors must satisfy, and what it returns
-dispatch             binds a kernel to each new problem, and runs it
+convolution, matmul   torch's arguments, checked and made uniform
+fusion                traces the prologue and epilogue
+route                 through the torch.library op, or straight to the kernel, as `watchers` allows
+library               those ops' schemas and fakes
+dispatch              binds a kernel to each new problem, and runs it
+contraction_backward  their gradients
+
+audio                 the same steps for the operators with no weight:
+pointwise, padding, antialias, spectral
+
+shapes                what an op's tensors must satisfy, and what it returns
+gradients             what every backward pass shares
 activation, packing, layout, context
 """

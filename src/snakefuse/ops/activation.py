@@ -1,19 +1,21 @@
-"""`snake` and `FusedActivation`. Each works on a tensor, and inside a prologue or epilogue."""
+"""`snake`, `clamp` and `FusedActivation`. Each works on a tensor, and inside a prologue or epilogue."""
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from snakefuse.expr import activations
-from snakefuse.expr.trace import Frame, Traced, on_device, trace
-from snakefuse.ops.pointwise import apply_pointwise
+from snakefuse.expr.trace import Expr, Frame, Traced, on_device, trace
+from snakefuse.ops.context import note_composition
+from snakefuse.ops.pointwise import pointwise
+from snakefuse.ops.shapes import check_floats
 
 Parameter = Tensor | float
 
@@ -33,7 +35,34 @@ def snake(
     (the last for matmul and linear), and otherwise axis 1. Any other shape broadcasts. `logscale` takes the
     exponential of both parameters first.
     """
-    return apply_pointwise("snake", lambda y: activations.snake(y, alpha, beta, eps, logscale, dim), x, (alpha, beta))
+    if traced := _lifted(x, alpha, beta):
+        return cast(Tensor, activations.snake(traced[0], alpha, beta, eps, logscale, dim))
+    return FusedActivation.snake(alpha, beta, eps=eps, logscale=logscale, dim=dim)(x)
+
+
+def clamp(x: Tensor, min: Parameter | None = None, max: Parameter | None = None) -> Tensor:
+    """As torch.clamp, but floats keep x's dtype. NaN stays NaN, and a value in range keeps its bits."""
+    if traced := _lifted(x, min, max):
+        return cast(Tensor, traced[0].clamp(min, max))
+    activation = FusedActivation.clamp(min, max)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"clamp needs a tensor, got {type(x).__name__}")
+    if not (x.is_floating_point() or x.is_complex()):
+        if not torch.compiler.is_compiling():
+            note_composition("clamp", "kernels compute in fp32, which does not hold every integer")
+        return x.clamp(min, max)  # type: ignore[arg-type]
+    if activation._tensors:
+        try:
+            x = x.expand(torch.broadcast_shapes(x.shape, *[bound.shape for bound in activation._tensors]))
+        except RuntimeError:
+            shapes = " and ".join(str(tuple(bound.shape)) for bound in activation._tensors)
+            raise ValueError(f"bounds of shape {shapes} do not broadcast with x, of shape {tuple(x.shape)}") from None
+    return activation(x)
+
+
+def _lifted(x: Any, *parameters: Any) -> list[Expr]:
+    """x as a value of the function that is being traced, if any of these is one. To that function it is a Tensor."""
+    return [value.tracer.lift(x) for value in (x, *parameters) if isinstance(value, Expr)]
 
 
 def _hard_sigmoid(x: Any, alpha: float, beta: float) -> Any:
@@ -245,7 +274,11 @@ class FusedActivation:
 
     def __call__(self, x: Tensor) -> Tensor:
         values = [value for _, value in self._parameters]
-        return apply_pointwise(self._kind, lambda y: _FORMULAS[self._kind](y, *values), x, values)
+        if traced := _lifted(x):
+            return cast(Tensor, _FORMULAS[self._kind](traced[0], *values))
+        check_floats(x, self._kind)
+        program = trace_function(self, Frame(tuple(x.shape), x.dtype, x.device, 1 if x.dim() > 1 else 0), self._kind)
+        return pointwise(x, program.operands, program.text, self._kind)[0]
 
     def _identity(self) -> tuple[Any, ...]:
         return self._signature, *map(id, self._tensors)
@@ -279,15 +312,17 @@ for _kind in _FORMULAS:
 FusedActivation.__module__ = "snakefuse"
 
 
-def trace_activation(activation: FusedActivation, frame: Frame) -> Traced:
-    """What `trace` would return, without tracing again: the text depends on no tensor and no shape."""
-    kind, parameters = activation._kind, dict(activation._parameters)
+def trace_function(function: Callable[[Tensor], Any], frame: Frame, role: str) -> Traced:
+    """What `trace` returns. A FusedActivation is not traced again: its text depends on no tensor and no shape."""
+    if type(function) is not FusedActivation or torch.compiler.is_compiling():
+        return trace(function, frame, role)
+    kind, parameters = function._kind, dict(function._parameters)
     operands = [
         activations.along_axis(value, name, frame, parameters.get("dim")) if kind in _PER_CHANNEL else value
         for name, value in parameters.items()
         if isinstance(value, Tensor)
     ]
-    return Traced(_text(*activation._signature), on_device(operands, frame.device), returns_tuple=False)
+    return Traced(_text(*function._signature), on_device(operands, frame.device), returns_tuple=False)
 
 
 @lru_cache(maxsize=1024)

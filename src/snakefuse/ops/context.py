@@ -13,8 +13,14 @@ class Launch(NamedTuple):
     backend: str
 
 
+class Recording:
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self.is_open = True
+
+
 forced_backend: ContextVar[str | None] = ContextVar("forced_backend", default=None)
-_recordings: ContextVar[tuple[list[Launch], ...]] = ContextVar("recordings", default=())
+_recordings: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
 
 
 @contextmanager
@@ -37,17 +43,41 @@ def use_backend(name: str, **options: object) -> Iterator[None]:
 @contextmanager
 def record() -> Iterator[list[Launch]]:
     """Yield a list of the block's compute launches, each with `.op` and `.backend`. Packing is not listed."""
-    launches: list[Launch] = []
-    token = _recordings.set((*_recordings.get(), launches))
+    recording = Recording()
+    token = _recordings.set((*_recordings.get(), recording))
     try:
-        yield launches
+        yield recording.launches
     finally:
+        recording.is_open = False
         _recordings.reset(token)
 
 
+class Context(NamedTuple):
+    forced: str | None
+    recordings: tuple[Recording, ...]
+
+
+def current_context() -> Context:
+    return Context(forced_backend.get(), _recordings.get())
+
+
+@contextmanager
+def resumed(context: Context) -> Iterator[None]:
+    """A backward pass runs as its forward pass did, though autograd has a thread of its own for each GPU."""
+    # hopper needs triton's pointwise kernels beside it, and is the first choice wherever it can run.
+    forced = forced_backend.set(None if context.forced == "hopper" else context.forced)
+    recordings = _recordings.set(tuple({*context.recordings, *_recordings.get()}))
+    try:
+        yield
+    finally:
+        _recordings.reset(recordings)
+        forced_backend.reset(forced)
+
+
 def note_launch(launch: Launch) -> None:
-    for launches in _recordings.get():
-        launches.append(launch)
+    for recording in _recordings.get():
+        if recording.is_open:
+            recording.launches.append(launch)
 
 
 def note_composition(op: str, why: str) -> None:

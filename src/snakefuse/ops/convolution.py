@@ -1,17 +1,15 @@
 """conv1d and conv_transpose1d."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from snakefuse.geometry import ConvSpec
 from snakefuse.ops.fusion import Call, Pointwise, Weight, checked_tensors, fuse
 from snakefuse.ops.layout import is_channels_last
 from snakefuse.ops.route import route
-from snakefuse.ops.shapes import check_broadcasts, conv_shape
+from snakefuse.ops.shapes import as_integer, check_broadcasts, conv_shape
 
 
 def conv1d(
@@ -65,11 +63,11 @@ def _conv(
 ) -> Call:
     stride, padding, dilation, groups, padding_mode = options
     x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
-    stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
+    stride, dilation = as_integer(stride, "stride"), as_integer(dilation, "dilation")
     left, right = _sides(padding, dilation * (tensor.shape[-1] - 1) if tensor.dim() else 0, stride)
     if left == 0 and right == 0 and padding_mode in ("reflect", "replicate", "circular"):
         padding_mode = "zeros"
-    spec = ConvSpec(stride, left, right, dilation, _single(groups, "groups"), padding_mode, False)
+    spec = ConvSpec(stride, left, right, dilation, as_integer(groups, "groups"), padding_mode, False)
     return _call("conv1d", x, tensor, bias, spec, prologue, epilogue)
 
 
@@ -83,10 +81,10 @@ def _transposed(
 ) -> Call:
     stride, padding, output_padding, groups, dilation = options
     x, tensor = checked_tensors(x, weight, bias, ("x", "weight"))
-    left = _single(padding, "padding")
-    right = left - _single(output_padding, "output_padding")
-    stride, dilation = _single(stride, "stride"), _single(dilation, "dilation")
-    spec = ConvSpec(stride, left, right, dilation, _single(groups, "groups"), "zeros", True)
+    left = as_integer(padding, "padding")
+    right = left - as_integer(output_padding, "output_padding")
+    stride, dilation = as_integer(stride, "stride"), as_integer(dilation, "dilation")
+    spec = ConvSpec(stride, left, right, dilation, as_integer(groups, "groups"), "zeros", True)
     return _call("conv_transpose1d", x, tensor, bias, spec, prologue, epilogue)
 
 
@@ -121,8 +119,8 @@ def _sides(padding: int | str | Sequence[int], reach: int, stride: int) -> tuple
     """`reach` is the padding that keeps the length."""
     if not isinstance(padding, str):
         if isinstance(padding, (tuple, list)) and len(padding) == 2:
-            return _single(padding[0], "padding"), _single(padding[1], "padding")
-        each = _single(padding, "padding")
+            return as_integer(padding[0], "padding"), as_integer(padding[1], "padding")
+        each = as_integer(padding, "padding")
         return each, each
     if padding == "valid":
         return 0, 0
@@ -133,14 +131,3 @@ def _sides(padding: int | str | Sequence[int], reach: int, stride: int) -> tuple
     if stride != 1:
         raise ValueError(f"padding='same' needs stride 1, got {stride}; give (left, right) instead")
     return reach // 2, reach - reach // 2
-
-
-def _single(value: Any, name: str) -> int:
-    """An integer, or a sequence of one as torch's modules hold them."""
-    if isinstance(value, (tuple, list)) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, (int, torch.SymInt)):
-        return value  # type: ignore[return-value]
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer or a tuple of one, got {value!r}")
-    return operator.index(value)

@@ -13,8 +13,8 @@ from snakefuse.expr.program import parse
 from snakefuse.geometry import ConvSpec
 from snakefuse.ops.context import Launch, forced_backend, note_launch
 from snakefuse.ops.packing import packed_form, snapshot_of
-from snakefuse.ops.shapes import check_call, describe_outputs
-from snakefuse.reference import Operation
+from snakefuse.ops.shapes import check_call, dense_strides, describe_outputs
+from snakefuse.reference.contraction import Operation
 
 
 class BoundKernel(NamedTuple):
@@ -51,8 +51,12 @@ def signature(x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence
         snapshot_of(weight) is None,
         forced_backend.get(),
         _tf32_switches(x),
-        *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16 == 0) for t in tensors],
+        *map(traits, tensors),
     )
+
+
+def traits(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16 == 0
 
 
 def bind(
@@ -101,18 +105,18 @@ def describe(
     return Problem(
         operation=operation,
         device=x.device,
-        x=_info(x),
-        weight=_info(weight),
-        bias=None if bias is None else _info(bias),
-        operands=tuple(map(_info, operands)),
+        x=info(x),
+        weight=info(weight),
+        bias=None if bias is None else info(bias),
+        operands=tuple(map(info, operands)),
         shape=shape,
-        outputs=describe_outputs(operation.epilogue, shape, x.dtype, channels_last),
+        outputs=describe_outputs(operation.epilogue, shape, x.dtype, dense_strides(shape, channels_last)),
         weight_is_snapshot=snapshot_of(weight) is not None,
         allows_tf32=_tf32_switches(x)[operation.is_convolution],
     )
 
 
-def _info(tensor: Tensor) -> TensorInfo:
+def info(tensor: Tensor) -> TensorInfo:
     return TensorInfo(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0)
 
 

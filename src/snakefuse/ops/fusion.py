@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from snakefuse.expr.program import IDENTITY
-from snakefuse.expr.trace import Frame, Traced, trace
-from snakefuse.ops.activation import FusedActivation, trace_activation
+from snakefuse.expr.trace import Frame, Traced
+from snakefuse.ops.activation import trace_function
 from snakefuse.ops.packing import PackedWeight, tensor_of
 from snakefuse.ops.shapes import FLOATS, Shape
 
@@ -55,7 +55,4 @@ def is_autocast(x: Tensor) -> bool:
 def fuse(function: Pointwise | None, shape: Sequence[int], x: Tensor, channel_axis: int, role: str) -> Traced:
     if function is None:
         return Traced(IDENTITY, [], returns_tuple=False)
-    frame = Frame(tuple(shape), x.dtype, x.device, channel_axis)
-    if type(function) is FusedActivation and not torch.compiler.is_compiling():
-        return trace_activation(function, frame)
-    return trace(function, frame, role)
+    return trace_function(function, Frame(tuple(shape), x.dtype, x.device, channel_axis), role)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.ops import dispatch
-from snakefuse.ops.shapes import check_call, describe_outputs
-from snakefuse.reference import compose
+from snakefuse.ops import dispatch, gradients
+from snakefuse.ops.contraction_backward import contraction_backward
+from snakefuse.ops.shapes import check_call, dense_strides, describe_outputs
+from snakefuse.reference.contraction import compose
 
 _COMMON = "Tensor x, Tensor weight, Tensor? bias, Tensor[] operands, str prologue, str epilogue"
 _GEOMETRY = "int stride, SymInt left, SymInt right, int dilation, int groups, str padding_mode, bool channels_last"
@@ -29,38 +30,29 @@ def _fake(
 ) -> list[Tensor]:
     operation, channels_last = dispatch.operation_of(name, *settings)
     shape = check_call(operation, x, weight, bias, operands)
-    return [info.allocate(x.device) for info in describe_outputs(operation.epilogue, shape, x.dtype, channels_last)]
+    outputs = describe_outputs(operation.epilogue, shape, x.dtype, dense_strides(shape, channels_last))
+    return [info.allocate(x.device) for info in outputs]
 
 
 def _save_inputs(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    x, weight, bias, operands, *ctx.settings = inputs
-    ctx.save_for_backward(x, weight, bias, *operands)
+    x, weight, bias, operands, *settings = inputs
+    gradients.save(ctx, (x, weight, bias, *operands), settings)
 
 
-def _backward(name: str, ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
-    """Run the composition again and differentiate that, so that the forward pass saves only its inputs."""
+def _backward(name: str, ctx: Any, seeds: gradients.Gradients) -> tuple[Any, ...]:
     operation, _ = dispatch.operation_of(name, *ctx.settings)
-    needed = [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]]
-    keeps_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        inputs = [_stand_in(t, need, keeps_graph) for t, need in zip(ctx.saved_tensors, needed, strict=True)]
-        outputs = compose(operation, inputs[0], inputs[1], inputs[2], inputs[3:])
-    pairs = [pair for pair in zip(outputs, output_gradients, strict=True) if pair[0].requires_grad]
-    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-    ends, seeds = [end for end, _ in pairs], [seed for _, seed in pairs]
-    found = iter(torch.autograd.grad(ends, wanted, seeds, create_graph=keeps_graph, allow_unused=True) if ends else ())
-    gradients = [next(found, None) if need else None for need in needed]
-    return (*gradients[:3], gradients[3:], *[None] * len(ctx.settings))
+    found = gradients.backward(
+        ctx,
+        name,
+        seeds,
+        [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]],
+        fused=partial(contraction_backward, name),
+        composition=lambda x, weight, bias, *operands: compose(operation, x, weight, bias, operands),
+    )
+    return (*found[:3], list(found[3:]), *[None] * len(ctx.settings))
 
 
-def _stand_in(tensor: Any, needs_gradient: bool, keeps_graph: bool) -> Any:
-    """A tensor of its own for each input, so that one that is passed twice, as x and as a skip, is counted twice."""
-    if tensor is None:
-        return None
-    return tensor.view_as(tensor) if keeps_graph else tensor.detach().requires_grad_(needs_gradient)
-
-
-_library = torch.library.Library("snakefuse", "DEF")
+_library = torch.library.Library("snakefuse", "FRAGMENT")
 for _name, _parameters in _PARAMETERS.items():
     _library.define(f"{_name}({_parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(_name, partial(dispatch.run, _name), "CompositeExplicitAutograd")

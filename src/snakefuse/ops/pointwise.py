@@ -1,45 +1,35 @@
-"""Applies an activation by itself: to a traced value as part of that program, or to a tensor with torch."""
+"""The op that applies a program by itself, with no convolution before it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from snakefuse.expr.evaluate import evaluate
+from snakefuse.backends.protocol import TensorInfo
 from snakefuse.expr.program import parse
-from snakefuse.expr.trace import Expr, Frame, trace
-from snakefuse.ops.context import note_composition
-from snakefuse.ops.shapes import FLOATS, check_broadcasts
+from snakefuse.ops.audio import AudioOp
+from snakefuse.ops.gradients import Gradients, Pullback
+from snakefuse.ops.shapes import check_floats, check_operands, describe_outputs
+from snakefuse.reference.pointwise import Pointwise
 
 
-def apply_pointwise(name: str, formula: Callable[[Expr], Any], x: Tensor | Expr, parameters: Sequence[Any]) -> Tensor:
-    """To the function that is being traced, an Expr is a Tensor."""
-    for value in (x, *parameters):
-        if isinstance(value, Expr):
-            return cast(Tensor, formula(value.tracer.lift(x)))
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} needs a tensor, got {type(x).__name__}")
-    if x.dtype not in FLOATS:
-        raise TypeError(f"{name} needs float16, bfloat16, float32 or float64, got the dtype {x.dtype}")
-
-    traced = trace(formula, Frame(tuple(x.shape), x.dtype, x.device, 1 if x.dim() > 1 else 0), name)
-    for operand in traced.operands:
-        check_broadcasts(operand, x.shape, name)
-        if operand.device != x.device:
-            raise ValueError(f"a parameter of {name} is on the device {operand.device}, but x is on {x.device}")
-    if torch.compiler.is_compiling():
-        return cast(Tensor, torch.ops.snakefuse.pointwise(x, traced.operands, traced.text)[0])
-    note_composition(name, "it has kernels for activations only as a prologue or an epilogue")
-    return _compose(x, traced.operands, traced.text)[0]
+def _describe(operation: Pointwise, x: Tensor, operands: Sequence[Tensor]) -> tuple[TensorInfo, ...]:
+    program = operation.program
+    check_floats(x, operation.name)
+    check_operands(program, operands, x.shape, x.device, operation.name)
+    strides = torch.empty_like(x, device="meta").stride()
+    return describe_outputs(program, tuple(x.shape), x.dtype, strides)
 
 
-def _compose(x: Tensor, operands: list[Tensor], text: str) -> list[Tensor]:
-    program = parse(text)
-    return [x.clone()] if program.is_identity else evaluate(program, x, operands, x.dtype)
+def _backward(
+    settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Gradients, needed: Sequence[bool]
+) -> Gradients | None:
+    (text, name), (x, *operands) = settings, inputs
+    pullback = Pullback.plan(text, x.shape, x.dtype, operands, [seed is not None for seed in seeds], needed)
+    return pullback and pullback.run(seeds, lambda text, tensors: pointwise(x, tensors, text, f"{name}_backward"))
 
 
-# An op hides the parser from Dynamo. Being a composite, it is taken apart again for Inductor to fuse.
-_library = torch.library.Library("snakefuse", "FRAGMENT")
-_library.define("pointwise(Tensor x, Tensor[] operands, str program) -> Tensor[]")
-_library.impl("pointwise", _compose, "CompositeImplicitAutograd")
+pointwise: AudioOp[Pointwise] = AudioOp(
+    "pointwise", "str program, str name", lambda text, name: Pointwise(parse(text), name), _describe, backward=_backward
+)

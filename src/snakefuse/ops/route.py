@@ -5,12 +5,11 @@ or the profiler might look at goes through the op, and any other goes straight t
 Python function to trace either, it is remembered whole, and the next one like it skips the argument checks too.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
 
 from snakefuse.ops import dispatch
 from snakefuse.ops.activation import FusedActivation
@@ -19,9 +18,8 @@ from snakefuse.ops.fusion import Call, Pointwise, Weight, is_autocast
 from snakefuse.ops.library import OPS
 from snakefuse.ops.packing import tensor_of
 from snakefuse.ops.shapes import check_call
-from snakefuse.reference import compose
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from snakefuse.ops.watchers import are_plain, is_transformed, is_watched
+from snakefuse.reference.contraction import compose
 
 
 def route(
@@ -34,7 +32,7 @@ def route(
     *options: Any,
 ) -> Any:
     """Run `prepare(x, weight, bias, prologue, epilogue, *options)`, and return what the user expects."""
-    if torch.compiler.is_compiling() or _is_watched():
+    if torch.compiler.is_compiling() or is_watched():
         call = prepare(x, weight, bias, prologue, epilogue, *options)
         return _as_returned(call, _through_torch(call))
 
@@ -44,7 +42,7 @@ def route(
         return bound.run(x, tensor, bias, operands)[0]
 
     call = prepare(x, weight, bias, prologue, epilogue, *options)
-    if not _are_plain((call.x, call.weight, call.bias, *call.operands)):
+    if not are_plain((call.x, call.weight, call.bias, *call.operands)):
         return _as_returned(call, _through_torch(call))
     bound = dispatch.bind(call.name, call.x, call.weight, call.bias, call.operands, *call.settings)
     is_unchanged = call.x is x and call.weight is tensor and call.bias is bias and call.shape is None
@@ -65,7 +63,7 @@ def _shortcut_key(
             options = (*options, None)
         else:
             return None, ()
-    if x is None or weight is None or not _are_plain((x, weight, bias, *operands)) or is_autocast(x):
+    if x is None or weight is None or not are_plain((x, weight, bias, *operands)) or is_autocast(x):
         return None, ()
     try:
         hash(options)
@@ -74,37 +72,9 @@ def _shortcut_key(
     return (options, dispatch.signature(x, weight, bias, operands)), operands
 
 
-def _is_watched() -> bool:
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or profiler._is_profiler_enabled
-        or _is_transformed()
-    )
-
-
-def _is_transformed() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def _are_plain(tensors: Iterable[Tensor | None]) -> bool:
-    tracks_gradients = torch.is_grad_enabled()
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or (tracks_gradients and tensor.requires_grad)
-            or tensor.is_meta
-            or tensor.is_neg()
-        ):
-            return False
-    return True
-
-
 def _through_torch(call: Call) -> list[Tensor]:
     tensors = call.x, call.weight, call.bias, call.operands
-    if not torch.compiler.is_compiling() and _is_transformed():
-        # A custom op would drop tangents without a word.
+    if not torch.compiler.is_compiling() and is_transformed():
         operation, _ = dispatch.operation_of(call.name, *call.settings)
         check_call(operation, *tensors)
         note_composition(call.name, "torch.func and forward-mode gradients need the torch composition")

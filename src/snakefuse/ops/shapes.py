@@ -1,6 +1,8 @@
 """What an op's tensors must satisfy, and what it returns. Sizes may be symbolic."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from snakefuse.backends.protocol import TensorInfo
 from snakefuse.expr.evaluate import output_dtype
 from snakefuse.expr.program import DTYPE_NAMES, Program
 from snakefuse.geometry import PADDING_MODES, ConvSpec
-from snakefuse.reference import Operation
+from snakefuse.reference.contraction import Operation
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Shape = tuple[int, ...]
@@ -60,11 +62,17 @@ def _check_padding(spec: ConvSpec, length: int) -> None:
             f"output_padding must be at least 0 and smaller than stride ({spec.stride}) or dilation "
             f"({spec.dilation}), got {spec.left - spec.right}"
         )
-    if spec.padding_mode in ("reflect", "circular"):
-        widest = length - 1 if spec.padding_mode == "reflect" else length
-        if spec.left > widest or spec.right > widest:
+    check_padding_fits(spec.padding_mode, spec.left, spec.right, length)
+
+
+def check_padding_fits(mode: str, left: int, right: int, length: int) -> None:
+    if mode != "zeros" and length == 0:
+        raise ValueError(f"{mode} padding needs at least one sample, but the time axis is empty")
+    if mode in ("reflect", "circular"):
+        widest = length - 1 if mode == "reflect" else length
+        if left > widest or right > widest:
             raise ValueError(
-                f"{spec.padding_mode} padding of ({spec.left}, {spec.right}) is too wide for an input of "
+                f"{mode} padding of ({left}, {right}) is too wide for an input of "
                 f"{length} samples: each side can be at most {widest}"
             )
 
@@ -114,40 +122,74 @@ def check_call(
             f"bias must have the shape ({columns},), one value per output channel, got {tuple(bias.shape)}"
         )
 
-    for label, tensor in (("x", x), ("weight", weight), ("bias", bias), *(("a fused tensor", t) for t in operands)):
-        if tensor is None:
-            continue
-        if tensor.device != x.device:
-            raise ValueError(f"{label} is on the device {tensor.device}, but the input is on {x.device}")
-        if tensor.dtype not in (DTYPE_NAMES if label == "a fused tensor" else FLOATS) or tensor.layout != torch.strided:
-            raise TypeError(f"{label} must be a dense tensor of real floats, got the dtype {tensor.dtype}")
+    for label, tensor in (("x", x), ("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            _check_readable(tensor, label, FLOATS, x.device)
 
     if len(prologue.outputs) != 1 or prologue.outputs[0].is_sum:
         raise ValueError("a prologue must return exactly one tensor, and no sum")
     if not (operation.is_convolution or prologue.is_identity):
         raise ValueError(f"{name} takes no prologue")
-    if len(operands) != prologue.operand_count + operation.epilogue.operand_count:
-        raise ValueError(f"the programs do not read the {len(operands)} tensors that came with them")
-    for index, operand in enumerate(operands):
-        is_prologue = index < prologue.operand_count
-        check_broadcasts(operand, x.shape if is_prologue else shape, "prologue" if is_prologue else "epilogue")
+    check_operands(prologue, operands[: prologue.operand_count], x.shape, x.device, "prologue")
+    check_operands(operation.epilogue, operands[prologue.operand_count :], shape, x.device, "epilogue")
     return shape
 
 
-def describe_outputs(
-    epilogue: Program, shape: Shape, dtype: torch.dtype, channels_last: bool
-) -> tuple[TensorInfo, ...]:
-    strides = (shape[1] * shape[2], 1, shape[1]) if channels_last else _contiguous(shape)
+def check_operands(program: Program, operands: Sequence[Tensor], shape: Shape, device: torch.device, role: str) -> None:
+    if len(operands) != program.operand_count:
+        raise ValueError(f"the programs do not read the {len(operands)} tensors that came with them")
+    for operand in operands:
+        _check_readable(operand, "a fused tensor", DTYPE_NAMES, device)
+        check_broadcasts(operand, shape, role)
+
+
+def _check_readable(tensor: Tensor, label: str, dtypes: Container[torch.dtype], device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{label} is on the device {tensor.device}, but the input is on {device}")
+    if tensor.dtype not in dtypes or tensor.layout != torch.strided:
+        raise TypeError(f"{label} must be a dense tensor of real floats, got the dtype {tensor.dtype}")
+
+
+def check_dense(x: Tensor, name: str) -> None:
+    """`name` is the operator's."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} needs a tensor, got {type(x).__name__}")
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} needs a dense tensor, got the layout {x.layout}")
+
+
+def check_floats(x: Tensor, name: str) -> None:
+    check_dense(x, name)
+    if x.dtype not in FLOATS:
+        raise TypeError(f"{name} needs float16, bfloat16, float32 or float64, got the dtype {x.dtype}")
+
+
+def as_integer(value: Any, name: str) -> int:
+    """An integer, or a sequence of one as torch's modules hold them."""
+    if isinstance(value, (tuple, list)) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer or a tuple of one, got {value!r}")
+    return operator.index(value)
+
+
+def describe_outputs(program: Program, shape: Shape, dtype: torch.dtype, strides: Shape) -> tuple[TensorInfo, ...]:
     return tuple(
-        TensorInfo(shape[:-1], _contiguous(shape[:-1]), output_dtype(output, dtype))
+        TensorInfo(shape[:-1], dense_strides(shape[:-1], False), output_dtype(output, dtype))
         if output.is_sum
         else TensorInfo(shape, strides, output_dtype(output, dtype))
-        for output in epilogue.outputs
+        for output in program.outputs
     )
 
 
-def _contiguous(shape: Shape) -> Shape:
+def dense_strides(shape: Shape, channels_last: bool) -> Shape:
+    """Row-major, or for `channels_last` with the last two axes exchanged."""
+    if channels_last:
+        *outer, time, channel = dense_strides((*shape[:-2], shape[-1], shape[-2]), False)
+        return (*outer, channel, time)
     strides = [1]
     for size in shape[:0:-1]:
         strides.insert(0, strides[0] * torch.sym_max(size, 1))
-    return tuple(strides)
+    return tuple(strides[: len(shape)])

@@ -16,7 +16,9 @@ import torch
 
 from snakefuse.backends.contraction import HALVES, lower, unsupported_by_kernels
 from snakefuse.backends.hopper import plan
-from snakefuse.backends.protocol import Kernel, Problem
+from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
+
+_ONLY_PRODUCTS = "it has kernels only for convolutions and products; triton has the memory-bound ones"
 
 
 class HopperBackend:
@@ -39,7 +41,9 @@ class HopperBackend:
             return f"NVRTC cannot be loaded through the cuda-bindings package ({str(error).partition(chr(10))[0]})"
         return None if version >= (12, 3) else f"it needs NVRTC 12.3 or newer, found {version[0]}.{version[1]}"
 
-    def declines(self, problem: Problem) -> str | None:
+    def declines(self, problem: Problem | AudioProblem) -> str | None:
+        if isinstance(problem, AudioProblem):
+            return _ONLY_PRODUCTS
         if reason := unsupported_by_kernels(problem):
             return reason
         if problem.x.dtype not in HALVES:
@@ -53,3 +57,6 @@ class HopperBackend:
         from snakefuse.backends.hopper.kernel import HopperKernel
 
         return HopperKernel(problem)
+
+    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
+        raise RuntimeError(_ONLY_PRODUCTS)

@@ -1,10 +1,13 @@
 """Triton kernels: any GPU that Triton supports, fp32, and the layers that the hopper back end declines.
 
-plan     which kernel a problem takes, with what blocks and arguments
-source   the generated module: prologue, epilogue and entry point
-kernel   a plan bound to that module
-storage  keeps Triton's compiled files in our cache
-device/  the kernels themselves
+plan, blocks  which kernel a convolution takes, with what blocks and arguments
+conv_source   its generated module: prologue, epilogue and entry point
+kernel        a plan bound to that module
+audio/        the same for the operators with no weight
+source        what modules are printed with
+launcher      compiles and launches one
+storage       keeps Triton's compiled files in our cache
+device/       the kernels themselves
 """
 
 import importlib.util
@@ -17,7 +20,8 @@ from pathlib import Path
 import torch
 
 from snakefuse.backends.contraction import unsupported_by_kernels
-from snakefuse.backends.protocol import Kernel, Problem
+from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
+from snakefuse.backends.triton import audio
 
 
 def is_interpreting() -> bool:
@@ -40,10 +44,10 @@ class TritonBackend:
     def toolchain_fault(self) -> str | None:
         return _toolchain_fault(is_interpreting())
 
-    def declines(self, problem: Problem) -> str | None:
+    def declines(self, problem: Problem | AudioProblem) -> str | None:
         if is_interpreting() and _uses_bfloat16(problem):
             return "Triton's interpreter computes bfloat16 wrongly"
-        return unsupported_by_kernels(problem)
+        return audio.obstacle(problem) if isinstance(problem, AudioProblem) else unsupported_by_kernels(problem)
 
     def is_default_on(self, device: torch.device) -> bool:
         return not is_interpreting() and self.rejects_device(device) is None
@@ -52,6 +56,11 @@ class TritonBackend:
         from snakefuse.backends.triton.kernel import TritonKernel
 
         return TritonKernel(problem)
+
+    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
+        from snakefuse.backends.triton.audio.kernel import bind
+
+        return bind(problem)
 
 
 @cache
@@ -70,7 +79,11 @@ def _toolchain_fault(interpreting: bool) -> str | None:
     return None
 
 
-def _uses_bfloat16(problem: Problem) -> bool:
-    tensors = (problem.x, problem.weight, problem.bias or problem.x, *problem.operands, *problem.outputs)
-    nodes = problem.operation.prologue.nodes + problem.operation.epilogue.nodes
+def _uses_bfloat16(problem: Problem | AudioProblem) -> bool:
+    tensors = [problem.x, *problem.operands, *problem.outputs]
+    if isinstance(problem, Problem):
+        tensors += [problem.weight, problem.bias or problem.x]
+        nodes = problem.operation.prologue.nodes + problem.operation.epilogue.nodes
+    else:
+        nodes = problem.operation.program.nodes if hasattr(problem.operation, "program") else ()
     return any(info.dtype == torch.bfloat16 for info in tensors) or any(node.op == "to_bfloat16" for node in nodes)

@@ -28,17 +28,17 @@ class Blocks(NamedTuple):
 def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descriptor: bool) -> Blocks:
     is_channels_last = work.x.column == 1
     if work.is_depthwise:
-        columns = _cover(work.columns * work.spec.groups, 64 if is_channels_last else 8)
+        columns = cover(work.columns * work.spec.groups, 64 if is_channels_last else 8)
         return Blocks("depthwise", min(512, 2048 // columns), columns, 1)
     if work.is_narrow:
-        channels = _cover(work.channels, 256 if is_channels_last else 64)
+        channels = cover(work.channels, 256 if is_channels_last else 64)
         return Blocks("narrow", 2048 // channels, 1, channels)
 
     contraction = "dense_by_descriptor" if by_descriptor else "dense"
     if work.x.dtype == torch.float32 and not uses_tf32:
-        return Blocks("dense", 64, _least_padding(work.columns, (64, 32, 16)), 16, stages=2)
-    columns = _least_padding(work.columns, (128, 64, 32, 16))
-    channels = _least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
+        return Blocks("dense", 64, least_padding(work.columns, (64, 32, 16)), 16, stages=2)
+    columns = least_padding(work.columns, (128, 64, 32, 16))
+    channels = least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
     # Triton spreads an epilogue over all of a thread's elements at once, so a long one spills unless they are few.
     if work.epilogue.instructions(work.epilogue.dependents([0])) > 64:
         return Blocks(contraction, 64, min(columns, 64), channels, warps=8, stages=3)
@@ -54,11 +54,11 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
     return Blocks(contraction, 128, columns, channels, warps, min(4, stages))
 
 
-def _cover(size: int, limit: int) -> int:
+def cover(size: int, limit: int) -> int:
     """The smallest power of two that holds `size`, up to `limit`."""
     return min(limit, 1 << (size - 1).bit_length())
 
 
-def _least_padding(size: int, choices: tuple[int, ...]) -> int:
+def least_padding(size: int, choices: tuple[int, ...]) -> int:
     """The largest block that pads `size` by at most an eighth more than the smallest does."""
     return next(block for block in choices if round_up(size, block) <= 1.125 * round_up(size, choices[-1]))

@@ -8,8 +8,8 @@ import torch
 from snakefuse.backends.contraction import Contraction, OutputBuffers, WeightView, lower
 from snakefuse.backends.protocol import Problem, TensorInfo
 from snakefuse.backends.triton.blocks import Blocks, Target, choose_blocks
+from snakefuse.backends.triton.conv_source import print_module
 from snakefuse.backends.triton.device.conv import Geometry, Options, Sizes
-from snakefuse.backends.triton.source import print_module
 from snakefuse.geometry import ceil_div, round_up
 
 

@@ -62,10 +62,10 @@ def store(view: View, at: Site, share: tl.tensor, value: tl.tensor) -> None:
 @triton.jit
 def sum_down(view: View, at: Site, share: tl.tensor, value: tl.tensor) -> None:
     total = tl.sum(tl.where(at.has_row & at.has_column, value, 0.0), 0, keep_dims=True)
-    tl.store(view.data + at.batch * view.batch + share * view.row + at.columns, total, at.has_column)
+    tl.store(view.data + at.batch * view.batch + share * view.row + at.columns * view.column, total, at.has_column)
 
 
 @triton.jit
 def sum_across(view: View, at: Site, share: tl.tensor, value: tl.tensor) -> None:
     total = tl.sum(tl.where(at.has_row & at.has_column, value, 0.0), 1, keep_dims=True)
-    tl.store(view.data + at.batch * view.batch + share * view.row + at.rows, total, at.has_row)
+    tl.store(view.data + at.batch * view.batch + share * view.row + at.rows * view.column, total, at.has_row)

@@ -1,20 +1,15 @@
-"""Each operator as a composition of torch operations: the definition, the fallback and the gradient.
-
-Like the kernels, it rounds the weight and the prologue's result to x's dtype, works in fp32, and rounds each
-output once.
-"""
+"""Convolutions and products. The weight and the prologue's result are rounded to x's dtype, as tensor cores need."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from snakefuse.expr.evaluate import evaluate, working_dtype
 from snakefuse.expr.program import Program
 from snakefuse.geometry import ConvSpec
+from snakefuse.reference import without_autocast
 
 
 class Operation(NamedTuple):
@@ -36,7 +31,7 @@ def compose(
     """epilogue(op(prologue(x), weight, bias))"""
     dtype, working = x.dtype, working_dtype(x.dtype)
     split = operation.prologue.operand_count
-    with _without_autocast(x.device):
+    with without_autocast(x.device):
         if not operation.prologue.is_identity:
             (x,) = evaluate(operation.prologue, x, operands[:split], dtype)
         x, weight = x.to(dtype).to(working), weight.to(dtype).to(working)
@@ -57,8 +52,3 @@ def _convolve(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) ->
         mode = "constant" if spec.padding_mode == "zeros" else spec.padding_mode
         x, padding = F.pad(x, (spec.left, spec.right), mode), 0
     return F.conv1d(x, weight, bias, spec.stride, padding, spec.dilation, spec.groups)
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()

@@ -1,0 +1,49 @@
+"""An audio operator's plan bound to its generated module."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.protocol import AudioKernel, AudioProblem
+from snakefuse.backends.triton.audio.antialias import plan_antialias
+from snakefuse.backends.triton.audio.padding import plan_padding
+from snakefuse.backends.triton.audio.plan import AudioPlan
+from snakefuse.backends.triton.audio.pointwise import plan_pointwise
+from snakefuse.backends.triton.blocks import Target
+from snakefuse.backends.triton.launcher import Launcher, target_of
+from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.padding import Pad
+from snakefuse.reference.pointwise import Pointwise
+
+# Each takes the problem's operation, the problem and the target.
+_PLANNERS: dict[type, Callable[[Any, AudioProblem, Target], AudioPlan]] = {
+    Pointwise: plan_pointwise,
+    Pad: plan_padding,
+    Antialias: plan_antialias,
+    AntialiasBackward: plan_antialias,
+}
+
+
+def make_audio_plan(problem: AudioProblem, target: Target) -> AudioPlan:
+    return _PLANNERS[type(problem.operation)](problem.operation, problem, target)
+
+
+def bind(problem: AudioProblem) -> AudioKernel:
+    return TritonAudioKernel(make_audio_plan(problem, target_of(problem.device)), problem.device)
+
+
+class TritonAudioKernel:
+    def __init__(self, plan: AudioPlan, device: torch.device) -> None:
+        self._plan, self._device = plan, device
+        self._launch = Launcher(plan.text, plan.grid, plan.warps, 1, device)
+
+    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        plan = self._plan
+        written = [buffer.info.allocate(self._device) for buffer in plan.buffers]
+        self._launch(x, *operands, *written, *plan.scalars)
+        return [
+            tensor if buffer.summed_axis is None else tensor.sum(buffer.summed_axis)
+            for tensor, buffer in zip(written, plan.buffers, strict=True)
+        ]

@@ -1,0 +1,39 @@
+"""What a planner returns. Planning needs no device."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from snakefuse.backends.protocol import TensorInfo
+
+
+class Buffer(NamedTuple):
+    """What a kernel writes. Partial sums lie along `summed_axis`; atomics would not give the same bits on every run."""
+
+    info: TensorInfo
+    summed_axis: int | None = None
+
+
+class AudioPlan(NamedTuple):
+    """One launch. The entry point takes x, the operands, the buffers and then `scalars`."""
+
+    text: str
+    grid: int
+    scalars: list[float]
+    buffers: list[Buffer]
+    warps: int = 4
+
+
+def needs_64_bits(tensors: Iterable[TensorInfo]) -> bool:
+    """Whether an index or an offset may pass 2³¹. Those that a mask hides may wrap around."""
+    largest = 0
+    for shape, strides, *_ in tensors:
+        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        largest = max(largest, reach, math.prod(shape))
+    return largest >= 2**31 - 2**24
+
+
+def broadcast_strides(info: TensorInfo, rank: int) -> tuple[int, ...]:
+    """0 along an axis that is missing or has one entry."""
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(info.shape, info.strides, strict=True))
+    return (0,) * (rank - len(strides)) + strides

@@ -1,0 +1,61 @@
+"""A program by itself: a convolution's epilogue, applied to a tile of x."""
+
+import math
+
+import torch
+
+from snakefuse.backends.protocol import AudioProblem, TensorInfo
+from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
+from snakefuse.backends.triton.audio.tiling import Tiling
+from snakefuse.backends.triton.blocks import Target
+from snakefuse.backends.triton.source import Signature, as_tuple, language_for, print_epilogue
+from snakefuse.reference.pointwise import Pointwise
+
+
+def plan_pointwise(operation: Pointwise, problem: AudioProblem, target: Target) -> AudioPlan:
+    program, x = operation.program, problem.x
+    is_sum = [output.is_sum for output in program.outputs]
+    # A sum is an output that does not move in time.
+    outputs = [
+        TensorInfo((*info.shape, 1), (*info.strides, 0), info.dtype) if summed else info
+        for info, summed in zip(problem.outputs, is_sum, strict=True)
+    ]
+    inputs = [x, *problem.operands]
+    leader = next((info for info, summed in zip(outputs, is_sum, strict=True) if not summed), x)
+    # Triton spreads a program over all of a thread's elements at once, so a long one spills unless they are few.
+    is_light = program.instructions(program.dependents([0])) <= 24 and len(inputs) + len(outputs) <= 4
+    elements = 8192 // x.dtype.itemsize if is_light else 1024
+    tiling = Tiling(x.shape, [leader, *inputs, *outputs], elements, keeps_time=any(is_sum))
+
+    buffers = [
+        _partial_sums(info, tiling.time_blocks) if summed else Buffer(info)
+        for info, summed in zip(problem.outputs, is_sum, strict=True)
+    ]
+    signature = Signature(needs_64_bits([*inputs, *(buffer.info for buffer in buffers)]))
+    body = tiling.locate(signature)
+    x_view, *operands = (tiling.view(f"input{index}", 1 + index, signature) for index in range(len(inputs)))
+    results = []
+    for index, buffer in enumerate(buffers):
+        name, tensor = f"output{index}", 1 + len(inputs) + index
+        if is_sum[index]:
+            strides = tiling.strides(tensor)
+            share, kept = buffer.info.strides[0], strides.column if tiling.has_time_in_rows else strides.row
+            start = tiling.start(name, tensor, signature)
+            results.append(f"View({start}, 0, {signature.integer(share)}, {signature.integer(kept)})")
+        else:
+            results.append(tiling.view(name, tensor, signature))
+    constants = [signature.real(value) for value in program.constants]
+    arguments = [f"access.load_full({x_view}, at)", "at", *map(as_tuple, (operands, constants, results))]
+    body.append(f"epilogue({', '.join(arguments)}, {'row_block' if tiling.has_time_in_rows else 'column_block'})")
+
+    language = language_for([info.dtype for info in outputs], target.is_nvidia)
+    views = [tiling.strides(2 + slot) for slot in range(len(operands))]
+    definitions = [
+        "from snakefuse.backends.triton.device import tiles",
+        *print_epilogue(language, program, views, sums_down=tiling.has_time_in_rows),
+    ]
+    return AudioPlan(signature.module("fused_pointwise", definitions, body), tiling.grid, signature.values, buffers)
+
+
+def _partial_sums(total: TensorInfo, shares: int) -> Buffer:
+    return Buffer(TensorInfo((shares, *total.shape), (math.prod(total.shape), *total.strides), torch.float32), 0)

@@ -1,0 +1,90 @@
+"""Prints a convolution's module: its prologue, its epilogue, and an entry point that calls device/conv.py."""
+
+from collections.abc import Sequence
+
+import torch
+
+from snakefuse.backends.contraction import Contraction, View, WeightView
+from snakefuse.backends.triton import is_interpreting
+from snakefuse.backends.triton.device.conv import Geometry, Options, Sizes
+from snakefuse.backends.triton.source import Signature, as_tuple, language_for, loads, print_body, print_epilogue
+from snakefuse.expr.render import name_of
+
+
+def print_module(
+    work: Contraction,
+    weight: WeightView,
+    outputs: Sequence[View],
+    contraction: str,
+    sizes: Sizes,
+    geometry: Geometry,
+    options: Options,
+    is_nvidia: bool,
+) -> tuple[str, list[float]]:
+    """The module's text, and the scalars that its entry point takes after its tensors."""
+    signature = Signature(options.is_wide)
+    arguments = [
+        *_tensors(work, weight, outputs, contraction == "dense_by_descriptor", signature),
+        _sizes(work, sizes, signature),
+        *(f"conv.{contraction}", "prologue", "epilogue"),
+        *(f"{type(each).__name__}{tuple(each)}" for each in (geometry, options)),
+    ]
+    split = work.prologue.operand_count
+    before = language_for([work.x.dtype], is_nvidia)
+    after = language_for([view.dtype if view else torch.float32 for view in work.outputs], is_nvidia)
+    lines = [
+        "from snakefuse.backends.triton.device import conv",
+        "from snakefuse.backends.triton.device.conv import Geometry, Inputs, Options, Sizes, Weight",
+        "@triton.jit",
+        "def prologue(value, at, operands, constants):",
+        *print_body(
+            before, work.prologue, loads(work.operands[:split]), f"return {name_of(work.prologue.outputs[0].node)}"
+        ),
+        *print_epilogue(after, work.epilogue, work.operands[split:], options.sums_down),
+    ]
+    return signature.module("fused_conv", lines, [f"conv.conv({', '.join(arguments)})"]), signature.values
+
+
+def _tensors(
+    work: Contraction, weight: WeightView, outputs: Sequence[View], by_descriptor: bool, signature: Signature
+) -> list[str]:
+    """`conv`'s inputs, operands, constants and outputs."""
+
+    def view(name: str, tensor: View, multiple: int) -> str:
+        # A stride of one is compiled in, since it decides which way threads are laid over a block.
+        batch = signature.integer(tensor.batch, multiple)
+        row = "1" if tensor.row == 1 else signature.integer(tensor.row, multiple)
+        column = "1" if tensor.column == 1 else signature.integer(tensor.column)
+        return f"View({signature.tensor(name)}, {batch}, {row}, {column})"
+
+    def multiple(tensor: View | None) -> int:
+        return 8 if tensor and tensor.has_aligned_rows else 1
+
+    x = view("x", work.x, multiple(work.x))
+    strides = ["1" if stride == 1 else _channel_count(work, stride, signature) for stride in weight[:5]]
+    weights = f"Weight({signature.tensor('weight')}, {', '.join(strides)})"
+    operands = [view(f"operand{index}", each, multiple(each)) for index, each in enumerate(work.operands)]
+    results = [view(f"output{index}", each, multiple(work.outputs[index])) for index, each in enumerate(outputs)]
+    descriptors = [signature.tensor(name) for name in ("x_descriptor", "weight_descriptor") if by_descriptor]
+    constants = [signature.real(value) for value in work.constants]
+    split, constant_split = work.prologue.operand_count, len(work.prologue.constants)
+    inputs = [x, weights, as_tuple(operands[:split]), as_tuple(constants[:constant_split]), as_tuple(descriptors)]
+    return [
+        f"Inputs{as_tuple(inputs)}",
+        as_tuple(operands[split:]),
+        as_tuple(constants[constant_split:]),
+        as_tuple(results),
+    ]
+
+
+def _sizes(work: Contraction, sizes: Sizes, signature: Signature) -> str:
+    # Triton 3.6's interpreter cannot loop to a bound that is an argument.
+    steps = str(sizes.steps) if work.is_convolution or is_interpreting() else signature.integer(sizes.steps)
+    rows = [signature.integer(count) for count in (sizes.input_rows, sizes.output_rows)]
+    channels = [_channel_count(work, count, signature) for count in (sizes.channels, sizes.columns, sizes.width)]
+    return f"Sizes{as_tuple([*rows, *channels, str(sizes.slices), signature.integer(sizes.row_blocks), steps])}"
+
+
+def _channel_count(work: Contraction, count: int, signature: Signature) -> str:
+    """A convolution's are compiled in. A matmul's may well be lengths."""
+    return str(count) if work.is_convolution else signature.integer(count, 1 if count % 8 else 8)

@@ -1,0 +1,53 @@
+"""Kernels that work on one tile of rows by columns, and need nothing around it."""
+
+import triton
+import triton.language as tl
+
+from snakefuse.backends.triton.device.access import Site, View, address
+
+
+@triton.jit
+def locate(
+    row_count: tl.tensor, column_count: tl.tensor, height: tl.constexpr, width: tl.constexpr, is_wide: tl.constexpr
+) -> tl.tuple:
+    """This program's tile, its place among the tiles, and its index over the leading axes."""
+    index = tl.program_id(0)
+    if is_wide:
+        index = index.to(tl.int64)
+    row_blocks, column_blocks = (row_count + height - 1) // height, (column_count + width - 1) // width
+    column_block, index = index % column_blocks, index // column_blocks
+    row_block, index = index % row_blocks, index // row_blocks
+    rows = row_block * height + tl.arange(0, height)[:, None]
+    columns = column_block * width + tl.arange(0, width)[None, :]
+    return Site(0, rows, columns, rows < row_count, columns < column_count), row_block, column_block, index
+
+
+@triton.jit
+def pad(
+    x: View,
+    y: View,
+    at: Site,
+    length: tl.tensor,
+    left: tl.tensor,
+    value: tl.tensor,
+    reflects: tl.constexpr,
+    replicates: tl.constexpr,
+    wraps: tl.constexpr,
+    is_time_in_rows: tl.constexpr,
+) -> None:
+    times = (at.rows if is_time_in_rows else at.columns) - left
+    is_inside = at.has_row & at.has_column
+    is_read = is_inside
+    if reflects:
+        times = length - 1 - tl.abs(length - 1 - tl.abs(times))
+    elif replicates:
+        times = tl.minimum(tl.maximum(times, 0), length - 1)
+    elif wraps:
+        times = tl.where(times < 0, times + length, tl.where(times < length, times, times - length))
+    else:
+        is_read &= (times >= 0) & (times < length)
+    if is_time_in_rows:
+        source = Site(0, times, at.columns, at.has_row, at.has_column)
+    else:
+        source = Site(0, at.rows, times, at.has_row, at.has_column)
+    tl.store(address(y, at), tl.load(address(x, source), is_read, other=value), is_inside)

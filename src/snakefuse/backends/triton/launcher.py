@@ -1,0 +1,62 @@
+"""Compiles a generated module at its first launch, and launches it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import numpy
+import torch
+import triton
+
+from snakefuse.backends.triton import is_interpreting, storage
+from snakefuse.backends.triton.blocks import Target
+from snakefuse.backends.triton.source import entry_point
+
+# Neither Triton's compiler nor its interpreter may be entered by two threads at once.
+_lock = threading.Lock()
+
+
+class Launcher:
+    """For one problem: every call's tensors must have the same dtypes and alignment."""
+
+    def __init__(self, text: str, grid: int, warps: int, stages: int, device: torch.device) -> None:
+        self._text, self._grid, self._device = text, (grid, 1, 1), device
+        self._options = {"num_warps": warps, "num_stages": stages}
+        self._compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            if self._compiled:
+                self._compiled(*arguments)
+            else:
+                self._first_launch(*arguments)
+
+    def _first_launch(self, *arguments: Any) -> None:
+        # The interpreter is numpy, which would warn of overflow in the branches that `where` discards.
+        with _lock, storage.in_our_cache(), numpy.errstate(all="ignore"):
+            if not is_interpreting():
+                _start_triton()
+            compiled = entry_point(self._text)[self._grid](*arguments, **self._options)
+            # A problem fixes all that Triton specialises on, so later calls can skip its look-up.
+            if not is_interpreting():
+                self._compiled = compiled[self._grid]
+
+
+@cache
+def _start_triton() -> None:
+    """Before its first kernel Triton hashes its own library and builds a C extension. Each takes half a second."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: triton.runtime.cache.triton_key())  # only warms a cache, so its errors do not matter
+        triton.runtime.driver.active.get_current_device()
+
+
+@cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target(shared_bytes=64 * 1024, has_tma=True, is_nvidia=False)
+    if torch.version.hip:
+        return Target(shared_bytes=64 * 1024, has_tma=False, is_nvidia=False)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return Target(properties.shared_memory_per_block_optin, has_tma=properties.major >= 9, is_nvidia=True)

@@ -1,0 +1,147 @@
+"""What the ops' backward passes share. A forward pass saves only its inputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from snakefuse.expr.derivative import Derivative, Request, differentiate
+from snakefuse.expr.evaluate import working_dtype
+from snakefuse.expr.program import parse
+from snakefuse.ops.context import Launch, current_context, note_launch, resumed
+from snakefuse.ops.shapes import Shape
+from snakefuse.ops.watchers import PLAIN_TYPES, is_transformed
+from snakefuse.reference import without_autocast
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+
+
+def save(ctx: Any, inputs: Sequence[Tensor | None], settings: Sequence[Any]) -> None:
+    ctx.save_for_backward(*inputs)
+    ctx.set_materialize_grads(False)
+    ctx.settings, ctx.context = settings, current_context()
+
+
+def backward(
+    ctx: Any,
+    name: str,
+    seeds: Gradients,
+    needed: Sequence[bool],
+    fused: Callable[[Sequence[Any], Sequence[Any], Gradients, Sequence[bool]], Gradients | None],
+    composition: Callable[..., list[Tensor]],
+) -> Gradients:
+    """The saved inputs' gradients, from the outputs' (`seeds`).
+
+    They come from kernels, unless `fused` has none for this call or the gradients will be differentiated in turn.
+    """
+    inputs, given = ctx.saved_tensors, [seed for seed in seeds if seed is not None]
+    if not given:
+        return [None] * len(inputs)
+    is_batched = is_transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, given))
+    with resumed(ctx.context), without_autocast(inputs[0].device):
+        found = None if torch.is_grad_enabled() or is_batched else fused(ctx.settings, inputs, seeds, needed)
+        if found is not None:
+            return found
+        if type(inputs[0]) in PLAIN_TYPES:  # and not a compiler's stand-in
+            note_launch(Launch(f"{name}_backward", "reference"))
+        return _through_composition(composition, inputs, seeds, needed)
+
+
+def _through_composition(
+    composition: Callable[..., list[Tensor]], inputs: Sequence[Any], seeds: Gradients, needed: Sequence[bool]
+) -> Gradients:
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [_stand_in(tensor, need, keeps_graph) for tensor, need in zip(inputs, needed, strict=True)]
+        outputs = composition(*inputs)
+    pairs = [(end, seed) for end, seed in zip(outputs, seeds, strict=True) if end.requires_grad and seed is not None]
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+    ends, starts = [end for end, _ in pairs], [seed for _, seed in pairs]
+    found = iter(torch.autograd.grad(ends, wanted, starts, create_graph=keeps_graph, allow_unused=True) if ends else ())
+    return [next(found, None) if need else None for need in needed]
+
+
+def _stand_in(tensor: Any, needs_gradient: bool, keeps_graph: bool) -> Any:
+    """A tensor of its own for each input, so that one that is passed twice, as x and as a skip, is counted twice."""
+    if tensor is None:
+        return None
+    return tensor.view_as(tensor) if keeps_graph else tensor.detach().requires_grad_(needs_gradient)
+
+
+class Pullback(NamedTuple):
+    """The backward pass of one program, for the tensors of one call. The caller brings the kernel that runs it."""
+
+    derivative: Derivative
+    requests: tuple[Request, ...]
+    shape: Shape  # of the program's input
+    operands: Sequence[Tensor]
+
+    @staticmethod
+    def plan(
+        text: str,
+        shape: Shape,
+        dtype: torch.dtype,
+        operands: Sequence[Tensor],
+        live: Sequence[bool],
+        needed: Sequence[bool],
+        may_pass: bool = True,
+    ) -> "Pullback | None":
+        """`live` says which outputs have a gradient; `needed` which of the input and the operands want one.
+
+        With `may_pass`, a gradient that goes through the program unchanged is not given to the kernel.
+        """
+        requests = [Request(None, dtype)] if needed[0] else []
+        for slot, operand in enumerate(operands):
+            if needed[1 + slot]:
+                requests.append(Request(slot, _stored_as(operand, shape, dtype)))
+        outputs = parse(text).outputs
+        has_gradient = [
+            is_live and (out.dtype or dtype).is_floating_point for out, is_live in zip(outputs, live, strict=True)
+        ]
+        derivative = differentiate(text, tuple(has_gradient), tuple(requests), may_pass)
+        return derivative and Pullback(derivative, tuple(requests), shape, operands)
+
+    def run(self, seeds: Gradients, launch: Callable[[str, list[Tensor]], list[Tensor]]) -> Gradients:
+        """The gradients of the input and the operands. `launch` applies a program to the input and these tensors.
+
+        An input's gradient that passes through unchanged keeps the dtype that it came in.
+        """
+        derivative, rank = self.derivative, len(self.shape)
+        tensors: list[Any] = [seed.unsqueeze(-1) if seed is not None and seed.dim() < rank else seed for seed in seeds]
+        tensors += self.operands
+        values = [(request, tensors[index].expand(self.shape)) for request, index in derivative.passes]
+        if derivative.text:
+            outputs = launch(derivative.text, [tensors[index] for index in derivative.reads])
+            values += zip(derivative.computes, outputs, strict=True)
+
+        found: list[Tensor | None] = [None] * (1 + len(self.operands))
+        for index, value in values:
+            slot = self.requests[index].slot
+            if slot is None:
+                found[0] = value
+            else:
+                found[1 + slot] = sum_to(value.unsqueeze(-1) if value.dim() < rank else value, self.operands[slot])
+        return found
+
+
+def _stored_as(operand: Tensor, shape: Shape, dtype: torch.dtype) -> torch.dtype | None:
+    """How a kernel hands over an operand's gradient: summed over time (None), or whole, in fp32 if a sum follows."""
+    sizes = (1,) * (len(shape) - operand.dim()) + tuple(operand.shape)
+    if sizes and sizes[-1] == 1:
+        return None
+    is_full = all(size == wanted for size, wanted in zip(sizes, shape, strict=True))
+    return operand.dtype if is_full and operand.dtype != torch.float64 else working_dtype(dtype)
+
+
+def sum_to(gradient: Tensor, tensor: Tensor) -> Tensor:
+    """The gradient of a tensor that was broadcast."""
+    extra = gradient.dim() - tensor.dim()
+    axes = [
+        axis
+        for axis, size in enumerate(gradient.shape)
+        if size != 1 and (axis < extra or tensor.shape[axis - extra] == 1)
+    ]
+    if axes:
+        gradient = gradient.sum(axes, keepdim=True, dtype=working_dtype(gradient.dtype))
+    return gradient.reshape(tensor.shape).to(tensor.dtype)

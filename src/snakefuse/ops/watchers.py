@@ -1,0 +1,39 @@
+"""Whether anything in torch might look at a call, so that it has to go through its torch.library op."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_watched() -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or profiler._is_profiler_enabled
+        or is_transformed()
+    )
+
+
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode gradients, where a custom op would drop tangents without a word."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def are_plain(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether their memory holds their values, and autograd has no interest in them."""
+    tracks_gradients = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES
+            or (tracks_gradients and tensor.requires_grad)
+            or tensor.is_meta
+            or tensor.is_neg()
+            or tensor.is_conj()
+        ):
+            return False
+    return True

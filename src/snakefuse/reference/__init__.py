@@ -1,0 +1,30 @@
+"""Each operator as a composition of torch operations: the definition, the fallback and the second derivative.
+
+    contraction  conv1d, conv_transpose1d, matmul and linear
+    pointwise    a program by itself
+    padding, antialias, spectral
+
+Like the kernels, a composition works in fp32 and rounds each output once.
+"""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class AudioOperation(Hashable, Protocol):
+    """An operator with no weight to pack, apart from its tensors."""
+
+    @property
+    def name(self) -> str: ...
+
+    def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, in any layout. They may alias the arguments."""
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
