@@ -133,14 +133,18 @@ def through_identity(on, values, epilogue, dtype):
         return sf.conv1d(sf.channels_last(x), weight, epilogue=epilogue)[0, -1]
 
 
-def problem_of(call):
-    """What `call` would ask of a back end."""
+def problem_of(call, index=0):
+    """What `call` would ask of a back end. Any calls before the one of this `index` run on the reference."""
 
     class Asked(Exception):
         pass
 
+    earlier = iter(range(index))
+
     def intercept(problem, forced):
-        raise Asked(problem)
+        if next(earlier, None) is None:
+            raise Asked(problem)
+        return backends.BACKENDS["reference"]
 
     with mock.patch.object(backends, "choose", intercept), mock.patch.object(dispatch, "bound_kernels", {}):
         try:

@@ -49,4 +49,38 @@ def problems(channels=192, length=1000):
         "depthwise": conv(weight=weight[:, :1], groups=channels, epilogue=snake),
         "narrow": conv(weight=weight[:1], prologue=snake, epilogue=torch.tanh),
     }
-    return {name: problem_of(call) for name, call in calls.items()}
+    trained = sf.FusedActivation.snake(_trained(alpha))
+    backward = _and_back(conv(_trained(x), epilogue=trained))
+    return {name: problem_of(call) for name, call in calls.items()} | {"backward": problem_of(backward, 1)}
+
+
+def audio_problems(channels=96, length=1000):
+    x, plain = _last(channels, length), _empty(2, channels, length)
+    alpha, beta, taps = _empty(channels, dtype=FLOAT), _empty(channels, dtype=FLOAT), _empty(1, 1, 12, dtype=FLOAT)
+    snake = sf.FusedActivation.snake(_trained(alpha), _trained(beta), logscale=True)
+    calls = {
+        "snake alone": lambda: snake(_trained(x)),
+        "snake alone, channels first": lambda: snake(_trained(plain)),
+        "antialias": lambda: sf.antialias(_trained(x), snake, up_filter=taps, down_filter=taps),
+    }
+    found = {name: problem_of(call) for name, call in calls.items()}
+    found |= {f"{name} backward": problem_of(_and_back(call), 1) for name, call in calls.items()}
+    calls = {
+        "clamp": lambda: sf.clamp(_last(channels, length, FLOAT), -1, 1),
+        "pad": lambda: sf.pad1d(_last(channels, length, BFLOAT), (3, 3), "reflect"),
+        "pad, channels first": lambda: sf.pad1d(plain, (3, 3)),
+        "antialias, channels first": lambda: sf.antialias(plain, snake),
+    }
+    return found | {name: problem_of(call) for name, call in calls.items()}
+
+
+def _trained(tensor):
+    return tensor.detach().requires_grad_()
+
+
+def _and_back(call):
+    def both():
+        y = call()
+        y.backward(torch.empty_like(y))
+
+    return both

@@ -11,11 +11,13 @@ import tempfile
 from pathlib import Path
 
 import triton
-from layers import problems
+from layers import audio_problems, problems
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from snakefuse.backends.protocol import AudioProblem
 from snakefuse.backends.triton import storage
+from snakefuse.backends.triton.audio.kernel import make_audio_plan
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.plan import make_plan
 from snakefuse.backends.triton.source import entry_point
@@ -29,16 +31,24 @@ TYPES = {"torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.float32": "fp
 
 
 def build(problem, gpu, target):
+    if isinstance(problem, AudioProblem):
+        plan = make_audio_plan(problem, target)
+        tensors = [problem.x, *problem.operands, *(buffer.info for buffer in plan.buffers)]
+        return plan, compile_module(plan.text, tensors, [], gpu, plan.warps, 1)
     plan = make_plan(problem, target)
-    function = entry_point(plan.text)
     tensors = [problem.x, problem.x, *problem.operands, *filter(None, [problem.bias]), *problem.outputs]
+    return plan, compile_module(plan.text, tensors, plan.descriptors, gpu, plan.blocks.warps, plan.blocks.stages)
+
+
+def compile_module(text, tensors, descriptors, gpu, warps, stages):
+    function = entry_point(text)
     types = [f"*{TYPES[str(tensor.dtype)]}" for tensor in tensors]
-    types += [f"tensordesc<{types[0][1:]}{each.block}>" for each in plan.descriptors]
+    types += [f"tensordesc<{types[0][1:]}{each.block}>" for each in descriptors]
     types += [parameter.annotation_type for parameter in function.params[len(types) :]]
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(tensors))}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, tensor in enumerate(tensors) if tensor.is_aligned}
     ast = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
     with storage.in_our_cache():
-        return plan, triton.compile(ast, gpu, {"num_warps": plan.blocks.warps, "num_stages": plan.blocks.stages})
+        return triton.compile(ast, gpu, {"num_warps": warps, "num_stages": stages})
 
 
 def spilled_bytes(kernel, name):
@@ -55,17 +65,18 @@ def spilled_bytes(kernel, name):
 if __name__ == "__main__":
     name, *wanted = sys.argv[1:]
     gpu, target = TARGETS[name]
-    cases = problems()
+    cases = problems() | audio_problems()
     cases["tf32"] = cases["float32"]._replace(allows_tf32=True)
     for case in wanted or cases:
         plan, kernel = build(cases[case], gpu, target)
         assembly = kernel.asm["amdgcn" if name == "gfx942" else "ptx"]
         report = {
             "case": case,
-            "contraction": plan.blocks.contraction,
+            "contraction": plan.blocks.contraction if hasattr(plan, "blocks") else None,
             "fits": kernel.metadata.shared <= target.shared_bytes,
             "spilled": spilled_bytes(kernel, name),
             "tensor_cores": bool(re.search("mma|mfma", assembly)),
             "async_loads": "cp.async" in assembly,
+            "wide_loads": bool(re.search(r"ld\.global\S*\.v4|_load_dwordx4", assembly)),
         }
         print(json.dumps(report), flush=True)

@@ -21,7 +21,6 @@ from snakefuse.reference import AudioOperation
 
 Operation = TypeVar("Operation", bound=AudioOperation)
 
-_MAX_BOUND = 8192
 _library = torch.library.Library("snakefuse", "FRAGMENT")
 
 
@@ -47,7 +46,6 @@ class AudioOp(Generic[Operation]):
         adjoint: Callable[[Operation, Tensor], Tensor] | None = None,
     ) -> None:
         self._operation, self._describe, self._backward, self._adjoint = operation, describe, backward, adjoint
-        self._bound: dict[Any, tuple[AudioKernel, Launch | None]] = {}
         _library.define(
             f"{name}(Tensor x, Tensor[] operands, {schema}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,)
         )
@@ -72,14 +70,13 @@ class AudioOp(Generic[Operation]):
         return [output.clone() for output in operation.compose(x, operands)]
 
     def _run(self, x: Tensor, operands: Sequence[Tensor], *settings: Any) -> list[Tensor]:
-        key = (settings, forced_backend.get(), *map(dispatch.traits, (x, *operands)))
-        bound = self._bound.get(key)
+        key = (self, settings, forced_backend.get(), *map(dispatch.traits, (x, *operands)))
+        bound = dispatch.bound_kernels.get(key)
         if bound is None:
-            if len(self._bound) >= _MAX_BOUND:  # every length is a new problem; binding again compiles nothing
-                self._bound.clear()
-            bound = self._bound[key] = self._bind(self._operation(*settings), x, operands)
+            bound = self._bind(self._operation(*settings), x, operands)
+            dispatch.remember(key, bound)
         kernel, launch = bound
-        outputs = kernel.run(x, operands)
+        outputs: list[Tensor] = kernel.run(x, operands)
         if launch:
             note_launch(launch)
         return outputs

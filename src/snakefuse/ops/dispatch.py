@@ -34,10 +34,10 @@ class BoundKernel(NamedTuple):
 
 # Every length is a new problem, so this must be bounded. Binding again compiles nothing.
 _MAX_BOUND = 8192
-bound_kernels: dict[Hashable, BoundKernel] = {}
+bound_kernels: dict[Hashable, Any] = {}  # a kernel and its launch, for the audio operators too
 
 
-def remember(key: Hashable, bound: BoundKernel) -> None:
+def remember(key: Hashable, bound: tuple[Any, Launch | None]) -> None:
     if len(bound_kernels) >= _MAX_BOUND:
         bound_kernels.clear()
     bound_kernels[key] = bound
@@ -64,7 +64,7 @@ def bind(
 ) -> BoundKernel:
     """`settings` are the op's remaining arguments: the prologue, the epilogue and the geometry."""
     key = (name, settings, signature(x, weight, bias, operands))
-    bound = bound_kernels.get(key)
+    bound: BoundKernel | None = bound_kernels.get(key)
     if bound is None:
         problem = describe(name, x, weight, bias, operands, *settings)
         if 0 in problem.shape:
