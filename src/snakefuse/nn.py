@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from snakefuse.ops.activation import FusedActivation
+from snakefuse.ops.antialias import antialias
 from snakefuse.ops.convolution import conv1d, conv_transpose1d
 from snakefuse.ops.fusion import Pointwise, Weight
 from snakefuse.ops.matmul import linear
+from snakefuse.reference.antialias import default_taps, kaiser_sinc
 
-__all__ = ["Conv1d", "ConvTranspose1d", "Linear", "Snake", "SnakeBeta"]
+__all__ = ["AntiAliasedActivation", "Conv1d", "ConvTranspose1d", "Linear", "Snake", "SnakeBeta"]
 
 
 class _Periodic(torch.nn.Module):
@@ -59,6 +61,56 @@ class SnakeBeta(_Periodic):
     """x + sin²(αx) / (β + 1e-9). It takes `Snake`'s arguments, which apply to α and β alike."""
 
     _parameter_names = ("alpha", "beta")
+
+
+class AntiAliasedActivation(torch.nn.Module):
+    """BigVGAN's `Activation1d` as one kernel: upsample, apply a pointwise module or function, and downsample.
+
+    The two ratios must be equal. A kernel size of None is six times the ratio.
+    """
+
+    def __init__(
+        self,
+        activation: Pointwise,
+        up_ratio: int = 2,
+        down_ratio: int = 2,
+        up_kernel_size: int | None = 12,
+        down_kernel_size: int | None = 12,
+    ) -> None:
+        super().__init__()
+        if not callable(activation) or isinstance(activation, type):
+            raise TypeError(f"activation must be a module or a function, such as Snake(channels), got {activation!r}")
+        _check_positive(up_ratio=up_ratio, down_ratio=down_ratio)
+        if up_ratio != down_ratio:
+            raise ValueError(f"up_ratio and down_ratio must be equal, got {up_ratio} and {down_ratio}")
+        up_taps = default_taps(up_ratio) if up_kernel_size is None else up_kernel_size
+        down_taps = default_taps(down_ratio) if down_kernel_size is None else down_kernel_size
+        _check_positive(up_kernel_size=up_taps, down_kernel_size=down_taps)
+        if up_taps < up_ratio:
+            raise ValueError(f"up_kernel_size must be at least up_ratio, {up_ratio}, got {up_taps}")
+        self.up_ratio, self.down_ratio = up_ratio, down_ratio
+        self.act = activation
+        self.upsample = _Filter(up_taps, up_ratio)
+        self.downsample = torch.nn.ModuleDict({"lowpass": _Filter(down_taps, down_ratio)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        down: Any = self.downsample["lowpass"]
+        return antialias(
+            x, _described(self.act), up_filter=self.upsample.filter, down_filter=down.filter, ratio=self.up_ratio
+        )
+
+
+class _Filter(torch.nn.Module):
+    """Holds a filter where BigVGAN's checkpoints have it."""
+
+    filter: Tensor
+
+    def __init__(self, taps: int, ratio: int) -> None:
+        super().__init__()
+        self.register_buffer("filter", kaiser_sinc(taps, ratio, torch.get_default_dtype(), None).view(1, 1, taps))
+
+    def extra_repr(self) -> str:
+        return f"taps={self.filter.shape[-1]}"
 
 
 class Conv1d(torch.nn.Conv1d):

@@ -1,13 +1,14 @@
 """Trainable vocoders on the fused operators, which load their makers' checkpoints. Only `__all__` is public.
 
-hifigan      one generator each
-generator    what they share: from_pretrained, save_pretrained, freeze
-layers       convolutions with weight norm or a packed weight, and the epilogues that join them
-config       a maker's config, checked
-checkpoint   a maker's files, found and read
+bigvgan, hifigan, istftnet   one generator each
+adain, excitation            ISTFTNet's residual branch, and its harmonic source
+generator                    what they share: loading, saving, freezing and the checks on inputs
+layers                       convolutions with weight norm or a packed weight, and the epilogues that join them
+config, checkpoint           a maker's files: found, read and checked
 """
 
+from snakefuse.models.bigvgan import BigVGAN
 from snakefuse.models.hifigan import HiFiGAN
 from snakefuse.models.istftnet import ISTFTNet
 
-__all__ = ["HiFiGAN", "ISTFTNet"]
+__all__ = ["BigVGAN", "HiFiGAN", "ISTFTNet"]

@@ -32,7 +32,8 @@ class Excitation(torch.nn.Module):
             sines = self._sines(pitch, f0.shape[-1]).mT
             is_voiced = (pitch > _VOICED_ABOVE).to(dtype).mT
             noise = (is_voiced * _VOICED_NOISE + (1 - is_voiced) * _AMPLITUDE / 3) * torch.randn_like(sines)
-            mix = F.linear(sines * is_voiced + noise, self.l_linear.weight.to(dtype), self.l_linear.bias.to(dtype))
+            harmonics = (sines * is_voiced + noise).contiguous()  # else the product is summed in another order
+            mix = F.linear(harmonics, self.l_linear.weight.to(dtype)) + self.l_linear.bias.to(dtype)
             window = torch.hann_window(self._n_fft, dtype=dtype, device=f0.device)
             spectrum = torch.stft(mix[..., 0].tanh(), self._n_fft, self._hop, window=window, return_complex=True)
         return torch.cat([spectrum.abs(), spectrum.angle()], 1)

@@ -15,6 +15,7 @@ from snakefuse.models.excitation import Excitation
 from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import Conv, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
+from snakefuse.ops.padding import pad1d
 
 _ACTIVATION, _LAST_ACTIVATION = FusedActivation.leaky_relu(0.1), FusedActivation.leaky_relu(0.01)
 
@@ -76,7 +77,7 @@ class ISTFTNet(Generator):
         prologue = _ACTIVATION if index == 0 else None
         upsampled = self.ups[index](x, prologue=prologue, epilogue=rounded_to(working_dtype(x.dtype)))
         if is_last:
-            upsampled = torch.nn.functional.pad(upsampled, (1, 0), "reflect")  # a centred transform has one more frame
+            upsampled = pad1d(upsampled, (1, 0), "reflect")  # a centred transform has one more frame
         excited = Measured.of(self.noise_convs[index](source, epilogue=measure))
         start = Measured.of(self.noise_res[index](excited, style, finish=plus_skip(upsampled, measure)))
         finish = _LAST_ACTIVATION if is_last else _ACTIVATION

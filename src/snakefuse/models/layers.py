@@ -23,6 +23,7 @@ from snakefuse.ops.packing import PackedWeight, pack
 class Layer(torch.nn.Module):
     """Holds either `weight`, or `weight_g` and `weight_v`."""
 
+    weight: Tensor
     _snapshot: PackedWeight | None = None
 
     @property
@@ -52,7 +53,7 @@ class Layer(torch.nn.Module):
         self._snapshot = pack(self.weight)
 
     def _operator_weight(self) -> Weight:
-        weight: Tensor = self.weight
+        weight = self.weight
         if self._snapshot is not None and weight.requires_grad:
             self._snapshot = None  # it is being trained again
         return weight if self._snapshot is None else self._snapshot
