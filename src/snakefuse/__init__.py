@@ -14,6 +14,7 @@ from snakefuse.ops.layout import channels_last
 from snakefuse.ops.matmul import linear, matmul
 from snakefuse.ops.packing import pack
 from snakefuse.ops.padding import pad1d
+from snakefuse.ops.spectral import istft, stft
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,7 @@ __all__ = [
     "clamp",
     "conv1d",
     "conv_transpose1d",
+    "istft",
     "linear",
     "matmul",
     "models",
@@ -32,5 +34,6 @@ __all__ = [
     "pad1d",
     "record",
     "snake",
+    "stft",
     "use_backend",
 ]

@@ -13,6 +13,7 @@ import torch
 from snakefuse.backends.protocol import AudioProblem
 from snakefuse.reference.antialias import Antialias, AntialiasBackward
 from snakefuse.reference.padding import Pad
+from snakefuse.reference.spectral import Istft, Stft
 
 # The filters are unrolled, so the time to compile grows with the square of this.
 MAX_FILTER_TAPS = 128
@@ -24,6 +25,8 @@ def obstacle(problem: AudioProblem) -> str | None:
         return "float64 runs on the reference back end"
     if isinstance(operation, Pad) and problem.x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"it pads float16, bfloat16 and float32, got {problem.x.dtype}"
+    if isinstance(operation, (Stft, Istft)):
+        return "it has no spectral kernels"
     if isinstance(operation, (Antialias, AntialiasBackward)):
         *_, operands = operation.resampling.split(problem.operands)
         taps = max(operation.resampling.taps(problem.operands))
