@@ -42,7 +42,7 @@ def tones(count: int, seed: int, samples: int = 32 * HOP) -> Tensor:
 def spectrogram(audio: Tensor, n_fft: int = N_FFT) -> Tensor:
     """Compressed magnitudes, with a frame for each n_fft / 4 samples."""
     window = torch.hann_window(n_fft, device=audio.device)
-    return torch.stft(audio, n_fft, n_fft // 4, window=window, return_complex=True)[..., :-1].abs().log1p()
+    return sf.stft(audio, n_fft, n_fft // 4, window=window, return_complex=True)[..., :-1].abs().log1p()
 
 
 def loss_of(model: torch.nn.Module, audio: Tensor) -> Tensor:

@@ -99,6 +99,8 @@ def test_a_frozen_model_follows_its_weights(model_type):
     assert torch.equal(seeded(model.half(), *inputs), seeded(other.remove_weight_norm().half(), *inputs))
 
     before = seeded(model, *inputs)
+    halved = {"conv_post.weight": model.conv_post.weight / 2}
+    assert not torch.equal(seeded(torch.func.functional_call, model, halved, inputs), before)
     model.conv_post.weight.data.mul_(0.5)
     assert torch.equal(seeded(model, *inputs), before)  # the packed weight is in use
     assert not torch.equal(seeded(model.freeze(), *inputs), before)
@@ -123,6 +125,8 @@ def test_copies_are_independent(model_type):
 def test_compiles_into_one_graph(model_type):
     model, inputs = build(model_type, **SHALLOW), inputs_for(model_type)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_same_audio(seeded(compiled, *inputs), seeded(model, *inputs))
+    model.freeze()
     assert_same_audio(seeded(compiled, *inputs), seeded(model, *inputs))
 
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import snakefuse as sf
+
 Weights = Mapping[str, Tensor]
 
 PIPER: dict[str, Any] = {
@@ -57,7 +59,8 @@ def kokoro(weights: Weights, latents: Tensor, style: Tensor, f0: Tensor, source:
     logarithms, angles = _conv(weights, "conv_post", F.leaky_relu(x)).float().chunk(2, 1)
     n_fft, hop = KOKORO["gen_istft_n_fft"], KOKORO["gen_istft_hop_size"]
     window = torch.hann_window(n_fft, device=x.device)
-    return torch.istft(torch.polar(logarithms.exp(), angles.sin()), n_fft, hop, window=window)
+    # Not torch.istft, which a CUDA graph cannot hold.
+    return sf.istft(torch.polar(logarithms.exp(), angles.sin()), n_fft, hop, window=window)
 
 
 def _styled_branch(weights: Weights, style: Tensor, name: str, x: Tensor, dilations: list[int]) -> Tensor:

@@ -11,27 +11,31 @@ import torch
 from torch import Tensor
 from torch.nn import ModuleList
 
+from snakefuse.expr.activations import leaky_relu
 from snakefuse.models.config import Entries, read_stages
 from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import Conv, branch_convs, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.fusion import Pointwise
 
-_LAST_ACTIVATION = FusedActivation.leaky_relu(0.01)
+_LAST_SLOPE = 0.01
 
 
-def _and_activated(activation: FusedActivation, x: Tensor) -> tuple[Tensor, Tensor]:
-    return x, activation(x)
+# A small HiFi-GAN is bound by Python, and the formula is traced in half the time of F.leaky_relu.
+def _activated(slope: float, x: Any) -> Any:
+    return leaky_relu(x, slope)
+
+
+def _and_activated(slope: float, x: Any) -> tuple[Any, Any]:
+    return x, leaky_relu(x, slope)
 
 
 class _Branch(torch.nn.Module):
     """x + conv(activation(x)) for each dilation. Paired, each is followed by an undilated convolution."""
 
-    def __init__(
-        self, channels: int, taps: int, dilations: tuple[int, ...], is_paired: bool, activation: FusedActivation
-    ) -> None:
+    def __init__(self, channels: int, taps: int, dilations: tuple[int, ...], is_paired: bool, slope: float) -> None:
         super().__init__()
-        self._is_paired, self._activation = is_paired, activation
+        self._is_paired, self._slope, self._activation = is_paired, slope, FusedActivation.leaky_relu(slope)
         if is_paired:
             self.convs1 = branch_convs(channels, taps, dilations)
             self.convs2 = branch_convs(channels, taps, [1] * len(dilations))
@@ -41,7 +45,7 @@ class _Branch(torch.nn.Module):
     def forward(self, x: Tensor, activated: Tensor, finish: Pointwise) -> Any:
         *steps, last = zip(self.convs1, self.convs2, strict=True) if self._is_paired else zip(self.convs, strict=True)
         for step in steps:
-            x, activated = self._step(step, activated, plus_skip(x, partial(_and_activated, self._activation)))
+            x, activated = self._step(step, activated, plus_skip(x, partial(_and_activated, self._slope)))
         return self._step(last, activated, plus_skip(x, finish))
 
     def _step(self, convs: tuple[torch.nn.Module, ...], activated: Tensor, epilogue: Pointwise) -> Any:
@@ -63,14 +67,13 @@ class HiFiGAN(Generator):
         entries = Entries(_in_the_authors_terms(config))
         stages, channels = read_stages(entries), entries.count("num_mels")
         is_paired = entries.choice("resblock", "1", "2") == "1"
-        self._activation = FusedActivation.leaky_relu(entries.number("leaky_relu_slope", 0.1))
+        self._slope = entries.number("leaky_relu_slope", 0.1)
+        self._activation = FusedActivation.leaky_relu(self._slope)
 
         self.conv_pre = same_conv(channels, stages[0].in_channels, 7)
         self.ups = ModuleList(map(upsampler, stages))
         self.resblocks = ModuleList(
-            _Branch(stage.channels, *branch, is_paired, self._activation)
-            for stage in stages
-            for branch in stage.branches
+            _Branch(stage.channels, *branch, is_paired, self._slope) for stage in stages for branch in stage.branches
         )
         self.conv_post = same_conv(stages[-1].channels, 1, 7, bias=entries.flag("use_bias_at_final", True))
         speaker_channels = entries.count("speaker_embedding_size", 0, least=0)
@@ -87,8 +90,8 @@ class HiFiGAN(Generator):
         check_input("x", x, self.conv_pre.bias, batch=None, channels=self.conv_pre.in_channels, frames=None)
         activated = self._start(x, speaker)
         for index, up in enumerate(self.ups):
-            start = up(activated, epilogue=partial(_and_activated, self._activation))
-            finish = _LAST_ACTIVATION if index == len(self.ups) - 1 else self._activation
+            start = up(activated, epilogue=partial(_and_activated, self._slope))
+            finish = partial(_activated, _LAST_SLOPE if index == len(self.ups) - 1 else self._slope)
             activated = mean_of_branches(self._branches(index), *start, finish=finish)
         audio: Tensor = self.conv_post(activated, epilogue=rounded_to(x.dtype, torch.tanh))
         return audio.to(x.dtype)

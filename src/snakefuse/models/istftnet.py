@@ -16,6 +16,7 @@ from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import Conv, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.padding import pad1d
+from snakefuse.ops.spectral import istft
 
 _ACTIVATION, _LAST_ACTIVATION = FusedActivation.leaky_relu(0.1), FusedActivation.leaky_relu(0.01)
 
@@ -68,7 +69,7 @@ class ISTFTNet(Generator):
         wide = working_dtype(activated.dtype)
         logarithms, angles = self.conv_post(activated, epilogue=rounded_to(wide)).chunk(2, 1)
         window = torch.hann_window(self._n_fft, dtype=wide, device=x.device)
-        audio = torch.istft(torch.polar(logarithms.exp(), angles.sin()), self._n_fft, self._hop, window=window)
+        audio = istft(torch.polar(logarithms.exp(), angles.sin()), self._n_fft, self._hop, window=window)
         return audio[:, None].to(x.dtype)
 
     def _stage(self, index: int, x: Tensor, source: Tensor, style: Tensor) -> Any:

@@ -24,15 +24,18 @@ class Layer(torch.nn.Module):
     """Holds either `weight`, or `weight_g` and `weight_v`."""
 
     weight: Tensor
-    _snapshot: PackedWeight | None = None
+    _snapshot: tuple[Tensor, PackedWeight] | None = None  # the weight that was packed, and its packed form
 
     @property
     def is_normalised(self) -> bool:
         return "weight_v" in self._parameters
 
     def __getattr__(self, name: str) -> Any:
-        if name == "weight" and self.is_normalised:
-            return torch._weight_norm(self.weight_v, self.weight_g, 0)
+        parameters = self.__dict__.get("_parameters", {})
+        if name in parameters:
+            return parameters[name]
+        if name == "weight" and "weight_v" in parameters:
+            return torch._weight_norm(parameters["weight_v"], parameters["weight_g"], 0)
         return super().__getattr__(name)
 
     def normalise(self) -> Self:
@@ -50,13 +53,16 @@ class Layer(torch.nn.Module):
 
     def freeze(self) -> None:
         self.fold()
-        self._snapshot = pack(self.weight)
+        self._snapshot = self.weight, pack(self.weight)
 
     def _operator_weight(self) -> Weight:
         weight = self.weight
-        if self._snapshot is not None and weight.requires_grad:
+        if self._snapshot is None or self._snapshot[0] is not weight:
+            return weight
+        if weight.requires_grad:
             self._snapshot = None  # it is being trained again
-        return weight if self._snapshot is None else self._snapshot
+            return weight
+        return self._snapshot[1]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
