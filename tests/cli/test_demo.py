@@ -51,12 +51,14 @@ def save_format_1(path, voice, network, weights, gain=1.0, **inputs):
 @pytest.fixture
 def piper(tmp_path):
     """Random weights under the names that the first release saved, which are written out here so that they stay."""
-    shapes = {"conv_pre.weight": (256, 192, 7), "conv_pre.bias": (256,), "conv_post.weight": (1, 32, 7)}
+    layers = {"conv_pre": (256, 192, 7)}
     for stage, (width, taps) in enumerate([(128, 16), (64, 16), (32, 8)]):
-        shapes |= {f"ups.{stage}.weight": (2 * width, width, taps), f"ups.{stage}.bias": (width,)}
+        layers[f"ups.{stage}"] = (2 * width, width, taps)
         for branch, size in enumerate((3, 5, 7)):
-            for layer in (f"resblocks.{3 * stage + branch}.convs.{depth}" for depth in (0, 1)):
-                shapes |= {f"{layer}.weight": (width, width, size), f"{layer}.bias": (width,)}
+            layers |= {f"resblocks.{3 * stage + branch}.convs.{depth}": (width, width, size) for depth in (0, 1)}
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}.bias": (shape[name.startswith("ups")],) for name, shape in layers.items()}
+    shapes["conv_post.weight"] = (1, 32, 7)
     weights = {name: torch.randn(shape) * 0.02 for name, shape in shapes.items()}
     return save_format_1(tmp_path / "voice.npz", "piper", eager.piper, weights, latents=torch.randn(1, 192, 6))
 
