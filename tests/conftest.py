@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # the tests run side by side
 
 pytest.register_assert_rewrite("harness")
-from harness import BACKENDS, KERNEL_BACKENDS  # noqa: E402
+from harness import AUDIO_BACKENDS, BACKENDS, KERNEL_BACKENDS  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -40,6 +40,12 @@ def _seeded_and_exact(monkeypatch):
 @pytest.fixture(params=BACKENDS)
 def on(request):
     """Each back end, on each device that it runs on."""
+    return request.param.or_skip()
+
+
+@pytest.fixture(params=AUDIO_BACKENDS)
+def audio(request):
+    """The same for the operators with no weight."""
     return request.param.or_skip()
 
 

@@ -5,13 +5,16 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from filelock import FileLock
 
 import snakefuse as sf
 from snakefuse import backends
@@ -59,6 +62,17 @@ class Target:
         assert [launch.backend for launch in recorded] == [self.backend] * launches
 
     @contextmanager
+    def room_for(self, size):
+        """Lets one test process at a time take this many bytes of the GPU, and hands them back."""
+        with FileLock(Path(tempfile.gettempdir(), "snakefuse-large-test.lock")):
+            if torch.cuda.mem_get_info()[0] < size:
+                pytest.skip(f"needs {size / 1e9:.0f} GB of GPU memory")
+            try:
+                yield
+            finally:
+                torch.cuda.empty_cache()
+
+    @contextmanager
     def exactly(self, *ops):
         """The block must make these launches. In a backward pass, triton does hopper's pointwise work."""
         with sf.use_backend(self.backend), sf.record() as recorded:
@@ -80,6 +94,7 @@ TRITON_BACKENDS = [
 GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, TRITON)]
 KERNEL_BACKENDS = [TRITON_BACKENDS[0], *GPU_BACKENDS]
 BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]
+AUDIO_BACKENDS = [BACKENDS[0], *TRITON_BACKENDS]  # hopper has only convolutions and products
 
 
 def snake(x, alpha, beta=None):
@@ -114,6 +129,31 @@ def check(got, formula, *tensors):
         eager_error = (theirs.double() - wanted)[is_finite].nan_to_num(0, 0, 0).abs().max().item()
         error = (ours.double() - wanted)[is_finite].abs().max().item()
         assert error <= 2 * eager_error + rounding * (32 if ours.dtype == FLOAT else 1)
+
+
+def with_gradients(function):
+    """`function`'s result and then each argument's gradient, under a loss whose own gradient is exact in any dtype."""
+
+    def both(*tensors):
+        tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+        outputs = _as_tuple(function(*tensors))
+        seeds = [(torch.arange(y.numel(), device=y.device) * 5 % 7 - 3).view(y.shape) / 4 for y in outputs]
+        seeds = [torch.empty_like(y).copy_(seed) for y, seed in zip(outputs, seeds, strict=True)]
+        return *outputs, *torch.autograd.grad(outputs, tensors, seeds, materialize_grads=True)
+
+    return both
+
+
+def lay_out(tensor, layout):
+    """The same values with other strides. What lies between them is NaN."""
+    if layout == "plain" or tensor.dim() < 2:
+        return tensor
+    if layout == "transposed":
+        return tensor.mT.contiguous().mT
+    *outer, rows, columns = tensor.shape
+    canvas = tensor.new_full((*outer, 2 * columns + 1, 2 * rows + 3), torch.nan).mT
+    view = canvas[..., 1 : rows + 1, 1 : columns + 1] if layout == "offset" else canvas[..., 1:-2:2, :-1:2]
+    return view.copy_(tensor)
 
 
 def assert_rounds_to(got, expected, roundings=2):

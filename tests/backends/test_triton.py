@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 from harness import run_python
-from layers import problems
+from layers import audio_problems, problems
 
 pytest.importorskip("triton")
+from snakefuse.backends.triton.audio.kernel import make_audio_plan
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.plan import make_plan
 
@@ -23,11 +24,12 @@ def cross_compile(*arguments, cache):
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "gfx942"])
 def test_compiles_for(gpu, tmp_path):
     reports = cross_compile(gpu, cache=tmp_path)
-    assert reports.keys() == {*problems(), "tf32"}
+    assert reports.keys() == {*problems(), *audio_problems(), "tf32"}
     assert all(report["fits"] for report in reports.values())
     assert {case: report["spilled"] for case, report in reports.items() if report["spilled"]} == {}
     assert [reports[case]["contraction"] for case in ("depthwise", "narrow")] == ["depthwise", "narrow"]
     assert all(reports[case]["tensor_cores"] for case in ("snake", "bfloat16", "transposed", "matmul", "prologue"))
+    assert all(reports[case]["wide_loads"] for case in ("snake alone", "snake alone, channels first", "clamp", "pad"))
     if gpu != "gfx942":
         assert reports["snake"]["async_loads"]
         assert reports["tf32"]["tensor_cores"]
@@ -51,3 +53,17 @@ def test_no_length_is_compiled_in(has_tma):
         for length in (16, 17, 33, 4096)
     ]
     assert all(each == texts[0] for each in texts)
+
+
+def test_an_audio_kernel_knows_of_its_length_only_whether_it_is_a_multiple_of_8():
+    target = Target(100 * 1024, has_tma=False, is_nvidia=True)
+    plans = [audio_problems(length=length) for length in (17, 33, 4099, 16, 4096)]
+    odd, *odds, even, large = [
+        {name: make_audio_plan(each, target).text for name, each in plan.items()} for plan in plans
+    ]
+    assert odds == [odd, odd]
+    assert even == large
+    assert {name for name in odd if odd[name] != even[name]} == {
+        "snake alone, channels first",
+        "snake alone, channels first backward",
+    }

@@ -48,8 +48,6 @@ def test_snake_in_fp16(on, x, alpha, beta, logscale, expected, output):
     alpha, beta = (None if value is None else on.tensor([value] * 8) for value in (alpha, beta))
     got = through_identity(on, x, lambda y: sf.snake(y, alpha, beta, logscale=logscale).to(output), HALF)
     assert_rounds_to(got, expected, roundings=2 if output == HALF else 8)
-    alone = sf.snake(on.tensor([[x] * 8]), alpha, beta, logscale=logscale)
-    assert_rounds_to(alone[0, 0], expected)
 
 
 def test_small_alpha_does_not_cancel(on):
@@ -85,7 +83,6 @@ def test_clamp_and_relu_keep_nan_and_small_values(on):
 def test_snake_follows_strides(on):
     x = on.tensor([[[1, 2], [3, 4], [5, 6]]], on.finest).transpose(1, 2)
     alpha, expected = on.tensor([1, 2], FLOAT), [[1.7080734, 3.0199149, 5.9195358], [2.2863750, 4.4894149, 6.1439553]]
-    assert_rounds_to(sf.snake(x, alpha), expected)
     with on.only():
         got = sf.matmul(x, torch.eye(3).to(x), FusedActivation.snake(alpha, dim=1))
     assert_rounds_to(got, expected)
@@ -95,10 +92,9 @@ def test_snake_has_gradients(on):
     x, alpha = on.tensor([[1]], on.finest).requires_grad_(), on.tensor([0.5], FLOAT).requires_grad_()
     with on.only():
         fused = sf.matmul(x, torch.ones_like(x), FusedActivation.snake(alpha))
-    for y in (fused, sf.snake(x, alpha)):
-        dx, dalpha = torch.autograd.grad(y.sum(), (x, alpha))
-        assert_rounds_to(dx, 1.8414710)
-        assert_rounds_to(dalpha, 0.7635466)
+    dx, dalpha = torch.autograd.grad(fused.sum(), (x, alpha))
+    assert_rounds_to(dx, 1.8414710)
+    assert_rounds_to(dalpha, 0.7635466)
 
 
 # Convolution and padding
@@ -181,17 +177,15 @@ def test_batch_past_65535(on, convolve):
 @pytest.mark.parametrize(("batch", "seconds", "is_channels_last"), [(1, 508, True), (16, 32, True), (1, 508, False)])
 def test_past_two_billion_elements(target, batch, seconds, is_channels_last):
     on, length = target.or_skip(), 44100 * seconds
-    if torch.cuda.mem_get_info()[0] < 12e9:
-        pytest.skip("needs 12 GB of GPU memory")
-    x = torch.zeros((batch, length, 96) if is_channels_last else (batch, 96, length), dtype=HALF, device="cuda")
-    x = x.mT if is_channels_last else x
-    assert x.numel() > 2**31
     tail, weight, bias = on.layer(96, 96, 7, length=200, batch=1)
-    x[-1:, :, -200:] = tail
-    with on.only():
+    # Channels first, hopper also takes a transposed copy of x.
+    with on.room_for(14e9), on.only():
+        x = torch.zeros((batch, length, 96) if is_channels_last else (batch, 96, length), dtype=HALF, device="cuda")
+        x = x.mT if is_channels_last else x
+        assert x.numel() > 2**31
+        x[-1:, :, -200:] = tail
         got = sf.conv1d(x, weight, bias, padding=3, epilogue=lambda y: sf.snake(y + x, 0.7))[-1:, :, -200:].clone()
-    x = None
-    torch.cuda.empty_cache()
+        x = None
     check(got, lambda x, w, b: snake(F.conv1d(x, w, b, padding=3) + x, 0.7), tail, weight, bias)
 
 

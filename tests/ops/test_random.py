@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from harness import check, conv1d, snake
+from harness import check, conv1d, lay_out, snake
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -15,18 +15,6 @@ BINARY = [torch.add, torch.sub, torch.maximum, torch.minimum, lambda a, b: a * t
 BINARY += [lambda a, b: a / (1 + b * b), lambda a, b: snake(a, 1 + b.sigmoid()), lambda a, b: b - a]
 
 LAYOUTS = st.sampled_from(["plain", "transposed", "transposed", "offset", "spaced"])
-
-
-def lay_out(tensor, layout):
-    """The same values with other strides. What lies between them is NaN."""
-    if layout == "plain" or tensor.dim() < 2:
-        return tensor
-    if layout == "transposed":
-        return tensor.mT.contiguous().mT
-    *outer, rows, columns = tensor.shape
-    canvas = tensor.new_full((*outer, 2 * columns + 1, 2 * rows + 3), torch.nan).mT
-    view = canvas[..., 1 : rows + 1, 1 : columns + 1] if layout == "offset" else canvas[..., 1:-2:2, :-1:2]
-    return view.copy_(tensor)
 
 
 def draw_program(draw, on, shape, dtype, most_outputs):

@@ -65,7 +65,10 @@ def plan_antialias(operation: Antialias | AntialiasBackward, problem: AudioProbl
     definitions = [_IMPORTS, "@triton.jit", "def program(value, operands, constants):"]
     definitions += print_body(language, program, loaded, f"return {results}")
     text = signature.module(f"fused_{operation.name}", definitions, [f"antialias.antialias({', '.join(arguments)})"])
-    return AudioPlan(text, ceil_div(threads, options.lanes), signature.values, buffers, _WARPS)
+    grid = ceil_div(threads, options.lanes)
+    if options.is_time_fastest:
+        grid = batch * ceil_div(channels, options.lanes // 32) * ceil_div(runs, 32)
+    return AudioPlan(text, grid, signature.values, buffers, _WARPS)
 
 
 def _options(
@@ -87,19 +90,20 @@ def _options(
     is_time_fastest = channel == 0 or 0 < time < channel
     # A longer run shares its halo among more samples, and a pair of channels its loads, while the registers last.
     is_light = max(up_taps, down_taps) <= 16 and ratio <= 2 and program.instructions(program.dependents([0])) <= 64
-    run = 4 if ratio > 4 else 16 if is_light and not (is_backward or is_time_fastest) else 8
+    run = 4 if ratio > 4 else 16 if is_light and not is_backward else 8
     is_paired = is_light and problem.x.dtype in HALVES and problem.x.shape[1] % 2 == 0 and all(map(_has_pairs, signals))
     return Options(
         ratio=ratio,
         run=run,
         lanes=_WARPS * (32 if target.is_nvidia else 64),
-        width=2 if is_paired and not is_time_fastest else 1,
+        width=2 if is_paired and not (is_time_fastest or is_backward) else 1,
         is_time_fastest=is_time_fastest,
         is_wide=needs_64_bits([*signals, *problem.operands]) or problem.x.shape[2] * ratio >= 2**30,
         up_shift=up_shift,
         down_shift=down_shift,
         margin=up_taps // ratio - 1,
         halo=halo,
+        span=1 << (run + 2 * halo - 1).bit_length(),
         before=before,
         after=after,
         writes_signal=not program.outputs[0].is_sum,

@@ -39,6 +39,7 @@ class Options(NamedTuple):
     down_shift: int
     margin: int  # how far the upsampler repeats x's edges; past that it sees zeros
     halo: int  # the furthest that any window reaches past the run, at x's rate
+    span: int  # a power of two that holds the run and both halos
     before: int  # the activated window's samples before the run
     after: int  # and after it
     writes_signal: bool  # the first output; any others are sums
@@ -54,7 +55,7 @@ class Tensors(NamedTuple):
 
 
 class Place(NamedTuple):
-    batch: tl.tensor  # (lanes, 1)
+    batch: tl.tensor
     channels: tl.tensor  # (lanes, width)
     start: tl.tensor  # (lanes, 1): the run's first sample
     length: tl.tensor
@@ -62,20 +63,23 @@ class Place(NamedTuple):
 
 @triton.jit
 def antialias(tensors: Tensors, sizes: Sizes, direction: tl.constexpr, program: tl.constexpr, options: Options) -> None:
-    first = tl.program_id(0)
+    block = tl.program_id(0)
     if options.is_wide:
-        first = first.to(tl.int64)
-    first *= options.lanes
-    # The last block's spare threads repeat the last thread's work.
-    thread = tl.minimum(first + tl.arange(0, options.lanes)[:, None], sizes.threads - 1)
+        block = block.to(tl.int64)
+    # Spare threads repeat the last one's work.
+    lanes = tl.arange(0, options.lanes)[:, None]
     if options.is_time_fastest:
-        run, line = thread % sizes.runs, thread // sizes.runs
-        vector, batch = line % sizes.vectors, line // sizes.vectors
-        first_run, last_run = first, first + options.lanes - 1
+        # A warp takes 32 runs of one channel.
+        run_blocks, channel_blocks = (sizes.runs + 31) // 32, tl.cdiv(sizes.vectors, options.lanes // 32)
+        first_run, line = block % run_blocks * 32, block // run_blocks
+        last_run, run, batch = first_run + 31, first_run + lanes % 32, line // channel_blocks
+        vector = tl.minimum(line % channel_blocks * (options.lanes // 32) + lanes // 32, sizes.vectors - 1)
     else:
+        first = block * options.lanes
+        first_run, last_run = first // sizes.vectors, (first + options.lanes - 1) // sizes.vectors
+        thread = tl.minimum(first + lanes, sizes.threads - 1)
         vector, line = thread % sizes.vectors, thread // sizes.vectors
         run, batch = line % sizes.runs, line // sizes.runs
-        first_run, last_run = first // sizes.vectors, (first + options.lanes - 1) // sizes.vectors
     at = Place(batch, vector * options.width + tl.arange(0, options.width)[None, :], run * options.run, sizes.length)
 
     operands = ()
@@ -139,7 +143,8 @@ def backward(
             total = tl.zeros(at.channels.shape, tl.float32)
             for index in tl.static_range(options.before, options.before + options.run * ratio):
                 total += window[index]
-            tl.store(line_of(tensors.outputs[slot], at) + at.start // options.run * tensors.outputs[slot].row, total)
+            share = at.start // options.run * tensors.outputs[slot].row
+            tl.store(line_of(tensors.outputs[slot], at) + share, total, at.start < at.length)
 
 
 @triton.jit
@@ -251,41 +256,60 @@ def line_of(view: View, at: Place) -> tl.tensor:
     return view.data + (at.batch * view.batch + at.channels * view.column)
 
 
+# A window is loaded and stored as one (samples, lanes, width) block, since the time that Triton takes to compile grows
+# with the number of accesses times the square of the kernel's size. Where channels are adjacent the samples stay in their
+# thread. Where samples are, Triton deals them out again, so that a warp's accesses are adjacent too.
+
+
 @triton.jit
 def read(view: View, at: Place, margin: tl.constexpr, options: Options, at_edge: tl.constexpr) -> tl.tuple:
-    """The run and its halo. The edges repeat for `margin` samples. The compiler drops the loads that no tap meets."""
-    line = line_of(view, at)
-    window = ()
-    for offset in tl.static_range(-options.halo, options.run + options.halo):
-        if at_edge:
-            time = at.start + offset
-            address = line + tl.minimum(tl.maximum(time, 0), at.length - 1) * view.row
-            value = tl.load(address, (time >= -margin) & (time < at.length + margin), other=0)
-        else:
-            value = tl.load(line + at.start * view.row + offset * view.row)
-        window += (value.to(tl.float32),)
-    return window
+    """The run and its halo. The edges repeat for `margin` samples."""
+    offsets = tl.arange(0, options.span)[:, None, None] - options.halo
+    times, is_read = at.start + offsets, offsets < options.run + options.halo
+    if at_edge:
+        is_read &= (times >= -margin) & (times < at.length + margin)
+        addresses = line_of(view, at) + tl.minimum(tl.maximum(times, 0), at.length - 1) * view.row
+    else:
+        addresses = line_of(view, at) + at.start * view.row + offsets * view.row
+    addresses, is_read = by_thread(addresses, is_read, options)
+    return unstack(tl.load(addresses, is_read, other=0).reshape(options.span, options.lanes, options.width))
 
 
 @triton.jit
 def write(view: View, window: tl.tuple, at: Place, options: Options, at_edge: tl.constexpr) -> None:
-    line = line_of(view, at) + at.start * view.row
-    if options.is_time_fastest:
-        # As one block of threads by samples, which Triton deals out again so that a warp writes adjacent samples.
-        offsets = tl.arange(0, options.run)[None, :]
-        tl.store(line + offsets * view.row, side_by_side(window), at.start + offsets < at.length)
-    else:
-        for offset in tl.static_range(options.run):
-            tl.store(line + offset * view.row, window[offset], at.start + offset < at.length if at_edge else None)
+    offsets = tl.arange(0, options.run)[:, None, None]
+    addresses = line_of(view, at) + at.start * view.row + offsets * view.row
+    addresses, is_written = by_thread(addresses, at.start + offsets < at.length if at_edge else offsets >= 0, options)
+    tl.store(addresses, stack(window).reshape(addresses.shape), is_written)
 
 
 @triton.jit
-def side_by_side(window: tl.tuple) -> tl.tensor:
-    """Columns as one block. There are a power of two of them."""
-    if len(window) == 1:
-        return window[0]
+def by_thread(addresses: tl.tensor, mask: tl.tensor, options: Options) -> tl.tuple:
+    """With no axis adjacent in memory, Triton 3.6 spreads threads over the first. A flat block leaves it no choice."""
+    if options.is_time_fastest:
+        return addresses, mask
     else:
-        pairs = ()
-        for index in tl.static_range(len(window) // 2):
-            pairs += (tl.interleave(window[index], window[index + len(window) // 2]),)
-        return side_by_side(pairs)
+        size: tl.constexpr = addresses.shape[0] * options.lanes * options.width
+        flat, flat_mask = addresses.reshape(size), tl.broadcast_to(mask, addresses.shape).reshape(size)
+        if options.width == 2:
+            return tl.max_contiguous(tl.multiple_of(flat, 4), 2), tl.max_constancy(flat_mask, 2)
+        else:
+            return flat, flat_mask
+
+
+@triton.jit
+def unstack(block: tl.tensor) -> tl.tuple:
+    if block.shape[0] == 1:
+        return (block.reshape(block.shape[1], block.shape[2]).to(tl.float32),)
+    else:
+        halves = block.reshape(2, block.shape[0] // 2, block.shape[1], block.shape[2]).permute(1, 2, 3, 0).split()
+        return unstack(halves[0]) + unstack(halves[1])
+
+
+@triton.jit
+def stack(window: tl.tuple) -> tl.tensor:
+    if len(window) == 1:
+        return window[0].reshape(1, window[0].shape[0], window[0].shape[1])
+    else:
+        halves = tl.join(stack(window[: len(window) // 2]), stack(window[len(window) // 2 :]))
+        return halves.permute(3, 0, 1, 2).reshape(len(window), window[0].shape[0], window[0].shape[1])
