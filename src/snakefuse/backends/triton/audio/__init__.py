@@ -25,8 +25,8 @@ def obstacle(problem: AudioProblem) -> str | None:
         return "float64 runs on the reference back end"
     if isinstance(operation, Pad) and problem.x.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"it pads float16, bfloat16 and float32, got {problem.x.dtype}"
-    if isinstance(operation, (Stft, Istft)):
-        return "it has no spectral kernels"
+    if isinstance(operation, (Stft, Istft)) and not operation.onesided:
+        return "complex signals and two-sided spectra run on the reference back end"
     if isinstance(operation, (Antialias, AntialiasBackward)):
         *_, operands = operation.resampling.split(problem.operands)
         taps = max(operation.resampling.taps(problem.operands))

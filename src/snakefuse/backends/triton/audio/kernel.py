@@ -11,11 +11,14 @@ from snakefuse.backends.triton.audio.antialias import plan_antialias
 from snakefuse.backends.triton.audio.padding import plan_padding
 from snakefuse.backends.triton.audio.plan import AudioPlan
 from snakefuse.backends.triton.audio.pointwise import plan_pointwise
+from snakefuse.backends.triton.audio.spectral import plan_spectral
+from snakefuse.backends.triton.audio.spectral_kernel import SpectralKernel
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.launcher import Launcher, target_of
 from snakefuse.reference.antialias import Antialias, AntialiasBackward
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
+from snakefuse.reference.spectral import Istft, IstftBackward, Stft, StftBackward
 
 # Each takes the problem's operation, the problem and the target.
 _PLANNERS: dict[type, Callable[[Any, AudioProblem, Target], AudioPlan]] = {
@@ -23,6 +26,7 @@ _PLANNERS: dict[type, Callable[[Any, AudioProblem, Target], AudioPlan]] = {
     Pad: plan_padding,
     Antialias: plan_antialias,
     AntialiasBackward: plan_antialias,
+    **dict.fromkeys((Stft, Istft, StftBackward, IstftBackward), plan_spectral),
 }
 
 
@@ -31,7 +35,10 @@ def make_audio_plan(problem: AudioProblem, target: Target) -> AudioPlan:
 
 
 def bind(problem: AudioProblem) -> AudioKernel:
-    return TritonAudioKernel(make_audio_plan(problem, target_of(problem.device)), problem.device)
+    plan = make_audio_plan(problem, target_of(problem.device))
+    if isinstance(problem.operation, (Stft, Istft)):
+        return SpectralKernel(problem.operation, plan, problem.device)
+    return TritonAudioKernel(plan, problem.device)
 
 
 class TritonAudioKernel:
