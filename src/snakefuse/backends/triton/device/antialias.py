@@ -256,8 +256,8 @@ def line_of(view: View, at: Place) -> tl.tensor:
     return view.data + (at.batch * view.batch + at.channels * view.column)
 
 
-# A window is loaded and stored as one (samples, lanes, width) block, since the time that Triton takes to compile grows
-# with the number of accesses times the square of the kernel's size. Where channels are adjacent the samples stay in their
+# A window is loaded and stored as one (samples, lanes, width) block, since Triton's time to compile grows with the
+# number of accesses times the square of the kernel's size. Where channels are adjacent, the samples stay in their
 # thread. Where samples are, Triton deals them out again, so that a warp's accesses are adjacent too.
 
 
