@@ -35,6 +35,7 @@ def problems(channels=192, length=1000):
         "snake": conv(epilogue=snake),
         "bfloat16": conv(_last(channels, length, BFLOAT), epilogue=snake),
         "residual": conv(epilogue=residual(x)),
+        "leaky residual": conv(epilogue=lambda y: (y + x, F.leaky_relu(y + x, 0.1))),
         "gelu": conv(epilogue=F.gelu),
         "sums": conv(epilogue=lambda y: (y, y.sum(-1), (y * y).sum(-1))),
         "masked": conv(epilogue=lambda y: ((y + single) * style).masked_fill(mask, 0).float()),

@@ -108,10 +108,11 @@ class FusedActivation:
     defaults. Tensor parameters are held by reference, read on every call, and compared by identity.
     """
 
-    _kind: str
-    _parameters: tuple[tuple[str, Any], ...]
-    _tensors: tuple[Tensor, ...]
-    _signature: tuple[Any, ...]  # the kind and the parameters, with `...` for each tensor
+    # Dynamo in torch 2.11 needs these defaults to build one inside a compiled function.
+    _kind: str = ""
+    _parameters: tuple[tuple[str, Any], ...] = ()
+    _tensors: tuple[Tensor, ...] = ()
+    _signature: tuple[Any, ...] = ()  # the kind and the parameters, with `...` for each tensor
 
     def __init__(self, kind: str, /, **parameters: Any) -> None:
         """Not public: use a factory, such as `FusedActivation.relu()`."""

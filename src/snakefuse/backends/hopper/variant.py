@@ -43,7 +43,7 @@ class Access(NamedTuple):
 
 
 # Past this an epilogue is a loop over a thread's octets, which keeps compile time and registers in bounds.
-_MAX_UNROLLED_INSTRUCTIONS = 48
+_MAX_UNROLLED_INSTRUCTIONS = 32
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,8 @@ class FusedProgram:
         sums = 8 * self.outputs.count(None)
         temporaries = 32 if self.instructions > 24 else 0
         loaded = 8 * len(self.column_values) + self.rows_in_flight * self.operand_registers
-        return 28 + loaded + addresses + sums + temporaries
+        stores = max(1, len(self.outputs) - self.outputs.count(None))
+        return 27 + stores + loaded + addresses + sums + temporaries
 
 
 class Variant(NamedTuple):

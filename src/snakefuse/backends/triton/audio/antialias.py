@@ -106,6 +106,7 @@ def _options(
         span=1 << (run + 2 * halo - 1).bit_length(),
         before=before,
         after=after,
+        has_fast_path=is_light,
         writes_signal=not program.outputs[0].is_sum,
     )
 

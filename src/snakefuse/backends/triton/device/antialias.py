@@ -42,6 +42,7 @@ class Options(NamedTuple):
     span: int  # a power of two that holds the run and both halos
     before: int  # the activated window's samples before the run
     after: int  # and after it
+    has_fast_path: bool  # a second copy of the code, for blocks that touch no edge
     writes_signal: bool  # the first output; any others are sums
 
 
@@ -89,7 +90,9 @@ def antialias(tensors: Tensors, sizes: Sizes, direction: tl.constexpr, program: 
     # Most blocks are far from both edges, and skip their clamps and masks.
     begin = first_run % sizes.runs * options.run
     end = begin + (last_run - first_run + 1) * options.run
-    if (begin >= options.halo) & (end + options.halo <= sizes.length):
+    if not options.has_fast_path:
+        direction(tensors, operands, at, program, options, True)
+    elif (begin >= options.halo) & (end + options.halo <= sizes.length):
         direction(tensors, operands, at, program, options, False)
     else:
         direction(tensors, operands, at, program, options, True)
