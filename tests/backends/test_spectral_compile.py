@@ -16,7 +16,7 @@ TARGET = Target(100 * 1024, has_tma=False, is_nvidia=True)
 PLAIN = ["small_stft", "small_istft", "large_stft", "large_istft"]
 
 
-# The other variants differ only in the code that all GPUs share, so one GPU stands for the rest.
+# To save time, only one GPU compiles every variant.
 @pytest.mark.parametrize(("gpu", "cases"), [("sm_80", PLAIN), ("sm_90", []), ("gfx942", PLAIN)])
 def test_compiles_for(gpu, cases, tmp_path):
     result = run_python(SCRIPT, gpu, *cases, TRITON_INTERPRET=None, SNAKEFUSE_CACHE_DIR=tmp_path)
