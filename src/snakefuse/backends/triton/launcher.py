@@ -27,7 +27,8 @@ class Launcher:
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> None:
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+        is_elsewhere = self._device.type == "cuda" and self._device.index != torch.cuda.current_device()
+        with torch.cuda.device(self._device) if is_elsewhere else nullcontext():
             if self._compiled:
                 self._compiled(*arguments)
             else:
