@@ -72,7 +72,11 @@ def audio_problems(channels=96, length=1000):
         "pad, channels first": lambda: sf.pad1d(plain, (3, 3)),
         "antialias, channels first": lambda: sf.antialias(plain, snake),
     }
-    return found | {name: problem_of(call) for name, call in calls.items()}
+    found |= {name: problem_of(call) for name, call in calls.items()}
+    for name in ("snake alone backward", "pad, channels first", "antialias, channels first"):
+        wide = found[name].x._replace(strides=(2**31, *found[name].x.strides[1:]))
+        found[f"{name}, 64-bit offsets"] = found[name]._replace(x=wide)
+    return found
 
 
 def _trained(tensor):

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from harness import FLOAT, HALF, TRITON, with_gradients
+from harness import FLOAT, HALF, INTERPRETER, TRITON, with_gradients
 
 import snakefuse as sf
 
@@ -113,6 +113,18 @@ def test_great_sizes(shape, is_channels_last):
                 got = call(x, alpha)[-1:, :, -9:].clone()
             torch.testing.assert_close(got, call(tail.double(), alpha)[..., -9:].half())
         x = None
+
+
+@pytest.mark.parametrize("strides", [(8, 1, 2**28), (1, 2**31, 2), (2**31, 9, 1)], ids=["time", "channel", "batch"])
+def test_offsets_past_two_billion_in_the_interpreter(strides):
+    """The tensor spans gigabytes, but only the pages that hold its few values are ever touched."""
+    on, small, alpha = INTERPRETER.or_skip(), torch.randn(2, 2, 9).half(), torch.rand(2) + 0.5
+    x = torch.empty_strided(small.shape, strides, dtype=HALF).copy_(small)
+    for call in CALLS.values():
+        with sf.use_backend("triton"), sf.record() as launches:
+            got = with_gradients(call)(x, alpha)
+        assert {launch.backend for launch in launches} == {on.backend}
+        torch.testing.assert_close(got, with_gradients(call)(small, alpha))
 
 
 x = torch.zeros(1, 2, 4)

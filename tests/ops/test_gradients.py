@@ -1,5 +1,7 @@
 """The backward pass of the convolutions and products: its values, and the launches that it takes."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,3 +131,35 @@ def test_an_unused_output_and_an_empty_batch():
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(F.conv1d(x, weight).sin().sum(), x))
     sf.conv1d(x[:0], weight, epilogue=torch.tanh).sum().backward()
     assert weight.grad.unique().tolist() == [0]
+
+
+def test_a_result_can_be_changed_in_place(audio):
+    def layers(conv, activate, pad, x, weight):
+        y, total = conv(pad(activate(x, 0.7).relu_(), (1, 1)).mul_(2), weight)
+        return y.relu_(), total.mul_(2)
+
+    def fused(x, weight):
+        return sf.conv1d(x, weight, epilogue=lambda y: (y, y.sum(-1)))
+
+    def plain(x, weight):
+        return F.conv1d(x, weight), F.conv1d(x, weight).sum(-1)
+
+    inputs = audio.layer(dtype=FLOAT)[:2]
+    with audio.only(5):
+        got = with_gradients(partial(layers, fused, sf.snake, sf.pad1d))(*inputs)
+    check(got, with_gradients(partial(layers, plain, snake, F.pad)), *inputs)
+
+
+def test_the_op_and_the_direct_way_give_the_same_gradients(audio):
+    @with_gradients
+    def layers(x, weight, alpha):
+        y = sf.pad1d(sf.antialias(x, sf.FusedActivation.snake(alpha)), (1, 1), "reflect")
+        return sf.conv1d(y, weight, epilogue=lambda y: sf.snake(y + x, alpha))
+
+    inputs = *audio.layer(4, 4, length=9, dtype=FLOAT)[:2], audio.randn(4, dtype=FLOAT)
+    with audio.only(10):
+        direct = layers(*inputs)
+        with torch.autograd.profiler.profile() as profile:
+            watched = layers(*inputs)
+    assert "snakefuse::antialias" in [event.name for event in profile.function_events]
+    torch.testing.assert_close(watched, direct)

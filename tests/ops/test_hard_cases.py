@@ -32,7 +32,7 @@ def convolve(request, on):
 # Activations
 
 
-@pytest.mark.parametrize(
+snake_cases = pytest.mark.parametrize(
     ("x", "alpha", "beta", "logscale", "expected"),
     [
         pytest.param([0, 1, -2], 0, None, False, [0, 1, -2], id="alpha is zero"),
@@ -43,6 +43,18 @@ def convolve(request, on):
         pytest.param([1, -2], -0.5, None, False, [0.5403023, -3.4161468], id="negative alpha"),
     ],
 )
+
+
+@snake_cases
+@pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)
+def test_snake_by_itself(audio, x, alpha, beta, logscale, expected, dtype):
+    alpha, beta = (None if value is None else audio.tensor([value], dtype) for value in (alpha, beta))
+    with audio.only():
+        got = sf.snake(audio.tensor([[x]], dtype), alpha, beta, logscale=logscale)
+    assert_rounds_to(got, expected, roundings=2 if dtype == HALF else 16)
+
+
+@snake_cases
 @pytest.mark.parametrize("output", [HALF, FLOAT], ids=str)
 def test_snake_in_fp16(on, x, alpha, beta, logscale, expected, output):
     alpha, beta = (None if value is None else on.tensor([value] * 8) for value in (alpha, beta))

@@ -202,7 +202,7 @@ class OutputBuffers:
 
     def finish(self, buffers: list[Tensor]) -> list[Tensor]:
         for index in self._sums:
-            buffers[index] = buffers[index].sum(1).view(self._sum_shape)
+            buffers[index] = buffers[index].sum(1).view(self._sum_shape).detach()  # as no view, it may be changed
         return buffers
 
 

@@ -62,5 +62,5 @@ def _laid_out(values: Sequence[Tensor], infos: Sequence[TensorInfo], inputs: Seq
         if value.stride() != info.strides or value.storage_offset() or value.untyped_storage().data_ptr() in taken:
             value = info.allocate(value.device).copy_(value)
         taken.add(value.untyped_storage().data_ptr())
-        outputs.append(value)
+        outputs.append(value.detach())  # autograd would not let the caller change a view in place
     return outputs

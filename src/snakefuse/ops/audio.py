@@ -5,6 +5,7 @@ schemas can only gain optional arguments.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from snakefuse.backends.reference import ReferenceAudioKernel
 from snakefuse.ops import dispatch, gradients
 from snakefuse.ops.context import Launch, forced_backend, note_composition, note_launch
 from snakefuse.ops.gradients import Gradients
-from snakefuse.ops.watchers import are_plain, is_transformed, is_watched
+from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
 from snakefuse.reference import AudioOperation
 
 Operation = TypeVar("Operation", bound=AudioOperation)
@@ -60,8 +61,12 @@ class AudioOp(Generic[Operation]):
         """As route.py explains, a call goes through the op only if something might look at it."""
         if torch.compiler.is_compiling():
             return self._op(x, operands, *settings)
-        if not is_watched() and are_plain((x, *operands)):
-            return self._run(x, operands, *settings)
+        inputs = x, *operands
+        if not is_watched() and are_plain(inputs):
+            if not are_tracked(inputs):
+                return self._run(x, operands, *settings)
+            run = partial(self._run, x, operands, *settings)
+            return gradients.track(run, self._differentiate, inputs, settings, saves_inputs=not self._adjoint)
         if not is_transformed():
             return self._op(x, operands, *settings)
         operation = self._operation(*settings)
@@ -96,18 +101,19 @@ class AudioOp(Generic[Operation]):
         x, operands, *settings = inputs
         gradients.save(ctx, () if self._adjoint else (x, *operands), settings)
 
-    def _gradients(self, ctx: Any, output_gradients: Gradients) -> tuple[Any, ...]:
-        operation, backward = self._operation(*ctx.settings), self._backward
-        if self._adjoint:
-            found: Gradients = [None if each is None else self._adjoint(operation, each) for each in output_gradients]
-        else:
-            needed = [ctx.needs_input_grad[0], *ctx.needs_input_grad[1]]
-            found = gradients.backward(
-                ctx,
-                operation.name,
-                output_gradients,
-                needed,
-                fused=backward or (lambda *_: None),
-                composition=lambda x, *operands: operation.compose(x, operands),
-            )
+    def _gradients(self, ctx: Any, seeds: Gradients) -> tuple[Any, ...]:
+        found = self._differentiate(ctx, seeds, [ctx.needs_input_grad[0], *ctx.needs_input_grad[1]])
         return (found[0], list(found[1:]), *[None] * len(ctx.settings))
+
+    def _differentiate(self, ctx: Any, seeds: Gradients, needed: Sequence[bool]) -> Gradients:
+        operation = self._operation(*ctx.settings)
+        if self._adjoint:
+            return [None if seed is None else self._adjoint(operation, seed) for seed in seeds]
+        return gradients.backward(
+            ctx,
+            operation.name,
+            seeds,
+            needed,
+            fused=self._backward or (lambda *_: None),
+            composition=lambda x, *operands: operation.compose(x, operands),
+        )

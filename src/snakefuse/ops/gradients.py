@@ -23,6 +23,35 @@ def save(ctx: Any, inputs: Sequence[Tensor | None], settings: Sequence[Any]) -> 
     ctx.settings, ctx.context = settings, current_context()
 
 
+class _Tracked(torch.autograd.Function):
+    """A kernel's call as a node of autograd, where nothing else watches it.
+
+    The torch.library op does the same, but its handling of tensor lists costs more Python than a training step's
+    kernels take to run.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hooks: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        run, ctx.differentiate, settings, saves_inputs = hooks
+        save(ctx, inputs if saves_inputs else (), settings)
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.differentiate(ctx, seeds, ctx.needs_input_grad[1:])
+
+
+def track(
+    run: Callable[[], list[Tensor]],
+    differentiate: Callable[[Any, Gradients, Sequence[bool]], Gradients],
+    inputs: Sequence[Tensor | None],
+    settings: Sequence[Any],
+    saves_inputs: bool = True,
+) -> list[Tensor]:
+    """`run()`, with gradients for `inputs`. `differentiate` takes the context, the seeds, and which inputs need one."""
+    return list(_Tracked.apply((run, differentiate, settings, saves_inputs), *inputs))
+
+
 def backward(
     ctx: Any,
     name: str,

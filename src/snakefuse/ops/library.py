@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snakefuse.ops import dispatch, gradients
 from snakefuse.ops.contraction_backward import contraction_backward
+from snakefuse.ops.gradients import Gradients
 from snakefuse.ops.shapes import check_call, dense_strides, describe_outputs
 from snakefuse.reference.contraction import compose
 
@@ -39,16 +40,21 @@ def _save_inputs(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     gradients.save(ctx, (x, weight, bias, *operands), settings)
 
 
-def _backward(name: str, ctx: Any, seeds: gradients.Gradients) -> tuple[Any, ...]:
+def differentiate(name: str, ctx: Any, seeds: Gradients, needed: Sequence[bool]) -> Gradients:
+    """The gradients of x, the weight, the bias and the operands."""
     operation, _ = dispatch.operation_of(name, *ctx.settings)
-    found = gradients.backward(
+    return gradients.backward(
         ctx,
         name,
         seeds,
-        [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]],
+        needed,
         fused=partial(contraction_backward, name),
         composition=lambda x, weight, bias, *operands: compose(operation, x, weight, bias, operands),
     )
+
+
+def _backward(name: str, ctx: Any, seeds: Gradients) -> tuple[Any, ...]:
+    found = differentiate(name, ctx, seeds, [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]])
     return (*found[:3], list(found[3:]), *[None] * len(ctx.settings))
 
 

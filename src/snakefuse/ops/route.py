@@ -1,11 +1,12 @@
 """Takes a public call to its kernel by the shortest way that nothing in torch can tell from the long one.
 
-The torch.library op costs more Python than a short kernel takes to run. So a call that autograd, a compiler, a mode
-or the profiler might look at goes through the op, and any other goes straight to the bound kernel. If it has no
-Python function to trace either, it is remembered whole, and the next one like it skips the argument checks too.
+The torch.library op costs more Python than a short kernel takes to run. So a call that a compiler, a mode or the
+profiler might look at goes through the op, and any other goes straight to the bound kernel. If it has no gradient to
+track and no Python function to trace, it is remembered whole, and the next one like it skips the argument checks.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from snakefuse.ops import dispatch
 from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.context import note_composition
 from snakefuse.ops.fusion import Call, Pointwise, Weight, is_autocast
-from snakefuse.ops.library import OPS
+from snakefuse.ops.gradients import track
+from snakefuse.ops.library import OPS, differentiate
 from snakefuse.ops.packing import tensor_of
 from snakefuse.ops.shapes import check_call
-from snakefuse.ops.watchers import are_plain, is_transformed, is_watched
+from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
 from snakefuse.reference.contraction import compose
 
 
@@ -42,9 +44,13 @@ def route(
         return bound.run(x, tensor, bias, operands)[0]
 
     call = prepare(x, weight, bias, prologue, epilogue, *options)
-    if not are_plain((call.x, call.weight, call.bias, *call.operands)):
+    inputs = call.x, call.weight, call.bias, *call.operands
+    if not are_plain(inputs):
         return _as_returned(call, _through_torch(call))
     bound = dispatch.bind(call.name, call.x, call.weight, call.bias, call.operands, *call.settings)
+    if are_tracked(inputs):
+        run = partial(bound.run, call.x, call.weight, call.bias, call.operands)
+        return _as_returned(call, track(run, partial(differentiate, call.name), inputs, call.settings))
     is_unchanged = call.x is x and call.weight is tensor and call.bias is bias and call.shape is None
     if key and is_unchanged and [each.data_ptr() for each in call.operands] == [each.data_ptr() for each in operands]:
         dispatch.remember(key, bound)
@@ -63,7 +69,8 @@ def _shortcut_key(
             options = (*options, None)
         else:
             return None, ()
-    if x is None or weight is None or not are_plain((x, weight, bias, *operands)) or is_autocast(x):
+    inputs = x, weight, bias, *operands
+    if x is None or weight is None or not are_plain(inputs) or are_tracked(inputs) or is_autocast(x):
         return None, ()
     try:
         hash(options)

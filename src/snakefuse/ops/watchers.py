@@ -25,15 +25,15 @@ def is_transformed() -> bool:
 
 
 def are_plain(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether their memory holds their values, and autograd has no interest in them."""
-    tracks_gradients = torch.is_grad_enabled()
+    """Whether their memory holds their values."""
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in PLAIN_TYPES
-            or (tracks_gradients and tensor.requires_grad)
-            or tensor.is_meta
-            or tensor.is_neg()
-            or tensor.is_conj()
+            type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_neg() or tensor.is_conj()
         ):
             return False
     return True
+
+
+def are_tracked(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether autograd has to hear of a call on these."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -40,7 +40,7 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
     columns = least_padding(work.columns, (128, 64, 32, 16))
     channels = least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
     # Triton spreads an epilogue over all of a thread's elements at once, so a long one spills unless they are few.
-    if work.epilogue.instructions(work.epilogue.dependents([0])) > 64:
+    if work.epilogue.instructions(work.epilogue.dependents([0])) > (32 if None in work.outputs else 64):
         return Blocks(contraction, 64, min(columns, 64), channels, warps=8, stages=3)
     # A vocoder's widest layers are its shortest, and need more blocks to fill the GPU.
     is_wide = work.is_convolution and min(work.channels, work.columns) >= 512
