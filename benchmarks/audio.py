@@ -50,10 +50,11 @@ def beside_a_copy(device: torch.device, samples: int) -> None:
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     print("\n| Operator | Shape | Layout | Back end | copy, µs | eager, µs | snakefuse, µs | Of a copy | Max error |")
     print("|---|---|---|---" + "|--:" * 5 + "|")
-    for channels, hop in STAGES:
+    # The last length is odd, so its channels-first rows are not aligned.
+    for channels, length in [*((channels, samples // hop) for channels, hop in STAGES), (96, samples // 4 + 1)]:
         alpha, taps = (torch.rand(channels, device=device) + 0.5).to(dtype), kaiser_sinc(12, 2, dtype, device)
         exact = operators(alpha.double(), taps.double())
-        inputs = [torch.randn(1, channels, samples // hop, device=device, dtype=dtype) for _ in range(8)]
+        inputs = [torch.randn(1, channels, length, device=device, dtype=dtype) for _ in range(8)]
         copy = microseconds([x.clone for x in inputs], device)
         for name, (ours, theirs) in operators(alpha, taps).items():
             eager = microseconds([partial(theirs, x) for x in inputs], device)
@@ -62,7 +63,7 @@ def beside_a_copy(device: torch.device, samples: int) -> None:
                 with sf.record() as launches:
                     error = (calls[0]() - exact[name][1](inputs[0].double())).abs().max().item()
                 time = microseconds(calls, device)
-                row = f"{name} | {samples // hop}×{channels} | {layout} | {launches[0].backend}"
+                row = f"{name} | {length}×{channels} | {layout} | {launches[0].backend}"
                 print(
                     f"| {row} | {copy:.1f} | {eager:.1f} | {time:.1f} | {time / copy:.2f}× | {error:.1e} |", flush=True
                 )

@@ -50,7 +50,7 @@ def problems(frames=40):
     return cases | {
         "bins_last": problem_of(istft(16, 4, torch.float16, frames, torch.complex32, bins_last=True)),
         "longest_stft": problem_of(stft(32, 8, frames=frames, pad_mode="circular")),
-        "longest_istft": problem_of(istft(32, 4, frames=frames)),
+        "longest_istft": problem_of(istft(30, 6, frames=frames)),
         "odd_stft": problem_of(stft(401, 160, frames=frames, pad_mode="replicate")),
         "odd_istft": problem_of(istft(401, 7, frames=frames)),
     }

@@ -142,10 +142,10 @@ def test_a_trained_filter_gets_its_gradient_from_the_composition(audio):
 
 
 def test_what_the_kernel_declines_runs_on_the_reference(audio):
-    x, gate, taps = (audio.randn(*shape, dtype=FLOAT, scale=0.3) for shape in [(1, 2, 20), (40,), (129,)])
+    x, gate, taps = (audio.randn(*shape, dtype=FLOAT, scale=0.3) for shape in [(1, 2, 20), (40,), (65,)])
     calls = {
         "varies in time": lambda x, gate: sf.antialias(x, lambda u: u * gate),
-        "at most 128 taps": lambda x, gate: sf.antialias(x, torch.tanh, up_filter=taps),
+        "at most 64 taps": lambda x, gate: sf.antialias(x, torch.tanh, up_filter=taps),
     }
     with sf.record() as launches:
         gated, long = (with_gradients(call)(x, gate) for call in calls.values())

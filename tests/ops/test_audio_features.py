@@ -103,15 +103,21 @@ def test_graph_capture_from_the_first_call():
 @pytest.mark.parametrize("shape", [(1, 96, 44100 * 508), (65536, 8, 9)], ids=["2 billion elements", "65,536 items"])
 @pytest.mark.parametrize("is_channels_last", [True, False])
 def test_great_sizes(shape, is_channels_last):
-    with TRITON.room_for(10e9):
+    def ending(call, x, alpha):
+        """The last samples of the result, and of x's gradient."""
+        y = call(x.requires_grad_(), alpha)
+        return [each.detach()[-1:, :, -9:].clone() for each in (y, *torch.autograd.grad(y, x, y.detach()))]
+
+    with TRITON.room_for(20e9):
         batch, channels, length = shape
         x = torch.zeros((batch, length, channels) if is_channels_last else shape, dtype=HALF, device="cuda")
         x = x.mT if is_channels_last else x
         tail, alpha = x[-1:, :, -100:].normal_().clone(), TRITON.randn(channels, dtype=FLOAT).abs() + 0.5
-        for call in CALLS.values():
-            with TRITON.only():
-                got = call(x, alpha)[-1:, :, -9:].clone()
-            torch.testing.assert_close(got, call(tail.double(), alpha)[..., -9:].half())
+        for name, call in CALLS.items():
+            with TRITON.only(1 if name == "pad1d" else 2):
+                got = ending(call, x, alpha)
+            with sf.use_backend("reference"):
+                torch.testing.assert_close(got, ending(call, tail, alpha), rtol=2**-9, atol=2**-8)
         x = None
 
 
@@ -149,6 +155,7 @@ ERRORS = [
     (lambda: sf.antialias(x[0, 0], None), ValueError, "x must be"),
     (lambda: sf.antialias(x[..., :0], None), ValueError, "one sample"),
     (lambda: sf.antialias(x, "snake"), TypeError, "activation must be a function"),
+    (lambda: sf.antialias(x, sf.nn.Snake), TypeError, "not the class"),
     (lambda: sf.antialias(x, lambda u: u.cumsum(-1)), TypeError, "cumsum"),
     (lambda: sf.antialias(x, lambda u: (u, u)), ValueError, "exactly one tensor"),
     (lambda: sf.antialias(x, lambda u: u + x), ValueError, r"does not broadcast to \(1, 2, 8\)"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import FLOAT, check, conv1d, lay_out, snake, with_gradients
+from torch.utils.checkpoint import checkpoint
 
 import snakefuse as sf
 
@@ -163,3 +164,25 @@ def test_the_op_and_the_direct_way_give_the_same_gradients(audio):
             watched = layers(*inputs)
     assert "snakefuse::antialias" in [event.name for event in profile.function_events]
     torch.testing.assert_close(watched, direct)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.round, F.hardswish, F.hardsigmoid, lambda y: torch.atan2(torch.ones_like(y), y)],
+    ids=["round", "hardswish", "hardsigmoid", "atan2"],
+)
+def test_flat_stretches_and_kinks_have_torchs_gradient(audio, function):
+    x, weight = audio.tensor([[[-3, 0, 0.25, 3]]], FLOAT), audio.tensor([[[1]]], FLOAT).requires_grad_()
+    with audio.only(2):
+        got = torch.autograd.grad(sf.conv1d(x.requires_grad_(), weight, epilogue=function).sum(), (x, weight))
+    torch.testing.assert_close(got, torch.autograd.grad(function(x * weight).sum(), (x, weight)))
+
+
+def test_a_checkpoint_is_recomputed_where_it_first_ran(audio):
+    x = audio.randn(1, 2, 9, dtype=FLOAT).requires_grad_()
+    with sf.record() as launches:
+        with sf.use_backend(audio.backend):
+            y = checkpoint(lambda x: sf.snake(sf.snake(x, 0.5), 0.5), x, use_reentrant=False)
+        y.sum().backward()
+    assert len(launches) > 4
+    assert {launch.backend for launch in launches} == {audio.backend}

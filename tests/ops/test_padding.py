@@ -9,12 +9,14 @@ import snakefuse as sf
 
 
 def by_index(x, left, right, mode, value):
+    if mode == "circular":
+        return F.pad(x.reshape(1, -1, x.shape[-1]), (left, right), mode).reshape(*x.shape[:-1], -1)
     length = x.shape[-1]
     times = torch.arange(-left, length + right, device=x.device)
     if mode == "constant":
         return torch.where((times >= 0) & (times < length), x[..., times.clamp(0, length - 1)], value)
     mirrored = torch.where(times < length, times.abs(), 2 * length - 2 - times)
-    return x[..., {"reflect": mirrored, "replicate": times.clamp(0, length - 1), "circular": times % length}[mode]]
+    return x[..., mirrored if mode == "reflect" else times.clamp(0, length - 1)]
 
 
 @given(st.data())
@@ -28,7 +30,8 @@ def test_any_mode_amount_rank_and_strides(audio, data):
     mode = draw(st.sampled_from(["constant", "reflect", "replicate", "circular"]))
     amounts = st.integers(-min(length, 3), {"reflect": length - 1, "circular": length}.get(mode, 50))
     left, right, value = draw(amounts), draw(amounts), 1.5 * (mode == "constant")
-    assume(length + left + right > 0)
+    kept = length + min(left, 0) + min(right, 0)
+    assume(length + left + right > 0 and (mode != "circular" or max(left, right) <= kept))
     with audio.only():
         got = with_gradients(lambda x: sf.pad1d(x, (left, right), mode, value))(x)
     assert torch.equal(got[0], by_index(x, left, right, mode, value))
@@ -45,6 +48,11 @@ def test_it_is_torchs_and_keeps_the_layout(audio, mode, layout):
     expected = F.pad(x, (5, 6), "constant" if mode == "zeros" else mode)
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
     assert (got.mT if layout == "transposed" else got).is_contiguous()
+
+
+def test_circular_padding_wraps_what_a_crop_leaves(audio):
+    with audio.only():
+        assert sf.pad1d(audio.tensor([0, 1, 2, 3, 4]), (-2, 1), "circular").tolist() == [2, 3, 4, 2]
 
 
 def test_the_widest_reflection(audio):

@@ -176,24 +176,33 @@ def test_a_batch_over_65535(n_fft, hop):
 @pytest.mark.parametrize(("n_fft", "gigabytes"), [(16, 24), (64, 70)])
 def test_over_2_to_the_31_samples(n_fft, gigabytes):
     on, ending = TRITON.or_skip(), 64 * n_fft
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
-        pytest.skip(f"needs {gigabytes} GiB of free GPU memory")
     # Frames that do not overlap keep the spectrum as small as it can be.
-    x, window = torch.zeros(2**31 + ending, dtype=HALF, device="cuda"), on.randn(n_fft).abs() + 0.5
-    x[-ending:] = on.randn(ending)
     options = {"n_fft": n_fft, "hop_length": n_fft, "center": False}
-    with on.only(2):
-        spectrum = sf.stft(x, window=window, **options)
-        signal = sf.istft(spectrum, window=window, **options)
-    tail = x[-ending:].float().cpu()
+    tail, window = on.randn(ending), on.randn(n_fft).abs() + 0.5
+    with on.room_for(gigabytes * 2**30), on.only(2):
+        x = torch.zeros(2**31 + ending, dtype=HALF, device="cuda")
+        x[-ending:] = tail
+        x = sf.stft(x, window=window, **options)
+        spectrum = torch.view_as_real(x[:, -64:]).cpu()
+        x = sf.istft(x, window=window, **options)
+        first, last, x = x[:ending].cpu(), x[-ending:].cpu(), None
+    tail = tail.float().cpu()
     check(
-        torch.view_as_real(spectrum[:, -64:]).cpu(),
+        spectrum,
         lambda x, window: torch.view_as_real(torch.stft(x, window=window, return_complex=True, **options)),
         *(tail, window.cpu()),
     )
-    check(signal[-ending:].cpu(), lambda x: x, tail)
-    assert not signal[:ending].any()
+    check(last, lambda x: x, tail)
+    assert not first.any()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_inverse_follows_the_length():
+    def inverse(spectrum):
+        return sf.istft(spectrum, 8, 2)
+
+    short, long = (torch.randn(1, 5, frames, dtype=torch.complex64) for frames in (9, 17))
+    assert torch.equal(torch.jit.trace(inverse, short)(long), inverse(long))
 
 
 SIGNAL, SPECTRUM = torch.zeros(2, 16), torch.zeros(2, 5, 4, dtype=torch.complex64)

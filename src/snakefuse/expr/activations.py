@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from snakefuse.expr.functions import clamp, clone, erf, exp, expm1, log1p, sigmoid, tanh, where
+from snakefuse.expr.functions import clone, erf, exp, expm1, log1p, sigmoid, tanh, where
 from snakefuse.expr.trace import Expr, Frame, Value, formula, primitive
 
 
@@ -109,7 +109,7 @@ def hardtanh(x: Expr, min_val: float = -1.0, max_val: float = 1.0) -> Expr:
 
 @formula("hardsigmoid")
 def hardsigmoid(x: Expr) -> Expr:
-    return clamp(x + 3, 0, 6) * (1 / 6)
+    return hardtanh(x + 3, 0, 6) * (1 / 6)
 
 
 def shrink(x: Expr, bias: float, threshold: float) -> Expr:

@@ -1,6 +1,6 @@
 """Derives a program's backward pass as another program, by the chain rule over the primitives.
 
-At ties and kinks the rules are torch's, so a kernel's gradient is the composition's.
+At ties and kinks a primitive's rule is torch's, so a kernel's gradient is the composition's.
 """
 
 import math
@@ -50,7 +50,9 @@ _RULES: dict[str, Sequence[Callable[..., Expr] | None]] = {
     "min": [lambda g, y, a, b: _shared_at_ties(g, a, b, a > b), lambda g, y, a, b: _shared_at_ties(g, a, b, a < b)],
     "max": [lambda g, y, a, b: _shared_at_ties(g, a, b, a < b), lambda g, y, a, b: _shared_at_ties(g, a, b, a > b)],
     "where": [None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)],
-    **dict.fromkeys(["floor", "round", "detach"], (None,)),
+    # A zero and not None, so that an optimiser still sees the parameters. Kernels count on a derivative reading g.
+    **dict.fromkeys(["floor", "round"], (lambda g, y, a: where(g, 0, 0),)),
+    "detach": [None],
     **dict.fromkeys(["lt", "le", "eq"], (None, None)),
 }
 

@@ -122,8 +122,11 @@ def trunc(x: Expr) -> Expr:
 @formula("atan2", "arctan2")
 def atan2(y: Expr, other: Expr) -> Expr:
     half_turn = where(_sign_bit(y), -math.pi, math.pi)
-    slope = where((y == 0) & (other == 0), y, y / other)
-    return atan(slope) + where(_sign_bit(other), half_turn, 0)
+    # Dividing by the larger keeps the gradient finite on the axes.
+    is_steep = abs(y) > abs(other)
+    smaller, larger = where(is_steep, other, y), where(is_steep, y, other)
+    angle = atan(smaller / where(larger == 0, 1, larger))
+    return where(is_steep, 0.5 * half_turn - angle, angle + where(_sign_bit(other), half_turn, 0))
 
 
 @formula("asinh", "arcsinh")

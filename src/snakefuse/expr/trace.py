@@ -285,6 +285,8 @@ def trace(function: Callable[[Any], Any], frame: Frame, role: str) -> Traced:
     """Record `function` as the prologue or epilogue (`role`) of a tensor like `frame`."""
     if not callable(function):
         raise TypeError(f"{role} must be a function, a FusedActivation or None, got {type(function).__name__}")
+    if isinstance(function, type):
+        raise TypeError(f"{role} must be an instance of {function.__name__}, not the class itself")
     tracer = Tracer(frame, role)
     returned = function(Expr(tracer, 0, frame.dtype))
     returns_tuple = isinstance(returned, (tuple, list))

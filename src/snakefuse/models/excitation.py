@@ -17,12 +17,23 @@ _AMPLITUDE = 0.1
 _VOICED_NOISE = 0.003
 
 
+class _Mix(torch.nn.Module):
+    """A linear layer that Kokoro never trains. As parameters, DistributedDataParallel would wait for its gradients."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, parameter in torch.nn.Linear(_HARMONICS, 1).named_parameters():
+            self.register_buffer(name, parameter.detach())
+
+
 class Excitation(torch.nn.Module):
     def __init__(self, samples_per_frame: int, n_fft: int, hop: int) -> None:
         super().__init__()
         self._samples_per_frame, self._n_fft, self._hop = samples_per_frame, n_fft, hop
-        # Kokoro never trains this mix, and DistributedDataParallel would wait for its gradient.
-        self.l_linear = torch.nn.Linear(_HARMONICS, 1).requires_grad_(False)
+        self.l_linear = _Mix()
 
     @torch.no_grad()
     def forward(self, f0: Tensor) -> Tensor:

@@ -61,6 +61,8 @@ class ISTFTNet(Generator):
         check_input("x", x, parameter, batch=None, channels=self._in_channels, frames=None)
         check_input("style", style, parameter, batch=x.shape[0], style_dim=self._style_channels)
         check_input("f0", f0, parameter, batch=x.shape[0], frames=x.shape[-1])
+        if x.shape[0] == 0:
+            raise ValueError(f"x must have at least one item, got the shape {tuple(x.shape)}")
         source, activated = as_operand(self.m_source(f0), parameter), as_operand(x, parameter)
         for index in range(len(self.ups)):
             activated = self._stage(index, activated, source, style)

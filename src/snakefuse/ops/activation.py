@@ -271,7 +271,7 @@ class FusedActivation:
         dim: int | None = None,
     ) -> FusedActivation:
         """As `snakefuse.snake`"""
-        return FusedActivation("snake", alpha=alpha, beta=beta, eps=eps, logscale=logscale, dim=dim)
+        return FusedActivation("snake", alpha=alpha, beta=beta, eps=eps, logscale=bool(logscale), dim=dim)
 
     def __call__(self, x: Tensor) -> Tensor:
         values = [value for _, value in self._parameters]

@@ -64,10 +64,12 @@ def backward(
 
     They come from kernels, unless `fused` has none for this call or the gradients will be differentiated in turn.
     """
-    inputs, given = ctx.saved_tensors, [seed for seed in seeds if seed is not None]
+    given = [seed for seed in seeds if seed is not None]
     if not given:
-        return [None] * len(inputs)
+        return [None] * len(needed)
     is_batched = is_transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, given))
+    with resumed(ctx.context):
+        inputs = ctx.saved_tensors  # under a checkpoint, this runs the forward pass again
     with resumed(ctx.context), without_autocast(inputs[0].device):
         found = None if torch.is_grad_enabled() or is_batched else fused(ctx.settings, inputs, seeds, needed)
         if found is not None:

@@ -27,7 +27,12 @@ def pad1d(x: Tensor, padding: Sequence[int], mode: str = "zeros", value: float =
         raise TypeError(f"value must be a number, got {type(value).__name__}")
     if not isinstance(mode, str):
         raise TypeError(f"mode must be a string, got {type(mode).__name__}")
-    left, right = as_integer(padding[0], "padding"), as_integer(padding[1], "padding")
+    left, right = as_integer(padding[0], "the left padding"), as_integer(padding[1], "the right padding")
+    if mode == "circular" and x.dim() and (left < 0 or right < 0):
+        # In this mode alone torch crops first, and wraps what is left.
+        start, end = torch.sym_max(-left, 0), x.shape[-1] + torch.sym_min(right, 0)
+        if start <= end:
+            x, left, right = x[..., start:end], torch.sym_max(left, 0), torch.sym_max(right, 0)
     return _op(x, [], left, right, "zeros" if mode == "constant" else mode, float(value))[0]
 
 

@@ -70,7 +70,7 @@ def istft(
     n_fft, hop, win_length, operands = _shared_arguments("istft", input, n_fft, hop_length, win_length, window)
     if input.dim() not in (2, 3):
         raise _not_a_spectrum(input)
-    bins, frames = input.shape[-2:]
+    bins = input.shape[-2]
     if onesided is None:
         onesided = bins != n_fft and (not return_complex or bins == n_fft // 2 + 1)
     if onesided and return_complex:
@@ -80,7 +80,7 @@ def istft(
             raise _wrong_bins(bins, n_fft, onesided=False)
         input = input.narrow(-2, 0, n_fft // 2 + 1)  # a real signal's other bins mirror these
     start = n_fft // 2 if center else 0
-    length = n_fft + (frames - 1) * hop - 2 * start if length is None else as_integer(length, "length")
+    length = None if length is None else as_integer(length, "length")
     return _istft(input, operands, n_fft, hop, win_length, bool(normalized), start, length, not return_complex)[0]
 
 
@@ -163,11 +163,12 @@ def _describe_istft(operation: Istft, x: Tensor, operands: Sequence[Tensor]) -> 
         raise ValueError(
             f"hop_length={framing.hop} leaves gaps between windows: it can be at most win_length={framing.win_length}"
         )
-    if operation.length < 0:
-        raise ValueError(f"length must not be negative, got {operation.length}")
+    length = operation.samples(x.shape[-1])
+    if length < 0:
+        raise ValueError(f"length must not be negative, got {length}")
     if not 0 <= operation.start <= framing.n_fft:
         raise ValueError(f"the signal must start within the first frame, got the sample {operation.start}")
-    shape = (*x.shape[:-2], operation.length)
+    shape = (*x.shape[:-2], length)
     return (TensorInfo(shape, dense_strides(shape, False), operation.output_dtype(x, operands)),)
 
 
@@ -186,12 +187,12 @@ def _istft_gradients(
     settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Gradients, needed: Sequence[bool]
 ) -> Gradients | None:
     """The spectrum's, with the same exceptions."""
-    (*framing, start, length, onesided), (x, *window), (seed,) = settings, inputs, seeds
+    (*framing, start, _, onesided), (x, *window), (seed,) = settings, inputs, seeds
     if seed is None or any(needed[1:]) or not onesided:
         return None
     if x.dtype == torch.complex128:
         seed = seed.double()
-    right = Framing(*framing).span(x.shape[-1]) - start - length
+    right = Framing(*framing).span(x.shape[-1]) - start - seed.shape[-1]
     (spectra,) = _istft_backward(seed, window, *framing, start, right, "zeros", True)
     return [spectra.mT.to(x.dtype), *[None] * len(window)]
 
@@ -208,7 +209,7 @@ def _synthesis(kind: type[Istft], *settings: Any) -> Istft:
 
 _FRAMING = "int n_fft, int hop_length, int win_length, bool normalized"
 _ANALYSIS = f"{_FRAMING}, int left, SymInt right, str mode, bool onesided"
-_SYNTHESIS = f"{_FRAMING}, int start, SymInt length, bool onesided"
+_SYNTHESIS = f"{_FRAMING}, int start, SymInt? length, bool onesided"
 _stft = AudioOp("stft", _ANALYSIS, partial(_analysis, Stft), _describe_stft, backward=_stft_gradients)
 _istft = AudioOp("istft", _SYNTHESIS, partial(_synthesis, Istft), _describe_istft, backward=_istft_gradients)
 _stft_backward = AudioOp("stft_backward", _SYNTHESIS, partial(_synthesis, StftBackward), _describe_istft)

@@ -105,7 +105,7 @@ class Istft:
 
     framing: Framing
     start: int
-    length: int
+    length: int | None  # None ends as far before the last frame's end as `start` lies after the first one's start
     onesided: bool  # or else the signal is complex
     name = "istft"
     is_gradient = False
@@ -113,6 +113,9 @@ class Istft:
     @property
     def scale(self) -> float:
         return self.framing.scale(is_inverse=not self.is_gradient)
+
+    def samples(self, frames: int) -> int:
+        return self.framing.span(frames) - 2 * self.start if self.length is None else self.length
 
     def output_dtype(self, x: Tensor, operands: Sequence[Tensor]) -> torch.dtype:
         if self.is_gradient:
@@ -127,7 +130,7 @@ class Istft:
         signal = framing.overlap_add(self.transform(x, dtype) * (window * self.scale))
         if not self.is_gradient:
             signal = signal / framing.envelope(window, frames)
-        kept = Pad(-self.start, self.start + self.length - framing.span(frames), "zeros").apply(signal)
+        kept = Pad(-self.start, self.start + self.samples(frames) - framing.span(frames), "zeros").apply(signal)
         return [kept.to(self.output_dtype(x, operands))]
 
     def transform(self, x: Tensor, dtype: torch.dtype) -> Tensor:

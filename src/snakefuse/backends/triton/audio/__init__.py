@@ -15,8 +15,8 @@ from snakefuse.reference.antialias import Antialias, AntialiasBackward
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.spectral import Istft, Stft
 
-# The filters are unrolled, so the time to compile grows with the square of this.
-MAX_FILTER_TAPS = 128
+# The filters are unrolled. Past this they spill, and take minutes to compile.
+MAX_FILTER_TAPS = 64
 
 
 def obstacle(problem: AudioProblem) -> str | None:

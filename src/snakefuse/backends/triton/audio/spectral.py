@@ -14,8 +14,8 @@ from snakefuse.reference.spectral import Istft, Stft
 
 # A direct transform is unrolled, so its work and its time to compile grow with the square of this.
 MAX_DIRECT = 32
-# A direct inverse unrolls the loads of every frame that covers a sample. 32 such frames take half a minute to compile.
-_MAX_OVERLAPS = 8
+# A direct inverse loads every bin of each frame that covers a sample. With many more than this it spills.
+_MAX_LOADS = 80
 _WARPS = 4
 _BLOCK = 512  # elements, for framing and overlap-add
 
@@ -26,7 +26,8 @@ from snakefuse.backends.triton.device.spectral import Options, Sizes"""
 
 def is_direct(operation: Stft | Istft) -> bool:
     n_fft, hop, *_ = operation.framing
-    return n_fft <= MAX_DIRECT and (isinstance(operation, Stft) or n_fft / _MAX_OVERLAPS <= hop <= MAX_DIRECT)
+    loads = ceil_div(n_fft, hop) * (n_fft // 2 + 1)
+    return n_fft <= MAX_DIRECT and (isinstance(operation, Stft) or (loads <= _MAX_LOADS and hop <= MAX_DIRECT))
 
 
 def plan_spectral(operation: Stft | Istft, problem: AudioProblem, target: Target) -> AudioPlan:
