@@ -106,6 +106,8 @@ def test_a_frozen_model_follows_its_weights(model_type):
     assert not torch.equal(seeded(model.freeze(), *inputs), before)
 
     seeded(model.requires_grad_(), *inputs).sum().backward()
+    # DistributedDataParallel would wait for any that is left out.
+    assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
     assert model.conv_post.weight.grad.abs().max() > 0
 
 

@@ -15,7 +15,7 @@ from snakefuse.reference.antialias import Antialias, AntialiasBackward
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.spectral import Istft, Stft
 
-# The filters are unrolled. Past this they spill, and take minutes to compile.
+# The filters are unrolled. Past this they take minutes to compile.
 MAX_FILTER_TAPS = 64
 
 
