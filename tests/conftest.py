@@ -37,6 +37,11 @@ def _seeded_and_exact(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture
+def _fresh_dynamo():
+    torch.compiler.reset()
+
+
 @pytest.fixture(params=BACKENDS)
 def on(request):
     """Each back end, on each device that it runs on."""

@@ -51,8 +51,8 @@ def problems(channels=192, length=1000):
         "narrow": conv(weight=weight[:1], prologue=snake, epilogue=torch.tanh),
     }
     trained = sf.FusedActivation.snake(_trained(alpha))
-    backward = _and_back(conv(_trained(x), epilogue=trained))
-    return {name: problem_of(call) for name, call in calls.items()} | {"backward": problem_of(backward, 1)}
+    backward = backward_problem(conv(_trained(x), epilogue=trained))
+    return {name: problem_of(call) for name, call in calls.items()} | {"backward": backward}
 
 
 def audio_problems(channels=96, length=1000):
@@ -65,7 +65,7 @@ def audio_problems(channels=96, length=1000):
         "antialias": lambda: sf.antialias(_trained(x), snake, up_filter=taps, down_filter=taps),
     }
     found = {name: problem_of(call) for name, call in calls.items()}
-    found |= {f"{name} backward": problem_of(_and_back(call), 1) for name, call in calls.items()}
+    found |= {f"{name} backward": backward_problem(call) for name, call in calls.items()}
     calls = {
         "clamp": lambda: sf.clamp(_last(channels, length, FLOAT), -1, 1),
         "pad": lambda: sf.pad1d(_last(channels, length, BFLOAT), (3, 3), "reflect"),
@@ -74,8 +74,7 @@ def audio_problems(channels=96, length=1000):
     }
     found |= {name: problem_of(call) for name, call in calls.items()}
     for name in ("snake alone backward", "pad, channels first", "antialias, channels first"):
-        wide = found[name].x._replace(strides=(2**31, *found[name].x.strides[1:]))
-        found[f"{name}, 64-bit offsets"] = found[name]._replace(x=wide)
+        found[f"{name}, 64-bit offsets"] = widened(found[name])
     return found
 
 
@@ -83,9 +82,16 @@ def _trained(tensor):
     return tensor.detach().requires_grad_()
 
 
-def _and_back(call):
-    def both():
-        y = call()
-        y.backward(torch.empty_like(y))
+def backward_problem(call):
+    """The first problem of `call`'s backward pass."""
 
-    return both
+    def both_ways():
+        result = call()
+        result.backward(torch.ones_like(result))
+
+    return problem_of(both_ways, 1)
+
+
+def widened(problem):
+    """With the second item 2³¹ elements after the first."""
+    return problem._replace(x=problem.x._replace(strides=(2**31, *problem.x.strides[1:])))

@@ -7,6 +7,7 @@ import sys
 import torch
 from cross_compile import TARGETS, TYPES, compile_module, spilled_bytes
 from harness import problem_of
+from layers import backward_problem, widened
 
 import snakefuse as sf
 from snakefuse.backends.triton.audio.spectral import is_direct, plan_spectral
@@ -26,25 +27,12 @@ def istft(n_fft, hop, dtype=torch.float32, frames=40, spectrum=torch.complex64, 
     return lambda: sf.istft(x, n_fft, hop, **{"window": torch.ones(n_fft, dtype=dtype), **options})
 
 
-def backward_of(call):
-    def both_ways():
-        result = call()
-        result.backward(torch.ones_like(result))
-
-    return problem_of(both_ways, 1)
-
-
-def widened(problem):
-    """With the second item 2³¹ elements after the first."""
-    return problem._replace(x=problem.x._replace(strides=(2**31, *problem.x.strides[1:])))
-
-
 def problems(frames=40):
     cases = {}
     for size, n_fft, hop in (("small", 20, 5), ("large", 1024, 256)):
         for name, call in (("stft", stft), ("istft", istft)):
             cases[f"{size}_{name}"] = problem_of(call(n_fft, hop, frames=frames))
-            cases[f"{size}_{name}_backward"] = backward_of(call(n_fft, hop, torch.bfloat16, frames))
+            cases[f"{size}_{name}_backward"] = backward_problem(call(n_fft, hop, torch.bfloat16, frames))
             bare = call(n_fft, hop, torch.float16, frames, window=None, win_length=n_fft - 3, center=False)
             cases[f"{size}_{name}_wide"] = widened(problem_of(bare))
     return cases | {

@@ -8,6 +8,8 @@ from harness import FLOAT, HALF, INTERPRETER, TRITON, with_gradients
 
 import snakefuse as sf
 
+pytestmark = pytest.mark.usefixtures("_fresh_dynamo")
+
 CALLS = {
     "snake": lambda x, alpha: sf.snake(x, alpha),
     "clamp": lambda x, alpha: sf.clamp(x, -alpha[:, None], 0.8),
@@ -20,11 +22,6 @@ def chain(x, alpha):
     for call in CALLS.values():
         x = call(x, alpha)
     return x
-
-
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import BFLOAT, FLOAT, HALF, NAN, REFERENCE, TRITON_BACKENDS, check
+from harness import AUDIO_BACKENDS, BFLOAT, FLOAT, HALF, NAN, REFERENCE, TRITON_BACKENDS, check
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings(
 SIZES = pytest.mark.parametrize(("n_fft", "hop"), [(20, 5), (64, 16)])
 
 
-@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), *TRITON_BACKENDS])
+@pytest.fixture(params=AUDIO_BACKENDS)
 def on(request):
     return request.param.or_skip()
 

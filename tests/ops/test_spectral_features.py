@@ -4,22 +4,19 @@ import io
 
 import pytest
 import torch
-from harness import FLOAT, HALF, REFERENCE, TRITON, TRITON_BACKENDS, check
+from harness import AUDIO_BACKENDS, FLOAT, HALF, REFERENCE, TRITON, TRITON_BACKENDS, check
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import snakefuse as sf
 
+pytestmark = pytest.mark.usefixtures("_fresh_dynamo")
+
 SIZES = pytest.mark.parametrize(("n_fft", "hop"), [(20, 5), (64, 16)])
 
 
-@pytest.fixture(params=[pytest.param(REFERENCE, id="reference"), *TRITON_BACKENDS])
+@pytest.fixture(params=AUDIO_BACKENDS)
 def on(request):
     return request.param.or_skip()
-
-
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch.compiler.reset()
 
 
 def filtered(x, window, n_fft=8, hop=2, ops=sf):

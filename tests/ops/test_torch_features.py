@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import snakefuse as sf
 from snakefuse.expr.program import IDENTITY
 
+pytestmark = pytest.mark.usefixtures("_fresh_dynamo")
+
 
 def unit(x, weight, bias, alpha):
     def epilogue(y):
@@ -30,11 +32,6 @@ def plain_unit(x, weight, bias, alpha):
 def unit_inputs(on, **options):
     x, weight, bias = on.layer(16, 16, **options)
     return x, weight, bias, on.randn(16, dtype=x.dtype).abs() + 0.5
-
-
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch.compiler.reset()
 
 
 def gradients(function, *inputs):

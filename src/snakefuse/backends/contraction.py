@@ -105,12 +105,12 @@ def lower(problem: Problem) -> Contraction:
         epilogue, operands = epilogue.after_bias(), [*operands, bias]
 
     def view(info: TensorInfo) -> View:
-        batch, middle, last = _strides(info)
+        batch, middle, last = info.broadcast_strides(3)
         row, column = (last, middle) if operation.is_convolution else (middle, last)
         return View(batch, row, column, info.dtype, info.is_aligned)
 
     groups = operation.spec.groups
-    first, middle, last = _strides(problem.weight)
+    first, middle, last = problem.weight.broadcast_strides(3)
     if operation.is_convolution:
         channels, columns, taps = problem.x.shape[1] // groups, shape[1] // groups, problem.weight.shape[2]
         input_rows, output_rows = problem.x.shape[2], shape[2]
@@ -143,11 +143,6 @@ def lower(problem: Problem) -> Contraction:
         is_convolution=operation.is_convolution,
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)
-
-
-def _strides(info: TensorInfo) -> list[int]:
-    strides = [stride if size > 1 else 0 for size, stride in zip(info.shape, info.strides, strict=True)]
-    return [0] * (3 - len(strides)) + strides
 
 
 def _fold_batch(product: Contraction) -> Contraction:

@@ -16,6 +16,11 @@ class TensorInfo(NamedTuple):
     dtype: torch.dtype
     is_aligned: bool = True  # starts on a 16-byte boundary
 
+    def broadcast_strides(self, rank: int) -> tuple[int, ...]:
+        """0 along an axis that is missing or has one entry."""
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return (0,) * (rank - len(strides)) + strides
+
     def allocate(self, device: torch.device) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 

@@ -11,7 +11,7 @@ from snakefuse.expr.program import parse
 from snakefuse.ops.audio import AudioOp
 from snakefuse.ops.fusion import Pointwise, fuse
 from snakefuse.ops.gradients import Gradients, Pullback
-from snakefuse.ops.layout import is_channels_last
+from snakefuse.ops.layout import check_axes, is_channels_last
 from snakefuse.ops.shapes import (
     FLOATS,
     Shape,
@@ -38,8 +38,7 @@ def antialias(
     The result has x's shape, dtype and layout.
     """
     check_floats(x, "antialias")
-    if x.dim() not in (2, 3):
-        raise ValueError(f"x must be (batch, channels, time) or (channels, time), got the shape {tuple(x.shape)}")
+    check_axes(x)
     ratio = as_integer(ratio, "ratio")
     filters = []
     for name, each in (("up_filter", up_filter), ("down_filter", down_filter)):

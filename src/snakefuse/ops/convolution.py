@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snakefuse.geometry import ConvSpec
 from snakefuse.ops.fusion import Call, Pointwise, Weight, checked_tensors, fuse
-from snakefuse.ops.layout import is_channels_last
+from snakefuse.ops.layout import check_axes, is_channels_last
 from snakefuse.ops.route import route
 from snakefuse.ops.shapes import as_integer, check_broadcasts, conv_shape
 
@@ -97,8 +97,7 @@ def _call(
     prologue: Pointwise | None,
     epilogue: Pointwise | None,
 ) -> Call:
-    if x.dim() not in (2, 3):
-        raise ValueError(f"x must be (batch, channels, time) or (channels, time), got the shape {tuple(x.shape)}")
+    check_axes(x)
     is_batched = x.dim() == 3
     batch = x if is_batched else x.unsqueeze(0)
     shape = conv_shape(batch.shape, weight.shape, spec)[0 if is_batched else 1 :]

@@ -26,8 +26,7 @@ def save(ctx: Any, inputs: Sequence[Tensor | None], settings: Sequence[Any]) -> 
 class _Tracked(torch.autograd.Function):
     """A kernel's call as a node of autograd, where nothing else watches it.
 
-    The torch.library op does the same, but its handling of tensor lists costs more Python than a training step's
-    kernels take to run.
+    The torch.library op does the same, but its handling of tensor lists doubles the Python of a training step.
     """
 
     @staticmethod
@@ -70,13 +69,13 @@ def backward(
     is_batched = is_transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, given))
     with resumed(ctx.context):
         inputs = ctx.saved_tensors  # under a checkpoint, this runs the forward pass again
-    with resumed(ctx.context), without_autocast(inputs[0].device):
-        found = None if torch.is_grad_enabled() or is_batched else fused(ctx.settings, inputs, seeds, needed)
-        if found is not None:
-            return found
-        if type(inputs[0]) in PLAIN_TYPES:  # and not a compiler's stand-in
-            note_launch(Launch(f"{name}_backward", "reference"))
-        return _through_composition(composition, inputs, seeds, needed)
+        with without_autocast(inputs[0].device):
+            found = None if torch.is_grad_enabled() or is_batched else fused(ctx.settings, inputs, seeds, needed)
+            if found is not None:
+                return found
+            if type(inputs[0]) in PLAIN_TYPES:  # and not a compiler's stand-in
+                note_launch(Launch(f"{name}_backward", "reference"))
+            return _through_composition(composition, inputs, seeds, needed)
 
 
 def _through_composition(

@@ -11,12 +11,16 @@ def channels_last(x: Tensor) -> Tensor:
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, got {type(x).__name__}")
-    if x.dim() not in (2, 3):
-        raise ValueError(f"x must be (batch, channels, time) or (channels, time), got the shape {tuple(x.shape)}")
+    check_axes(x)
     if is_channels_last(x) and x.mT.is_contiguous():
         return x
     # Not .contiguous(), which leaves a tensor with one channel or one sample as it is, with no trace of the request.
     return x.mT.clone(memory_format=torch.contiguous_format).mT
+
+
+def check_axes(x: Tensor) -> None:
+    if x.dim() not in (2, 3):
+        raise ValueError(f"x must be (batch, channels, time) or (channels, time), got the shape {tuple(x.shape)}")
 
 
 def is_channels_last(x: Tensor) -> bool:

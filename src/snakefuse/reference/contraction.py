@@ -10,6 +10,7 @@ from snakefuse.expr.evaluate import evaluate, working_dtype
 from snakefuse.expr.program import Program
 from snakefuse.geometry import ConvSpec
 from snakefuse.reference import without_autocast
+from snakefuse.reference.padding import Pad
 
 
 class Operation(NamedTuple):
@@ -49,6 +50,5 @@ def _convolve(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) ->
         return F.conv_transpose1d(x, weight, bias, spec.stride, spec.left, output_padding, spec.groups, spec.dilation)
     padding = spec.left
     if spec.left != spec.right or spec.padding_mode != "zeros":
-        mode = "constant" if spec.padding_mode == "zeros" else spec.padding_mode
-        x, padding = F.pad(x, (spec.left, spec.right), mode), 0
+        x, padding = Pad(spec.left, spec.right, spec.padding_mode).apply(x), 0
     return F.conv1d(x, weight, bias, spec.stride, padding, spec.dilation, spec.groups)

@@ -15,6 +15,10 @@ class Target(NamedTuple):
     has_tma: bool
     is_nvidia: bool  # has TF32, and PTX's fast sine
 
+    @property
+    def warp_size(self) -> int:
+        return 32 if self.is_nvidia else 64
+
 
 class Blocks(NamedTuple):
     contraction: str  # a function in device/conv.py

@@ -51,11 +51,7 @@ def _tensors(
     """`conv`'s inputs, operands, constants and outputs."""
 
     def view(name: str, tensor: View, multiple: int) -> str:
-        # A stride of one is compiled in, since it decides which way threads are laid over a block.
-        batch = signature.integer(tensor.batch, multiple)
-        row = "1" if tensor.row == 1 else signature.integer(tensor.row, multiple)
-        column = "1" if tensor.column == 1 else signature.integer(tensor.column)
-        return f"View({signature.tensor(name)}, {batch}, {row}, {column})"
+        return signature.view(name, tensor.batch, tensor.row, tensor.column, multiple)
 
     def multiple(tensor: View | None) -> int:
         return 8 if tensor and tensor.has_aligned_rows else 1

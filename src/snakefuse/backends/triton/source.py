@@ -83,6 +83,15 @@ class Signature:
         name = self._scalar(value // multiple, self._integer)
         return name if multiple == 1 else f"{name} * {multiple}"
 
+    def stride(self, value: int, multiple: int = 1) -> str:
+        """A stride of one is compiled in, since it decides which way threads are laid over a block."""
+        return "1" if value == 1 else self.integer(value, multiple)
+
+    def view(self, name: str, batch: int, row: int, column: int, multiple: int) -> str:
+        """A tensor whose batch and row strides are multiples of `multiple`."""
+        strides = self.integer(batch, multiple), self.stride(row, multiple), self.stride(column)
+        return f"View({self.tensor(name)}, {', '.join(strides)})"
+
     def real(self, value: float) -> str:
         return self._scalar(ctypes.c_float(value).value, "tl.float32")
 

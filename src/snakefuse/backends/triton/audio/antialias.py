@@ -6,7 +6,7 @@ import torch
 
 from snakefuse.backends.contraction import HALVES
 from snakefuse.backends.protocol import AudioProblem, TensorInfo
-from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, broadcast_strides, needs_64_bits
+from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.device.antialias import Options
 from snakefuse.backends.triton.source import Signature, as_tuple, language_for, print_body
@@ -86,7 +86,7 @@ def _options(
     if is_backward:
         halo = max(halo, _reach(before + down_taps // 2, after + down_taps // 2, down_taps, down_shift, ratio))
 
-    _, channel, time = broadcast_strides(problem.x, 3)
+    _, channel, time = problem.x.broadcast_strides(3)
     is_time_fastest = channel == 0 or 0 < time < channel
     # A longer run shares its halo among more samples, and a pair of channels its loads, while the registers last.
     is_light = max(up_taps, down_taps) <= 16 and ratio <= 2 and program.instructions(program.dependents([0])) <= 64
@@ -95,7 +95,7 @@ def _options(
     return Options(
         ratio=ratio,
         run=run,
-        lanes=_WARPS * (32 if target.is_nvidia else 64),
+        lanes=_WARPS * target.warp_size,
         width=2 if is_paired and not (is_time_fastest or is_backward) else 1,
         is_time_fastest=is_time_fastest,
         is_wide=needs_64_bits([*signals, *problem.operands]) or problem.x.shape[2] * ratio >= 2**30,
@@ -120,16 +120,13 @@ def _reach(before: int, after: int, taps: int, shift: int, ratio: int) -> int:
 
 def _has_pairs(info: TensorInfo) -> bool:
     """Whether each two channels are one aligned load."""
-    batch, channel, time = broadcast_strides(info, 3)
+    batch, channel, time = info.broadcast_strides(3)
     return info.is_aligned and channel == 1 and batch % 2 == 0 and time % 2 == 0
 
 
 def _view(name: str, info: TensorInfo, width: int, signature: Signature) -> str:
-    batch, channel, time = broadcast_strides(info, 3)
-    multiple = width if _has_pairs(info) else 1
-    row = "1" if time == 1 else signature.integer(time, multiple)
-    column = "1" if channel == 1 else signature.integer(channel)
-    return f"View({signature.tensor(name)}, {signature.integer(batch, multiple)}, {row}, {column})"
+    batch, channel, time = info.broadcast_strides(3)
+    return signature.view(name, batch, time, channel, width if _has_pairs(info) else 1)
 
 
 def _taps(name: str, given: TensorInfo | None, taps: int, ratio: int, gain: int, signature: Signature) -> list[str]:

@@ -31,9 +31,3 @@ def needs_64_bits(tensors: Iterable[TensorInfo]) -> bool:
         reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         largest = max(largest, reach, math.prod(shape))
     return largest >= 2**31 - 2**24
-
-
-def broadcast_strides(info: TensorInfo, rank: int) -> tuple[int, ...]:
-    """0 along an axis that is missing or has one entry."""
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(info.shape, info.strides, strict=True))
-    return (0,) * (rank - len(strides)) + strides

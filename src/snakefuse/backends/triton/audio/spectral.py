@@ -5,7 +5,7 @@ import math
 import torch
 
 from snakefuse.backends.protocol import AudioProblem, TensorInfo
-from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, broadcast_strides, needs_64_bits
+from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
 from snakefuse.backends.triton.blocks import Target, cover, least_padding
 from snakefuse.backends.triton.device.spectral import Options
 from snakefuse.backends.triton.source import Signature, as_tuple
@@ -38,7 +38,7 @@ def plan_spectral(operation: Stft | Istft, problem: AudioProblem, target: Target
     else:
         batch, frames, length = math.prod(x.shape[:-2]), x.shape[-1], output.shape[-1]
 
-    lanes = _WARPS * (32 if target.is_nvidia else 64)
+    lanes = _WARPS * target.warp_size
     if isinstance(operation, Stft) and is_direct(operation):
         kernel, runs, height, width = "spectral_direct.analyse", frames, lanes, cover(output.shape[-1], MAX_DIRECT)
         grid = ceil_div(batch * runs, height)
@@ -61,7 +61,9 @@ def plan_spectral(operation: Stft | Istft, problem: AudioProblem, target: Target
     arguments = [
         signature.tensor("frames") if kernel == "spectral.overlap_add" else _view(operation, x, signature),
         as_tuple(
-            each for info in problem.operands for each in (signature.tensor("window"), _step(info, -1, signature))
+            each
+            for info in problem.operands
+            for each in (signature.tensor("window"), signature.stride(info.strides[-1]))
         ),
         signature.tensor("output"),
         f"Sizes{as_tuple(map(signature.integer, (batch, frames, length, runs)))}",
@@ -98,13 +100,9 @@ def _options(operation: Stft | Istft, height: int, width: int, is_wide: bool) ->
 def _view(operation: Stft | Istft, x: TensorInfo, signature: Signature) -> str:
     """Rows are samples or frames, and columns are bins."""
     rank = 2 if isinstance(operation, Stft) else 3
-    batch = signature.integer(broadcast_strides(x, rank)[0])
-    bins = "0" if isinstance(operation, Stft) else _step(x, -2, signature)
-    return f"View({signature.tensor('x')}, {batch}, {_step(x, -1, signature)}, {bins})"
-
-
-def _step(info: TensorInfo, axis: int, signature: Signature) -> str:
-    return "1" if info.strides[axis] == 1 else signature.integer(info.strides[axis])
+    batch = signature.integer(x.broadcast_strides(rank)[0])
+    bins = "0" if isinstance(operation, Stft) else signature.stride(x.strides[-2])
+    return f"View({signature.tensor('x')}, {batch}, {signature.stride(x.strides[-1])}, {bins})"
 
 
 def _twiddles(n_fft: int) -> list[str]:

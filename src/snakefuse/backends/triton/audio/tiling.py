@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from snakefuse.backends.contraction import View
 from snakefuse.backends.protocol import TensorInfo
-from snakefuse.backends.triton.audio.plan import broadcast_strides
 from snakefuse.backends.triton.blocks import cover, least_padding
 from snakefuse.backends.triton.source import Signature
 from snakefuse.geometry import ceil_div
@@ -81,11 +80,9 @@ class Tiling:
         return f"{signature.tensor(name)} + ({' + '.join(steps)})"
 
     def view(self, name: str, tensor: int, signature: Signature) -> str:
-        # A stride of one is compiled in, since it decides which way threads are laid over a block.
         _, row, column, *_ = self.strides(tensor)
         start = self.start(name, tensor, signature)
-        rows = "1" if row == 1 else signature.integer(row, self._multiple(tensor))
-        return f"View({start}, 0, {rows}, {'1' if column == 1 else signature.integer(column)})"
+        return f"View({start}, 0, {signature.stride(row, self._multiple(tensor))}, {signature.stride(column)})"
 
     def _multiple(self, tensor: int) -> int:
         is_aligned = all(axis.strides[tensor] % 8 == 0 for axis in (*self._leading, self._rows))
@@ -95,7 +92,7 @@ class Tiling:
 def _merged_axes(shape: Sequence[int], tensors: Sequence[TensorInfo], keeps_time: bool) -> list[Axis]:
     """Outermost first. Neighbours that every tensor walks as one axis become one."""
     last = len(shape) - 1
-    strides = zip(*(broadcast_strides(info, len(shape)) for info in tensors), strict=True)
+    strides = zip(*(info.broadcast_strides(len(shape)) for info in tensors), strict=True)
     axes = [Axis(size, each, index == last) for index, (size, each) in enumerate(zip(shape, strides, strict=True))]
     axes = [axis for axis in axes if axis.size > 1 or (keeps_time and axis.has_time)]
     merged: list[Axis] = []

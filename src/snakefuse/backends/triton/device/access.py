@@ -26,6 +26,30 @@ class Site(NamedTuple):
 
 
 @triton.jit
+def program_index(is_wide: tl.constexpr) -> tl.tensor:
+    """Grids have one axis, since the others stop at 65,535. Offsets that are made from a wide index have 64 bits."""
+    index = tl.program_id(0)
+    if is_wide:
+        index = index.to(tl.int64)
+    return index
+
+
+@triton.jit
+def padded(
+    times: tl.tensor, length: tl.tensor, reflects: tl.constexpr, replicates: tl.constexpr, wraps: tl.constexpr
+) -> tl.tensor:
+    """The sample that stands at each time. Under zero padding a time past an edge stays there, and must be masked."""
+    last = length - 1
+    if reflects:
+        times = last - tl.abs(last - tl.abs(times))
+    elif replicates:
+        times = tl.minimum(tl.maximum(times, 0), last)
+    elif wraps:
+        times += tl.where(times < 0, length, tl.where(times > last, -length, 0))
+    return times
+
+
+@triton.jit
 def address(view: View, at: Site) -> tl.tensor:
     return view.data + at.batch * view.batch + at.rows * view.row + at.columns * view.column
 

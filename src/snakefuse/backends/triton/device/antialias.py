@@ -16,7 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from snakefuse.backends.triton.device.access import View
+from snakefuse.backends.triton.device.access import View, program_index
 
 
 class Sizes(NamedTuple):
@@ -64,9 +64,7 @@ class Place(NamedTuple):
 
 @triton.jit
 def antialias(tensors: Tensors, sizes: Sizes, direction: tl.constexpr, program: tl.constexpr, options: Options) -> None:
-    block = tl.program_id(0)
-    if options.is_wide:
-        block = block.to(tl.int64)
+    block = program_index(options.is_wide)
     # Spare threads repeat the last one's work.
     lanes = tl.arange(0, options.lanes)[:, None]
     if options.is_time_fastest:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from snakefuse.backends.triton.device.access import Site, View, address
+from snakefuse.backends.triton.device.access import Site, View, address, padded, program_index
 from snakefuse.backends.triton.device.numbers import round_to_tf32
 
 
@@ -96,10 +96,8 @@ def conv(
     geometry: Geometry,
     options: Options,
 ) -> None:
-    # One grid axis, since the others stop at 65,535. Columns vary fastest, so neighbours share their input in L2.
-    index = tl.program_id(0)
-    if options.is_wide:
-        index = index.to(tl.int64)
+    # Columns vary fastest, so neighbours share their input in L2.
+    index = program_index(options.is_wide)
     column_blocks = (sizes.width + options.columns - 1) // options.columns
     column_block, index = index % column_blocks, index // column_blocks
     phase, index = index % geometry.phases, index // geometry.phases
@@ -145,12 +143,7 @@ def load_input(
     """pad(prologue(x)) at one tap, in x's dtype."""
     rows = offset + (block.first_row + tl.arange(0, options.rows)[:, None]) * geometry.input_step
     last = sizes.input_rows - 1
-    if geometry.reflects:
-        rows = last - tl.abs(last - tl.abs(rows))
-    elif geometry.replicates:
-        rows = tl.minimum(tl.maximum(rows, 0), last)
-    elif geometry.wraps:
-        rows += tl.where(rows < 0, sizes.input_rows, tl.where(rows > last, -sizes.input_rows, 0))
+    rows = padded(rows, sizes.input_rows, geometry.reflects, geometry.replicates, geometry.wraps)
     at = Site(block.batch, rows, channels, (rows >= 0) & (rows <= last), has_channel)
     x = tl.load(address(inputs.x, at), at.has_row & at.has_column, other=0)
     if options.has_prologue:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from snakefuse.backends.triton.device.access import View
+from snakefuse.backends.triton.device.access import View, padded, program_index
 from snakefuse.reference.spectral import SMALLEST_ENVELOPE
 
 _SMALLEST_ENVELOPE = tl.constexpr(SMALLEST_ENVELOPE)
@@ -45,7 +45,7 @@ class Options(NamedTuple):
 def cut_frames(x: View, window: tl.tuple, frames: tl.tensor, sizes: Sizes, options: Options) -> None:
     """Pad, frame and window x. A block's rows are frames, of any items."""
     pieces: tl.constexpr = (options.n_fft + options.width - 1) // options.width
-    index = program_index(options)
+    index = program_index(options.is_wide)
     rows = index // pieces * options.height + tl.arange(0, options.height)[:, None]
     offsets = index % pieces * options.width + tl.arange(0, options.width)[None, :]
     is_inside = (rows < sizes.batch * sizes.frames) & (offsets < options.n_fft)
@@ -65,7 +65,7 @@ def cut_frames(x: View, window: tl.tuple, frames: tl.tensor, sizes: Sizes, optio
 @triton.jit
 def overlap_add(frames: tl.tensor, window: tl.tuple, y: tl.tensor, sizes: Sizes, options: Options) -> None:
     """Each sample of y gathers from the frames that cover it, so nothing is added in memory."""
-    index = program_index(options)
+    index = program_index(options.is_wide)
     item, times = index // sizes.runs, index % sizes.runs * options.width + tl.arange(0, options.width)
     first_frame = frames + item * sizes.frames * options.n_fft
     total, envelope = tl.zeros(times.shape, tl.float32), tl.zeros(times.shape, tl.float32)
@@ -81,14 +81,6 @@ def overlap_add(frames: tl.tensor, window: tl.tuple, y: tl.tensor, sizes: Sizes,
 
 
 @triton.jit
-def program_index(options: Options) -> tl.tensor:
-    index = tl.program_id(0)
-    if options.is_wide:
-        index = index.to(tl.int64)
-    return index
-
-
-@triton.jit
 def covering_frame(positions: tl.tensor, back: tl.tensor, frames: tl.tensor, options: Options) -> tl.tuple:
     """The frame `back` before the last one to start by each position, the offset in it, and whether both exist."""
     frame, offset = positions // options.hop - back, positions % options.hop + back * options.hop
@@ -99,14 +91,8 @@ def covering_frame(positions: tl.tensor, back: tl.tensor, frames: tl.tensor, opt
 def read_padded(
     x: View, item: tl.tensor, positions: tl.tensor, is_read: tl.tensor, length: tl.tensor, options: Options
 ) -> tl.tensor:
-    times = positions - options.start
-    if options.reflects:
-        times = length - 1 - tl.abs(length - 1 - tl.abs(times))
-    elif options.replicates:
-        times = tl.minimum(tl.maximum(times, 0), length - 1)
-    elif options.wraps:
-        times = tl.where(times < 0, times + length, tl.where(times < length, times, times - length))
-    else:
+    times = padded(positions - options.start, length, options.reflects, options.replicates, options.wraps)
+    if not (options.reflects or options.replicates or options.wraps):
         is_read &= (times >= 0) & (times < length)
     return tl.load(x.data + item * x.batch + times * x.row, is_read, other=0).to(tl.float32)
 

@@ -12,8 +12,8 @@ Triton has no complex type, so a complex number is one integer of twice the widt
 import triton
 import triton.language as tl
 
-from snakefuse.backends.triton.device.access import View
-from snakefuse.backends.triton.device.spectral import Options, Sizes, divide, program_index, read_padded
+from snakefuse.backends.triton.device.access import View, program_index
+from snakefuse.backends.triton.device.spectral import Options, Sizes, divide, read_padded
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def add_frame(
 @triton.jit
 def locate(sizes: Sizes, options: Options) -> tl.tuple:
     """Each thread's index, its item, its run in that item, and whether it has work."""
-    thread = program_index(options) * options.height + tl.arange(0, options.height)[:, None]
+    thread = program_index(options.is_wide) * options.height + tl.arange(0, options.height)[:, None]
     return thread, thread // sizes.runs, thread % sizes.runs, thread < sizes.batch * sizes.runs
 
 

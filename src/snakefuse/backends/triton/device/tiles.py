@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from snakefuse.backends.triton.device.access import Site, View, address
+from snakefuse.backends.triton.device.access import Site, View, address, padded, program_index
 
 
 @triton.jit
@@ -11,9 +11,7 @@ def locate(
     row_count: tl.tensor, column_count: tl.tensor, height: tl.constexpr, width: tl.constexpr, is_wide: tl.constexpr
 ) -> tl.tuple:
     """This program's tile, its place among the tiles, and its index over the leading axes."""
-    index = tl.program_id(0)
-    if is_wide:
-        index = index.to(tl.int64)
+    index = program_index(is_wide)
     row_blocks, column_blocks = (row_count + height - 1) // height, (column_count + width - 1) // width
     column_block, index = index % column_blocks, index // column_blocks
     row_block, index = index % row_blocks, index // row_blocks
@@ -35,16 +33,10 @@ def pad(
     wraps: tl.constexpr,
     is_time_in_rows: tl.constexpr,
 ) -> None:
-    times = (at.rows if is_time_in_rows else at.columns) - left
+    times = padded((at.rows if is_time_in_rows else at.columns) - left, length, reflects, replicates, wraps)
     is_inside = at.has_row & at.has_column
     is_read = is_inside
-    if reflects:
-        times = length - 1 - tl.abs(length - 1 - tl.abs(times))
-    elif replicates:
-        times = tl.minimum(tl.maximum(times, 0), length - 1)
-    elif wraps:
-        times = tl.where(times < 0, times + length, tl.where(times < length, times, times - length))
-    else:
+    if not (reflects or replicates or wraps):
         is_read &= (times >= 0) & (times < length)
     if is_time_in_rows:
         source = Site(0, times, at.columns, at.has_row, at.has_column)
