@@ -1,14 +1,7 @@
 """The makers' own models, small and with weights that give a signal."""
 
-import importlib
-import importlib.util
-import os
-import sys
-import warnings
-from contextlib import contextmanager
-
-import pytest
 import torch
+from zoo import old_weight_norm, peer, randomise
 
 import snakefuse as sf
 
@@ -26,25 +19,6 @@ ISTFTNET = STAGES | {"style_dim": 6, "gen_istft_n_fft": 20, "gen_istft_hop_size"
 CONFIGS = {sf.models.BigVGAN: BIGVGAN, sf.models.HiFiGAN: HIFIGAN, sf.models.ISTFTNet: ISTFTNET}
 
 
-def peer(name):
-    """A module of a package that we compare with. CI must have it."""
-    package = name.partition(".")[0]
-    if package not in sys.modules:
-        spec = importlib.util.find_spec(package)
-        if spec is None:
-            (pytest.fail if "CI" in os.environ else pytest.skip)(f"needs {package}; .ci/run shows how to install it")
-        if package == "kokoro":  # its __init__ imports a whole text front end
-            sys.modules[package] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(name)
-
-
-@contextmanager
-def old_weight_norm():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*weight_norm.*deprecated")
-        yield
-
-
 def bigvgan(config=BIGVGAN):
     with old_weight_norm():
         return randomise(peer("bigvgan").BigVGAN(peer("bigvgan.env").AttrDict(config)))
@@ -53,19 +27,6 @@ def bigvgan(config=BIGVGAN):
 def kokoro(config=ISTFTNET):
     with old_weight_norm():
         return randomise(peer("kokoro.istftnet").Generator(**config))
-
-
-@torch.no_grad()
-def randomise(model):
-    """Default values hide faults: every α is alike, and each weight's length equals its direction's."""
-    for name, parameter in model.named_parameters():
-        if name.endswith(("weight_g", "original0")):
-            parameter.mul_(torch.empty_like(parameter).uniform_(0.7, 1.5))
-        elif "alpha" in name or "beta" in name or ".norm." in name:
-            parameter.add_(torch.empty_like(parameter).uniform_(-0.5, 0.5))
-        elif name.endswith("bias"):
-            parameter.normal_(0, 0.1)
-    return model
 
 
 def inputs_for(model_type, batch=2, frames=9):
