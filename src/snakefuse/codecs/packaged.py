@@ -1,0 +1,148 @@
+"""The codecs that their makers' packages build.
+
+The packages' own `from_pretrained` is not used: it may leave a missing weight random, and it acts on entries of the
+config that name code. Here a config supplies only the constructor's arguments, and the weights must fit exactly.
+"""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snakefuse.codecs.codec import Codec, Decoder
+from snakefuse.models import checkpoint
+from snakefuse.models.layers import hook_style
+
+
+class Dac(Codec):
+    name, package = "DAC", "transformers"
+    weight_names = ("model.safetensors", "pytorch_model.bin")
+
+    def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
+        from transformers import DacConfig, DacModel
+
+        self.model = _loaded(lambda: DacModel(_construct(DacConfig, config)), weights)
+        self.decoder, self.sample_rate = self.model.decoder, self.model.config.sampling_rate
+        self.hop = math.prod(self.model.config.downsampling_ratios)
+
+    @staticmethod
+    def recognises(config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") == "dac"
+
+    def encode(self, audio: Tensor) -> Tensor:
+        latents: Tensor = self.model.encode(audio, return_dict=True).quantized_representation
+        return latents
+
+
+class Encodec(Codec):
+    """At its highest bandwidth."""
+
+    name, package = "EnCodec", "transformers"
+    weight_names = ("model.safetensors", "pytorch_model.bin")
+
+    def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
+        from transformers import EncodecConfig, EncodecModel
+
+        self.model = _loaded(lambda: EncodecModel(_construct(EncodecConfig, config)), weights)
+        self.decoder, self.sample_rate = self.model.decoder, self.model.config.sampling_rate
+        self.hop, self.channels = self.model.config.hop_length, self.model.config.audio_channels
+
+    @staticmethod
+    def recognises(config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") == "encodec"
+
+    def encode(self, audio: Tensor) -> Tensor:
+        quantizer = self.model.quantizer
+        latents: Tensor = quantizer.decode(quantizer.encode(self.model.encoder(audio / self._level(audio))))
+        return latents
+
+    def _round_trip(self, audio: Tensor, decoder: Decoder) -> Tensor:
+        """The 48 kHz model was trained on short chunks, which overlap and are cross-faded."""
+        size, stride = self.model.config.chunk_length, self.model.config.chunk_stride
+        if size is None:
+            audio = self.pad(audio)
+            return decoder(self.encode(audio)) * self._level(audio)
+        stride = stride or size
+        starts = range(0, audio.shape[-1], stride)
+        audio = F.pad(audio, (0, starts[-1] + size - audio.shape[-1]))
+        fade = 0.5 - (torch.linspace(0, 1, size + 2, device=audio.device)[1:-1] - 0.5).abs()
+        total, weight = torch.zeros_like(audio), torch.zeros_like(audio)
+        for start in starts:
+            span = slice(start, start + size)
+            chunk = audio[..., span]
+            total[..., span] += decoder(self.encode(chunk))[..., :size] * self._level(chunk) * fade
+            weight[..., span] += fade
+        return total / weight
+
+    def _level(self, audio: Tensor) -> Tensor | float:
+        if not self.model.config.normalize:
+            return 1.0
+        return audio.mean(1, keepdim=True).square().mean(-1, keepdim=True).sqrt() + 1e-8
+
+
+class Snac(Codec):
+    name, package = "SNAC", "snac"
+    weight_names = ("pytorch_model.bin", "model.safetensors")
+
+    def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
+        from snac import SNAC
+
+        self.model = _loaded(lambda: _construct(SNAC, config), weights)
+        self.decoder, self.sample_rate = self.model.decoder, self.model.sampling_rate
+        self.hop = int(self.model.hop_length)
+        self.frame_multiple = math.lcm(*self.model.vq_strides, self.model.attn_window_size or 1)
+
+    @staticmethod
+    def recognises(config: Mapping[str, Any]) -> bool:
+        return "vq_strides" in config
+
+    def encode(self, audio: Tensor) -> Tensor:
+        latents: Tensor = self.model.quantizer.from_codes(self.model.encode(audio))
+        return latents
+
+
+class Oobleck(Codec):
+    """It encodes to the posterior's mean."""
+
+    name, package = "Oobleck", "diffusers"
+    weight_names = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+
+    def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
+        from diffusers import AutoencoderOobleck
+
+        self.model = _loaded(lambda: _construct(AutoencoderOobleck, config), weights)
+        self.decoder, self.sample_rate = self.model.decoder, self.model.sampling_rate
+        self.hop, self.channels = self.model.hop_length, self.model.config.audio_channels
+
+    @staticmethod
+    def recognises(config: Mapping[str, Any]) -> bool:
+        return config.get("_class_name") == "AutoencoderOobleck"
+
+    def encode(self, audio: Tensor) -> Tensor:
+        latents: Tensor = self.model.encode(audio).latent_dist.mode()
+        return latents
+
+
+def _construct(constructor: Callable[..., Any], config: Mapping[str, Any]) -> Any:
+    parameters = inspect.signature(constructor).parameters
+    return constructor(**{name: value for name, value in config.items() if name in parameters})
+
+
+def _loaded(build: Callable[[], torch.nn.Module], weights: Path) -> torch.nn.Module:
+    tensors = {hook_style(name): tensor for name, tensor in checkpoint.read_tensors(weights).items()}
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of the old weight norm
+            model = build()
+    except Exception as error:  # each package refuses a config in its own way
+        raise ValueError(f"{weights.with_name(checkpoint.CONFIG_NAME)} is not a valid config: {error}") from error
+    state = model.state_dict()
+    if differences := checkpoint.differences(tensors, {hook_style(name): each for name, each in state.items()}):
+        raise ValueError(f"{weights} does not fit the model that its config describes: {'; '.join(differences)}")
+    model.load_state_dict({name: tensors[hook_style(name)] for name in state})
+    return model.eval().requires_grad_(False)
