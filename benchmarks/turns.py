@@ -1,0 +1,146 @@
+"""Runs jobs in processes of their own, which prepare side by side and take turns to measure.
+
+While one has its turn the others are suspended, with the compilers that they started. So no timing shares the host,
+and no result waits for a slow job. It needs POSIX signals.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+
+
+@dataclass(frozen=True)
+class Host:
+    """A job's line to the process that runs it."""
+
+    connection: Connection
+
+    def send(self, result: object) -> None:
+        self.connection.send(("result", result))
+
+    @contextlib.contextmanager
+    def turn(self, *, joint: bool = False) -> Iterator[None]:
+        """No other job runs meanwhile. The one joint turn is taken together by the jobs that say they will join it."""
+        self.connection.send(("joint" if joint else "alone", None))
+        self.connection.recv()
+        try:
+            yield
+        finally:
+            self.connection.send(("release", None))
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    work: Callable[[Host], None]
+    joins: bool = False  # the joint turn waits for it
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    job: str
+    reason: str
+
+
+class _Worker:
+    def __init__(self, job: Job) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.job = job
+        self.wants: str | None = None
+        self.suspended = False
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_work, args=(job, theirs))
+        self.process.start()
+        theirs.close()
+
+    def signal(self, number: signal.Signals) -> None:
+        try:
+            os.killpg(self.process.pid, number)
+        except ProcessLookupError:  # it has yet to make its group, or has ended
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def suspend(self, suspended: bool) -> None:
+        if suspended != self.suspended:
+            self.signal(signal.SIGSTOP if suspended else signal.SIGCONT)
+            self.suspended = suspended
+
+    def grant(self) -> None:
+        if self.wants:
+            self.wants = None
+            with contextlib.suppress(ConnectionError):  # its death shows when it is next read
+                self.connection.send("go")
+
+    def receive(self) -> tuple[str, object]:
+        try:
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            return "end", "its process died"
+
+    def end(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.process.join()
+
+
+def _work(job: Job, connection: Connection) -> None:
+    os.setpgid(0, 0)
+    try:
+        job.work(Host(connection))
+    except BaseException as error:  # pytest's skip, for a missing package, is no Exception
+        traceback.print_exc()
+        connection.send(("end", describe(error)))
+    else:
+        connection.send(("end", None))
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:100]
+
+
+def run(jobs: Sequence[Job], seconds: float) -> Iterator[object]:
+    """What the jobs send, as it comes, and an `Unfinished` for each that fails or outlasts `seconds`."""
+    deadline = time.monotonic() + seconds
+    workers = [_Worker(job) for job in jobs]
+    in_turn: list[_Worker] = []
+    try:
+        while workers and (left := deadline - time.monotonic()) > 0:
+            # Results that are waiting are passed on before the next turn begins.
+            if not in_turn and not wait([worker.connection for worker in workers], 0):
+                in_turn = _next_turn(workers)
+            for worker in workers:
+                worker.suspend(bool(in_turn) and worker not in in_turn)
+            for worker in in_turn:
+                worker.grant()
+
+            listened_to = {worker.connection: worker for worker in in_turn or workers}
+            for connection in wait(list(listened_to), min(left, 60)):
+                worker = listened_to[connection]
+                kind, content = worker.receive()
+                if kind == "result":
+                    yield content
+                elif kind in ("alone", "joint"):
+                    worker.wants = kind
+                elif worker in in_turn:
+                    in_turn.remove(worker)
+                if kind == "end":
+                    worker.end()
+                    workers.remove(worker)
+                    if content is not None:
+                        yield Unfinished(worker.job.name, content)
+        yield from (Unfinished(worker.job.name, "out of time") for worker in workers)
+    finally:
+        for worker in workers:
+            worker.end()
+
+
+def _next_turn(workers: list[_Worker]) -> list[_Worker]:
+    joining = [worker for worker in workers if worker.job.joins]
+    if joining and all(worker.wants == "joint" for worker in joining):
+        return joining
+    return [worker for worker in workers if worker.wants == "alone"][:1]
