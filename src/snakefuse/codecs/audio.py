@@ -133,7 +133,7 @@ def _package(name: str) -> Any:
 
 @contextmanager
 def _without_stderr() -> Iterator[None]:
-    """The MP3 decoder prints its own complaints, from C."""
+    """The MP3 decoder prints its own complaints, and soundfile prints one for a bad seek."""
     sys.stderr.flush()
     with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)

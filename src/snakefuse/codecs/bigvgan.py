@@ -84,4 +84,4 @@ def _snake(layer: Any, x: Tensor) -> Tensor:
     alpha, beta = layer.alpha[:, None], getattr(layer, "beta", layer.alpha)[:, None]
     if layer.alpha_logscale:
         alpha, beta = alpha.exp(), beta.exp()
-    return x + (beta + 1e-9).reciprocal() * torch.sin(x * alpha).square()
+    return x + torch.reciprocal(beta + 1e-9) * torch.sin(x * alpha).square()

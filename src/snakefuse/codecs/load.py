@@ -7,6 +7,7 @@ from snakefuse.codecs.codec import Codec
 from snakefuse.codecs.packaged import Dac, Encodec, Oobleck, Snac
 from snakefuse.codecs.source import Folder, Repository, open_source
 from snakefuse.models.checkpoint import CONFIG_NAME, read_config
+from snakefuse.models.config import Entries
 
 KINDS: tuple[type[Codec], ...] = (Dac, BigVGAN, Snac, Oobleck, Encodec)
 _CONFIGS = (CONFIG_NAME, f"vae/{CONFIG_NAME}")  # a diffusers pipeline keeps its codec in a subfolder
@@ -18,6 +19,7 @@ def load(model: str) -> Codec:
     if isinstance(source, Repository):
         _require("huggingface_hub", f"{model} is no folder, and the hub")
     kind, subfolder, config = _recognise(model, source)
+    Entries(config).count("sampling_rate", default=1)  # no constructor checks it
     if kind.package:
         _require(kind.package, kind.name)
     names = [subfolder + name for name in kind.weight_names]
