@@ -51,8 +51,8 @@ class Measured(NamedTuple):
     def plus_remainder(self, y: Tensor) -> Tensor:
         return y if self.remainder is None else y + self.remainder
 
-    def as_skip(self, finish: Pointwise) -> Pointwise:
-        return plus_skip(self.rounded, lambda y: finish(self.plus_remainder(y)))
+    def as_skip(self, finish: Pointwise | None) -> Pointwise | None:
+        return plus_skip(self.rounded, plus_skip(self.remainder, finish))
 
 
 class _StyledNorm(torch.nn.Module):
@@ -82,13 +82,13 @@ class StyledBranch(torch.nn.Module):
         self.alpha1 = ParameterList([Parameter(torch.ones(1, channels, 1)) for _ in dilations])
         self.alpha2 = ParameterList([Parameter(torch.ones(1, channels, 1)) for _ in dilations])
 
-    def forward(self, x: Measured, style: Tensor, finish: Pointwise) -> Any:
+    def forward(self, x: Measured, style: Tensor, finish: Pointwise | None) -> Any:
         measure, last = Measured.epilogue(x.rounded.dtype), len(self.convs1) - 1
         for depth in range(last):
             x = Measured.of(self._step(depth, x, style, measure))
         return self._step(last, x, style, finish)
 
-    def _step(self, depth: int, x: Measured, style: Tensor, finish: Pointwise) -> Any:
+    def _step(self, depth: int, x: Measured, style: Tensor, finish: Pointwise | None) -> Any:
         prologue = self.adain1[depth](x, style, self.alpha1[depth])
         y = Measured.of(self.convs1[depth](x.rounded, prologue=prologue, epilogue=Measured.epilogue(x.rounded.dtype)))
         prologue = self.adain2[depth](y, style, self.alpha2[depth])

@@ -35,16 +35,13 @@ class _Branch(torch.nn.Module):
             self.convs = branch_convs(channels, taps, dilations)
         self.activations = ModuleList(activation(channels) for _ in range((1 + is_paired) * len(dilations)))
 
-    def forward(self, x: Tensor, finish: Pointwise) -> Any:
-        for depth in range(self._depth - 1):
-            x = self._step(depth, x, plus_skip(x))
-        return self._step(self._depth - 1, x, plus_skip(x, finish))
-
-    def _step(self, depth: int, x: Tensor, epilogue: Pointwise) -> Any:
-        if not self._is_paired:
-            return self.convs[depth](self.activations[depth](x), epilogue=epilogue)
-        x = self.convs1[depth](self.activations[2 * depth](x))
-        return self.convs2[depth](self.activations[2 * depth + 1](x), epilogue=epilogue)
+    def forward(self, x: Tensor, finish: Pointwise | None) -> Any:
+        activations = iter(self.activations)
+        steps = zip(self.convs1, self.convs2, strict=True) if self._is_paired else zip(self.convs, strict=True)
+        for depth, convs in enumerate(steps, 1):
+            y = convs[0](next(activations)(x)) if self._is_paired else x
+            x = convs[-1](next(activations)(y), epilogue=plus_skip(x, finish if depth == self._depth else None))
+        return x
 
 
 class BigVGAN(Generator):

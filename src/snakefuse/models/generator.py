@@ -14,7 +14,7 @@ from torch import Tensor
 from snakefuse.cache import publish
 from snakefuse.models import checkpoint
 from snakefuse.models.layers import Layer, hook_style
-from snakefuse.ops.fusion import is_autocast
+from snakefuse.ops.fusion import autocast_dtype
 
 
 class Generator(torch.nn.Module):
@@ -109,8 +109,9 @@ def check_input(name: str, value: object, parameter: Any, **axes: int | None) ->
 
 def as_operand(x: Tensor, parameter: Any) -> Tensor:
     """(B, C, T) in the dtype that the model's convolutions work in, and in the layout that they are fastest on."""
-    uses_autocast = is_autocast(x) and parameter.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(x.device.type) if uses_autocast else parameter.dtype
+    dtype = autocast_dtype(x)
+    if dtype is None or parameter.dtype == torch.float64:
+        dtype = parameter.dtype
     if not x.is_cuda:
         return x.to(dtype)  # torch's own convolutions run, and they prefer torch's layout
     return x.mT.to(dtype, memory_format=torch.contiguous_format, copy=True).mT

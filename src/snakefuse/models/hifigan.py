@@ -4,7 +4,6 @@ Its blocks activate before they convolve, so each kernel also writes the activat
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,17 +15,12 @@ from snakefuse.models.config import Entries, read_stages
 from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import Conv, branch_convs, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
-from snakefuse.ops.fusion import Pointwise
+from snakefuse.ops.fusion import Chain, Pointwise
 
 _LAST_SLOPE = 0.01
 
 
-# A small HiFi-GAN is bound by Python, and the formula is traced in half the time of F.leaky_relu.
-def _activated(slope: float, x: Any) -> Any:
-    return leaky_relu(x, slope)
-
-
-def _and_activated(slope: float, x: Any) -> tuple[Any, Any]:
+def _and_activated(x: Any, slope: float) -> tuple[Any, Any]:
     return x, leaky_relu(x, slope)
 
 
@@ -42,13 +36,13 @@ class _Branch(torch.nn.Module):
         else:
             self.convs = branch_convs(channels, taps, dilations)
 
-    def forward(self, x: Tensor, activated: Tensor, finish: Pointwise) -> Any:
+    def forward(self, x: Tensor, activated: Tensor, finish: Pointwise | None) -> Any:
         *steps, last = zip(self.convs1, self.convs2, strict=True) if self._is_paired else zip(self.convs, strict=True)
         for step in steps:
-            x, activated = self._step(step, activated, plus_skip(x, partial(_and_activated, self._slope)))
+            x, activated = self._step(step, activated, plus_skip(x, Chain(_and_activated, self._slope)))
         return self._step(last, activated, plus_skip(x, finish))
 
-    def _step(self, convs: tuple[torch.nn.Module, ...], activated: Tensor, epilogue: Pointwise) -> Any:
+    def _step(self, convs: tuple[torch.nn.Module, ...], activated: Tensor, epilogue: Pointwise | None) -> Any:
         if self._is_paired:
             activated = convs[0](activated, epilogue=self._activation)
         return convs[-1](activated, epilogue=epilogue)
@@ -90,8 +84,8 @@ class HiFiGAN(Generator):
         check_input("x", x, self.conv_pre.bias, batch=None, channels=self.conv_pre.in_channels, frames=None)
         activated = self._start(x, speaker)
         for index, up in enumerate(self.ups):
-            start = up(activated, epilogue=partial(_and_activated, self._slope))
-            finish = partial(_activated, _LAST_SLOPE if index == len(self.ups) - 1 else self._slope)
+            start = up(activated, epilogue=Chain(_and_activated, self._slope))
+            finish = Chain(leaky_relu, _LAST_SLOPE if index == len(self.ups) - 1 else self._slope)
             activated = mean_of_branches(self._branches(index), *start, finish=finish)
         audio: Tensor = self.conv_post(activated, epilogue=rounded_to(x.dtype, torch.tanh))
         return audio.to(x.dtype)

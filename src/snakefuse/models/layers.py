@@ -4,9 +4,9 @@ Weight norm is written here since neither of torch's forms survives copying: the
 parametrization breaks `pickle`. The keys are the hook's, which the makers' code reads.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,7 +16,7 @@ from torch.nn import Parameter
 from snakefuse import nn
 from snakefuse.expr.evaluate import working_dtype
 from snakefuse.models.config import Stage
-from snakefuse.ops.fusion import Pointwise, Weight
+from snakefuse.ops.fusion import Chain, Pointwise, Weight
 from snakefuse.ops.packing import PackedWeight, pack
 
 
@@ -120,32 +120,24 @@ def upsampler(stage: Stage) -> Upsampler:
     return Upsampler(stage.in_channels, stage.channels, stage.taps, stage.stride, padding).normalise()
 
 
-def identity(x: Tensor) -> Tensor:
-    return x
-
-
-def mean_of_branches(branches: Sequence[Callable[..., Any]], *inputs: Any, finish: Pointwise = identity) -> Any:
+def mean_of_branches(branches: Sequence[Callable[..., Any]], *inputs: Any, finish: Pointwise | None = None) -> Any:
     """`finish` of the mean of each `branch(*inputs)`, with no pass of its own.
 
     A branch fuses its keyword `finish` into its last convolution, so each adds itself to the total so far.
     """
     total = None
     for branch in branches[:-1]:
-        total = branch(*inputs, finish=partial(_plus, total))
-    return branches[-1](*inputs, finish=lambda end: finish(_plus(total, end) * (1 / len(branches))))
+        total = branch(*inputs, finish=plus_skip(total))
+    return branches[-1](*inputs, finish=plus_skip(total, Chain(operator.mul, 1 / len(branches), finish)))
 
 
-def _plus(total: Tensor | None, end: Tensor) -> Tensor:
-    return end if total is None else end + total
+def plus_skip(skip: Tensor | None, finish: Pointwise | None = None) -> Pointwise | None:
+    return finish if skip is None else Chain(operator.add, skip, finish)
 
 
-def plus_skip(skip: Tensor, finish: Pointwise = identity) -> Pointwise:
-    return lambda y: finish(y + skip)
-
-
-def rounded_to(dtype: torch.dtype, finish: Pointwise = identity) -> Pointwise:
+def rounded_to(dtype: torch.dtype, finish: Pointwise | None = None) -> Pointwise | None:
     """An epilogue whose result is stored in `dtype`. None can ask for float64, which only a float64 input gives."""
-    return finish if dtype == torch.float64 else lambda y: finish(y).to(dtype)
+    return finish if dtype == torch.float64 else lambda y: (y if finish is None else finish(y)).to(dtype)
 
 
 @contextmanager

@@ -120,20 +120,21 @@ class FusedActivation:
             raise ValueError(f"there is no activation {kind!r}; use a factory, such as FusedActivation.relu()")
         may_be_tensors = ("min", "max", *_PER_CHANNEL.get(kind, ()))
         may_be_none = ("min", "max", "dim", "beta" if kind == "snake" else "")
+        tensors: list[Tensor] = []
+        signature: list[Any] = [kind]
         for name, value in parameters.items():
-            is_tensor = isinstance(value, Tensor) and name in may_be_tensors
-            if not (
-                is_tensor or isinstance(value, (int, float, numbers.Real)) or (value is None and name in may_be_none)
-            ):
+            if name in may_be_tensors and isinstance(value, Tensor):
+                tensors.append(value)
+                signature.append(...)
+            elif (value is None and name in may_be_none) or isinstance(value, (int, float, numbers.Real)):
+                signature.append(value)
+            else:
                 wanted = "a number or a tensor" if name in may_be_tensors else "a number"
                 raise TypeError(f"{name} of {kind} must be {wanted}, got {type(value).__name__}")
         object.__setattr__(self, "_kind", kind)
         object.__setattr__(self, "_parameters", tuple(parameters.items()))
-        values = list(parameters.values())
-        object.__setattr__(self, "_tensors", tuple([value for value in values if isinstance(value, Tensor)]))
-        object.__setattr__(
-            self, "_signature", (kind, *[... if isinstance(value, Tensor) else value for value in values])
-        )
+        object.__setattr__(self, "_tensors", tuple(tensors))
+        object.__setattr__(self, "_signature", tuple(signature))
 
     @staticmethod
     def none() -> FusedActivation:

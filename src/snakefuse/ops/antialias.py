@@ -1,6 +1,7 @@
 """The anti-aliased activation."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,9 +9,10 @@ from torch import Tensor
 from snakefuse.backends.protocol import TensorInfo
 from snakefuse.expr.evaluate import working_dtype
 from snakefuse.expr.program import parse
-from snakefuse.ops.audio import AudioOp
+from snakefuse.ops.activation import FusedActivation
+from snakefuse.ops.audio import AudioOp, reshaped
 from snakefuse.ops.fusion import Pointwise, fuse
-from snakefuse.ops.gradients import Gradients, Pullback
+from snakefuse.ops.gradients import Backward, Gradients, Mask, Pullback
 from snakefuse.ops.layout import check_axes, is_channels_last
 from snakefuse.ops.shapes import (
     FLOATS,
@@ -46,14 +48,24 @@ def antialias(
             raise TypeError(f"{name} must be a tensor or None, got {type(each).__name__}")
         filters += [] if each is None else [each]
 
-    upsampled = _upsampled(x, ratio)
-    traced = fuse(activation, upsampled, x, -2, "activation")
-    operands, settings = filters + traced.operands, (traced.text, ratio, up_filter is not None, down_filter is not None)
+    resampling = ratio, up_filter is not None, down_filter is not None
+    prepare = partial(_prepare, x, filters, activation, resampling)
+    if x.dim() == 3 and type(activation) is FusedActivation:
+        return _forward(x, [*filters, *activation._tensors], activation._signature, resampling, prepare=prepare)[0]
+    operands, settings = prepare()
     if x.dim() == 3:
         return _forward(x, operands, *settings)[0]
-    for operand in traced.operands:
-        check_broadcasts(operand, upsampled, "activation")
+    for operand in operands[len(filters) :]:
+        check_broadcasts(operand, _upsampled(x, ratio), "activation")
     return _forward(x.unsqueeze(0), operands, *settings)[0].squeeze(0)
+
+
+def _prepare(
+    x: Tensor, filters: list[Tensor], activation: Pointwise | None, resampling: tuple[int, bool, bool]
+) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The op's operands and settings."""
+    traced = fuse(activation, _upsampled(x, resampling[0]), x, -2, "activation")
+    return filters + traced.operands, (traced.text, *resampling)
 
 
 def _upsampled(x: Tensor, ratio: int) -> Shape:
@@ -107,9 +119,7 @@ def _describe_backward(operation: AntialiasBackward, x: Tensor, operands: Sequen
     return tuple(total if output.is_sum else _like(x) for output in operation.program.outputs)
 
 
-def _gradients(
-    settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Gradients, needed: Sequence[bool]
-) -> Gradients | None:
+def _plan(settings: Sequence[Any], inputs: Sequence[Tensor], live: Mask, needed: Mask) -> Backward | None:
     """One kernel, unless a filter is being trained, or the activation reads a tensor that varies in time."""
     (text, *resampling_settings), x = settings, inputs[0]
     resampling = Resampling(*resampling_settings)
@@ -118,16 +128,36 @@ def _gradients(
     if any(needed[1 : 1 + len(filters)]) or any(each.dim() and each.shape[-1] != 1 for each in operands):
         return None
     upsampled, wanted = _upsampled(x, resampling.ratio), [needed[0], *needed[1 + len(filters) :]]
-    pullback = Pullback.plan(text, upsampled, working_dtype(x.dtype), operands, [True], wanted, may_pass=False)
+    pullback = Pullback.plan(text, upsampled, working_dtype(x.dtype), operands, live, wanted, may_pass=False)
     if pullback is None:
         return None
-    found = pullback.run(seeds, lambda text, tensors: _backward(x, filters + tensors, text, *resampling_settings))
-    return [found[0], *[None] * len(filters), *found[1:]]
+    shapes = tuple(tensor.shape for tensor in (x, *operands))  # x's is the seed's
+    read = (*[each.shape for each in filters], *[shapes[index] for index in pullback.derivative.reads])
+    return partial(_gradients, pullback, len(filters), read, tuple(resampling_settings))
+
+
+def _gradients(
+    pullback: Pullback,
+    filter_count: int,
+    shapes: tuple[Shape, ...],
+    resampling: tuple[int, bool, bool],
+    inputs: Sequence[Tensor],
+    seeds: Gradients,
+) -> Gradients:
+    """`shapes` are those of the kernel's operands. The saved ones may lack some axes."""
+    x, filters, operands = inputs[0], inputs[1 : 1 + filter_count], inputs[1 + filter_count :]
+
+    def launch(text: str, tensors: list[Tensor]) -> list[Tensor]:
+        given, settings = [*filters, *tensors], (text, *resampling)
+        return _backward(x, given, settings, shapes, prepare=lambda: (reshaped(given, shapes), settings))
+
+    dx, *found = pullback.run(seeds, operands, launch)
+    return [dx, *[None] * filter_count, *found]
 
 
 _SCHEMA = "str program, int ratio, bool is_up_given, bool is_down_given"
 _forward = AudioOp(
-    "antialias", _SCHEMA, lambda text, *rest: Antialias(parse(text), Resampling(*rest)), _describe, backward=_gradients
+    "antialias", _SCHEMA, lambda text, *rest: Antialias(parse(text), Resampling(*rest)), _describe, backward=_plan
 )
 _backward = AudioOp(
     "antialias_backward",

@@ -6,7 +6,7 @@ schemas can only gain optional arguments.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from snakefuse.backends.protocol import AudioKernel, AudioProblem, TensorInfo
 from snakefuse.backends.reference import ReferenceAudioKernel
 from snakefuse.ops import dispatch, gradients
 from snakefuse.ops.context import Launch, forced_backend, note_composition, note_launch
-from snakefuse.ops.gradients import Gradients
+from snakefuse.ops.gradients import Backward, Composition, Gradients, Mask, Planner, Plans
+from snakefuse.ops.shapes import Shape
 from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
 from snakefuse.reference import AudioOperation
 
@@ -25,13 +26,38 @@ Operation = TypeVar("Operation", bound=AudioOperation)
 _library = torch.library.Library("snakefuse", "FRAGMENT")
 
 
+class _Bound(NamedTuple):
+    kernel: AudioKernel
+    launch: Launch | None
+    settings: tuple[Any, ...]
+    shapes: Sequence[Shape] | None  # the operands' as the op takes them, if they may come in others
+    plans: Plans
+
+    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        if type(self.kernel) is ReferenceAudioKernel:  # the others read only an operand's address
+            operands = reshaped(operands, self.shapes)
+        outputs = self.kernel.run(x, operands)
+        if self.launch:
+            note_launch(self.launch)
+        return outputs
+
+
+def reshaped(operands: Sequence[Tensor], shapes: Sequence[Shape] | None) -> list[Tensor]:
+    """With the axes of one entry that they lack."""
+    if shapes is None:
+        return list(operands)
+    return [
+        each if each.dim() == len(shape) else each.view(shape) for each, shape in zip(operands, shapes, strict=True)
+    ]
+
+
 class AudioOp(Generic[Operation]):
     """Defines the op, and is called as it is: `op(x, operands, *settings)`.
 
     operation  makes the operation from the settings, which `schema` declares
     describe   checks a call's tensors, whose sizes may be symbolic, and says what it returns
-    backward   from the settings, the inputs, the outputs' gradients and which inputs need one, a gradient for each
-               input. If it is missing or returns None, the composition is run again and differentiated.
+    backward   plans the backward pass. If it is missing or has no plan, the composition is run again and
+               differentiated.
     adjoint    instead, for an op that is linear in x and has no operands: x's gradient. Nothing is saved.
     """
 
@@ -42,8 +68,7 @@ class AudioOp(Generic[Operation]):
         operation: Callable[..., Operation],
         describe: Callable[[Operation, Tensor, Sequence[Tensor]], tuple[TensorInfo, ...]],
         *,
-        backward: Callable[[Sequence[Any], Sequence[Tensor], Gradients, Sequence[bool]], Gradients | None]
-        | None = None,
+        backward: Planner | None = None,
         adjoint: Callable[[Operation, Tensor], Tensor] | None = None,
     ) -> None:
         self._operation, self._describe, self._backward, self._adjoint = operation, describe, backward, adjoint
@@ -57,17 +82,37 @@ class AudioOp(Generic[Operation]):
         )
         self._op: Callable[..., list[Tensor]] = getattr(torch.ops.snakefuse, name).default
 
-    def __call__(self, x: Tensor, operands: list[Tensor], *settings: Any) -> list[Tensor]:
-        """As route.py explains, a call goes through the op only if something might look at it."""
-        if torch.compiler.is_compiling():
-            return self._op(x, operands, *settings)
+    def __call__(
+        self,
+        x: Tensor,
+        operands: list[Tensor],
+        *settings: Any,
+        prepare: Callable[[], tuple[list[Tensor], tuple[Any, ...]]] | None = None,
+    ) -> list[Tensor]:
+        """As route.py explains, a call goes through the op only if something might look at it.
+
+        With `prepare`, the op's operands and settings are what that returns, and `settings` is all that it depends on
+        besides the tensors. If it only adds axes to the operands, the next call like this one goes without it, and so
+        without those views and their nodes in autograd. The backward pass then gets the operands as they came.
+        """
         inputs = x, *operands
-        if not is_watched() and are_plain(inputs):
-            if not are_tracked(inputs):
-                return self._run(x, operands, *settings)
-            run = partial(self._run, x, operands, *settings)
-            return gradients.track(run, self._differentiate, inputs, settings, saves_inputs=not self._adjoint)
-        if not is_transformed():
+        if torch.compiler.is_compiling() or is_watched() or not are_plain(inputs):
+            return self._through_torch(x, *(prepare() if prepare else (operands, settings)))
+        key = (self, settings, forced_backend.get(), *map(dispatch.traits, inputs))
+        bound: _Bound | None = dispatch.bound_kernels.get(key)
+        if bound is None:
+            prepared, settings = prepare() if prepare else (operands, settings)
+            if dispatch.addresses(prepared) != dispatch.addresses(operands):
+                return self(x, prepared, *settings)
+            bound = self._bind(x, prepared, settings, [each.shape for each in prepared] if prepare else None)
+            dispatch.remember(key, bound)
+        if not are_tracked(inputs):
+            return bound.run(x, operands)
+        run, differentiate = partial(bound.run, x, operands), partial(self._differentiate, bound.shapes)
+        return gradients.track(run, differentiate, inputs, bound.settings, bound.plans, not self._adjoint)
+
+    def _through_torch(self, x: Tensor, operands: list[Tensor], settings: tuple[Any, ...]) -> list[Tensor]:
+        if torch.compiler.is_compiling() or not is_transformed():
             return self._op(x, operands, *settings)
         operation = self._operation(*settings)
         self._describe(operation, x, operands)
@@ -76,44 +121,46 @@ class AudioOp(Generic[Operation]):
 
     def _run(self, x: Tensor, operands: Sequence[Tensor], *settings: Any) -> list[Tensor]:
         key = (self, settings, forced_backend.get(), *map(dispatch.traits, (x, *operands)))
-        bound = dispatch.bound_kernels.get(key)
+        bound: _Bound | None = dispatch.bound_kernels.get(key)
         if bound is None:
-            bound = self._bind(self._operation(*settings), x, operands)
+            bound = self._bind(x, operands, settings, None)
             dispatch.remember(key, bound)
-        kernel, launch = bound
-        outputs: list[Tensor] = kernel.run(x, operands)
-        if launch:
-            note_launch(launch)
-        return outputs
+        return bound.run(x, operands)
 
-    def _bind(self, operation: Operation, x: Tensor, operands: Sequence[Tensor]) -> tuple[AudioKernel, Launch | None]:
+    def _bind(
+        self, x: Tensor, operands: Sequence[Tensor], settings: tuple[Any, ...], shapes: Sequence[Shape] | None
+    ) -> _Bound:
+        operation = self._operation(*settings)
         outputs = self._describe(operation, x, operands)
         problem = AudioProblem(operation, x.device, dispatch.info(x), tuple(map(dispatch.info, operands)), outputs)
         if x.numel() == 0 or all(0 in output.shape for output in outputs):
-            return ReferenceAudioKernel(problem), None
+            return _Bound(ReferenceAudioKernel(problem), None, settings, shapes, plans={})
         backend = backends.choose(problem, forced_backend.get())
-        return backend.bind_audio(problem), Launch(operation.name, backend.name)
+        return _Bound(backend.bind_audio(problem), Launch(operation.name, backend.name), settings, shapes, plans={})
 
     def _fake(self, x: Tensor, operands: Sequence[Tensor], *settings: Any) -> list[Tensor]:
         return [info.allocate(x.device) for info in self._describe(self._operation(*settings), x, operands)]
 
     def _save_inputs(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
         x, operands, *settings = inputs
-        gradients.save(ctx, () if self._adjoint else (x, *operands), settings)
+        gradients.save(ctx, () if self._adjoint else (x, *operands), settings, plans={})
 
     def _gradients(self, ctx: Any, seeds: Gradients) -> tuple[Any, ...]:
-        found = self._differentiate(ctx, seeds, [ctx.needs_input_grad[0], *ctx.needs_input_grad[1]])
+        found = self._differentiate(None, ctx, seeds, (ctx.needs_input_grad[0], *ctx.needs_input_grad[1]))
         return (found[0], list(found[1:]), *[None] * len(ctx.settings))
 
-    def _differentiate(self, ctx: Any, seeds: Gradients, needed: Sequence[bool]) -> Gradients:
-        operation = self._operation(*ctx.settings)
+    def _differentiate(self, shapes: Sequence[Shape] | None, ctx: Any, seeds: Gradients, needed: Mask) -> Gradients:
         if self._adjoint:
+            operation = self._operation(*ctx.settings)
             return [None if seed is None else self._adjoint(operation, seed) for seed in seeds]
-        return gradients.backward(
-            ctx,
-            operation.name,
-            seeds,
-            needed,
-            fused=self._backward or (lambda *_: None),
-            composition=lambda x, *operands: operation.compose(x, operands),
-        )
+        return gradients.backward(ctx, seeds, needed, partial(self._plan, shapes), partial(self._compose, shapes))
+
+    def _plan(
+        self, shapes: Sequence[Shape] | None, settings: Sequence[Any], inputs: Sequence[Tensor], *masks: Mask
+    ) -> Backward | None:
+        x, *operands = inputs
+        return self._backward(settings, [x, *reshaped(operands, shapes)], *masks) if self._backward else None
+
+    def _compose(self, shapes: Sequence[Shape] | None, settings: Sequence[Any]) -> Composition:
+        operation = self._operation(*settings)
+        return Composition(operation.name, lambda x, *operands: operation.compose(x, reshaped(operands, shapes)))

@@ -1,7 +1,7 @@
 """Forcing a back end, and watching which one runs. Both hold for the calling thread or asyncio task only."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -61,9 +61,13 @@ def current_context() -> Context:
     return Context(forced_backend.get(), _recordings.get())
 
 
-@contextmanager
-def resumed(context: Context) -> Iterator[None]:
+def resumed(context: Context) -> AbstractContextManager[None]:
     """A backward pass runs as its forward pass did, though autograd has a thread of its own for each GPU."""
+    return _resumed(context) if context.forced or context.recordings or forced_backend.get() else nullcontext()
+
+
+@contextmanager
+def _resumed(context: Context) -> Iterator[None]:
     # hopper needs triton's pointwise kernels beside it, and is the first choice wherever it can run.
     forced = forced_backend.set(None if context.forced == "hopper" else context.forced)
     recordings = _recordings.set(tuple({*context.recordings, *_recordings.get()}))

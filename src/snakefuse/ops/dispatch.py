@@ -12,6 +12,7 @@ from snakefuse.backends.reference import ReferenceKernel
 from snakefuse.expr.program import parse
 from snakefuse.geometry import ConvSpec
 from snakefuse.ops.context import Launch, forced_backend, note_launch
+from snakefuse.ops.gradients import Plans
 from snakefuse.ops.packing import packed_form, snapshot_of
 from snakefuse.ops.shapes import check_call, dense_strides, describe_outputs
 from snakefuse.reference.contraction import Operation
@@ -20,6 +21,10 @@ from snakefuse.reference.contraction import Operation
 class BoundKernel(NamedTuple):
     kernel: Kernel
     launch: Launch | None
+    name: str
+    settings: tuple[Any, ...]
+    plans: Plans
+    returns_tuple: bool = False  # for a public call that is remembered whole
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
         kernel = self.kernel
@@ -34,10 +39,10 @@ class BoundKernel(NamedTuple):
 
 # Every length is a new problem, so this must be bounded. Binding again compiles nothing.
 _MAX_BOUND = 8192
-bound_kernels: dict[Hashable, Any] = {}  # a kernel and its launch, for the audio operators too
+bound_kernels: dict[Hashable, Any] = {}  # the audio operators' too
 
 
-def remember(key: Hashable, bound: tuple[Any, Launch | None]) -> None:
+def remember(key: Hashable, bound: Any) -> None:
     if len(bound_kernels) >= _MAX_BOUND:
         bound_kernels.clear()
     bound_kernels[key] = bound
@@ -59,6 +64,10 @@ def traits(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16 == 0
 
 
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
+
+
 def bind(
     name: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], *settings: Any
 ) -> BoundKernel:
@@ -69,10 +78,10 @@ def bind(
         problem = describe(name, x, weight, bias, operands, *settings)
         if 0 in problem.shape:
             # There is nothing to compute, so no back end is asked and no launch is recorded.
-            bound = BoundKernel(ReferenceKernel(problem), None)
+            bound = BoundKernel(ReferenceKernel(problem), None, name, settings, plans={})
         else:
             backend = backends.choose(problem, forced_backend.get())
-            bound = BoundKernel(backend.bind(problem), Launch(name, backend.name))
+            bound = BoundKernel(backend.bind(problem), Launch(name, backend.name), name, settings, plans={})
         remember(key, bound)
     return bound
 

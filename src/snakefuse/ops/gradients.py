@@ -15,12 +15,25 @@ from snakefuse.ops.watchers import PLAIN_TYPES, is_transformed
 from snakefuse.reference import without_autocast
 
 Gradients: TypeAlias = Sequence[Tensor | None]
+Mask: TypeAlias = tuple[bool, ...]
+# From the saved inputs and the outputs' gradients (the seeds), the inputs' gradients. It holds no tensor.
+Backward: TypeAlias = Callable[[Sequence[Any], Gradients], Gradients]
+# From an op's settings, its inputs' shapes and dtypes, which outputs have a seed and which inputs need a gradient,
+# the backward pass through kernels. None if there is none.
+Planner: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Mask, Mask], Backward | None]
+# What a planner has answered, by its last two arguments. Calls that share a bound kernel share these.
+Plans: TypeAlias = dict[tuple[Mask, Mask], Backward | None]
 
 
-def save(ctx: Any, inputs: Sequence[Tensor | None], settings: Sequence[Any]) -> None:
+class Composition(NamedTuple):
+    name: str  # the operator's
+    function: Callable[..., list[Tensor]]  # of the saved inputs
+
+
+def save(ctx: Any, inputs: Sequence[Tensor | None], settings: Sequence[Any], plans: Plans) -> None:
     ctx.save_for_backward(*inputs)
     ctx.set_materialize_grads(False)
-    ctx.settings, ctx.context = settings, current_context()
+    ctx.settings, ctx.plans, ctx.context = settings, plans, current_context()
 
 
 class _Tracked(torch.autograd.Function):
@@ -31,8 +44,8 @@ class _Tracked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hooks: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        run, ctx.differentiate, settings, saves_inputs = hooks
-        save(ctx, inputs if saves_inputs else (), settings)
+        run, ctx.differentiate, settings, plans, saves_inputs = hooks
+        save(ctx, inputs if saves_inputs else (), settings, plans)
         return tuple(run())
 
     @staticmethod
@@ -40,28 +53,29 @@ class _Tracked(torch.autograd.Function):
         return None, *ctx.differentiate(ctx, seeds, ctx.needs_input_grad[1:])
 
 
+# Function.apply only adds support for torch.func, under which no call comes this way.
+_apply = super(torch.autograd.Function, _Tracked).apply
+
+
 def track(
     run: Callable[[], list[Tensor]],
-    differentiate: Callable[[Any, Gradients, Sequence[bool]], Gradients],
+    differentiate: Callable[[Any, Gradients, Mask], Gradients],
     inputs: Sequence[Tensor | None],
     settings: Sequence[Any],
+    plans: Plans,
     saves_inputs: bool = True,
 ) -> list[Tensor]:
     """`run()`, with gradients for `inputs`. `differentiate` takes the context, the seeds, and which inputs need one."""
-    return list(_Tracked.apply((run, differentiate, settings, saves_inputs), *inputs))
+    return list(_apply((run, differentiate, settings, plans, saves_inputs), *inputs))
 
 
 def backward(
-    ctx: Any,
-    name: str,
-    seeds: Gradients,
-    needed: Sequence[bool],
-    fused: Callable[[Sequence[Any], Sequence[Any], Gradients, Sequence[bool]], Gradients | None],
-    composition: Callable[..., list[Tensor]],
+    ctx: Any, seeds: Gradients, needed: Mask, plan: Planner, compose: Callable[[Sequence[Any]], Composition]
 ) -> Gradients:
     """The saved inputs' gradients, from the outputs' (`seeds`).
 
-    They come from kernels, unless `fused` has none for this call or the gradients will be differentiated in turn.
+    They come from kernels, unless `plan` has none for this call or the gradients will be differentiated in turn.
+    Then they come from what `compose` makes of the settings.
     """
     given = [seed for seed in seeds if seed is not None]
     if not given:
@@ -70,9 +84,14 @@ def backward(
     with resumed(ctx.context):
         inputs = ctx.saved_tensors  # under a checkpoint, this runs the forward pass again
         with without_autocast(inputs[0].device):
-            found = None if torch.is_grad_enabled() or is_batched else fused(ctx.settings, inputs, seeds, needed)
-            if found is not None:
-                return found
+            if not (torch.is_grad_enabled() or is_batched):
+                plans, masks = ctx.plans, (tuple([seed is not None for seed in seeds]), needed)
+                if masks not in plans:
+                    plans[masks] = plan(ctx.settings, inputs, *masks)
+                fused: Backward | None = plans[masks]
+                if fused is not None:
+                    return fused(inputs, seeds)
+            name, composition = compose(ctx.settings)
             if type(inputs[0]) in PLAIN_TYPES:  # and not a compiler's stand-in
                 note_launch(Launch(f"{name}_backward", "reference"))
             return _through_composition(composition, inputs, seeds, needed)
@@ -100,12 +119,12 @@ def _stand_in(tensor: Any, needs_gradient: bool, keeps_graph: bool) -> Any:
 
 
 class Pullback(NamedTuple):
-    """The backward pass of one program, for the tensors of one call. The caller brings the kernel that runs it."""
+    """The backward pass of one program, for tensors of given shapes. The caller brings the kernel that runs it."""
 
     derivative: Derivative
-    requests: tuple[Request, ...]
     shape: Shape  # of the program's input
-    operands: Sequence[Tensor]
+    # For each request: its operand, or None for the input, and the axes of its answer that are left to sum over.
+    targets: tuple[tuple[int | None, list[int]], ...]
 
     @staticmethod
     def plan(
@@ -130,28 +149,40 @@ class Pullback(NamedTuple):
             is_live and (out.dtype or dtype).is_floating_point for out, is_live in zip(outputs, live, strict=True)
         ]
         derivative = differentiate(text, tuple(has_gradient), tuple(requests), may_pass)
-        return derivative and Pullback(derivative, tuple(requests), shape, operands)
+        if derivative is None:
+            return None
+        targets: list[tuple[int | None, list[int]]] = []
+        for index, request in enumerate(requests):
+            axes = [] if request.slot is None else broadcast_axes(operands[request.slot].shape, shape)
+            is_summed = request.dtype is None and index in derivative.computes
+            targets.append((request.slot, [axis for axis in axes if not (is_summed and axis == len(shape) - 1)]))
+        return Pullback(derivative, shape, tuple(targets))
 
-    def run(self, seeds: Gradients, launch: Callable[[str, list[Tensor]], list[Tensor]]) -> Gradients:
+    def run(
+        self, seeds: Gradients, operands: Sequence[Tensor], launch: Callable[[str, list[Tensor]], list[Tensor]]
+    ) -> Gradients:
         """The gradients of the input and the operands. `launch` applies a program to the input and these tensors.
 
         An input's gradient that passes through unchanged keeps the dtype that it came in.
         """
         derivative, rank = self.derivative, len(self.shape)
         tensors: list[Any] = [seed.unsqueeze(-1) if seed is not None and seed.dim() < rank else seed for seed in seeds]
-        tensors += self.operands
-        values = [(request, tensors[index].expand(self.shape)) for request, index in derivative.passes]
+        values = [
+            (request, tensors[index] if tensors[index] is seeds[index] else tensors[index].expand(self.shape))
+            for request, index in derivative.passes
+        ]
         if derivative.text:
+            tensors += operands
             outputs = launch(derivative.text, [tensors[index] for index in derivative.reads])
             values += zip(derivative.computes, outputs, strict=True)
 
-        found: list[Tensor | None] = [None] * (1 + len(self.operands))
-        for index, value in values:
-            slot = self.requests[index].slot
+        found: list[Tensor | None] = [None] * (1 + len(operands))
+        for request, value in values:
+            slot, axes = self.targets[request]
             if slot is None:
                 found[0] = value
             else:
-                found[1 + slot] = sum_to(value.unsqueeze(-1) if value.dim() < rank else value, self.operands[slot])
+                found[1 + slot] = sum_to(value, axes, operands[slot])
         return found
 
 
@@ -164,14 +195,21 @@ def _stored_as(operand: Tensor, shape: Shape, dtype: torch.dtype) -> torch.dtype
     return operand.dtype if is_full and operand.dtype != torch.float64 else working_dtype(dtype)
 
 
-def sum_to(gradient: Tensor, tensor: Tensor) -> Tensor:
-    """The gradient of a tensor that was broadcast."""
-    extra = gradient.dim() - tensor.dim()
-    axes = [
-        axis
-        for axis, size in enumerate(gradient.shape)
-        if size != 1 and (axis < extra or tensor.shape[axis - extra] == 1)
-    ]
+def broadcast_axes(sizes: Shape, shape: Shape) -> list[int]:
+    """The axes of `shape` along which a tensor of these sizes is repeated."""
+    extra = len(shape) - len(sizes)
+    return [axis for axis, size in enumerate(shape) if size != 1 and (axis < extra or sizes[axis - extra] == 1)]
+
+
+def sum_to(gradient: Tensor, axes: list[int], tensor: Tensor) -> Tensor:
+    """The gradient of a tensor that was repeated along `axes`."""
     if axes:
-        gradient = gradient.sum(axes, keepdim=True, dtype=working_dtype(gradient.dtype))
-    return gradient.reshape(tensor.shape).to(tensor.dtype)
+        gradient = gradient.sum(axes, dtype=working_dtype(gradient.dtype))
+    if gradient.dim() != tensor.dim() or gradient.shape != tensor.shape:
+        gradient = gradient.reshape(tensor.shape)
+    return cast_to(gradient, tensor.dtype)
+
+
+def cast_to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)` takes a microsecond or two to find that there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from snakefuse.ops import dispatch, gradients
-from snakefuse.ops.contraction_backward import contraction_backward
-from snakefuse.ops.gradients import Gradients
+from snakefuse.ops.contraction_backward import plan_contraction
+from snakefuse.ops.gradients import Composition, Gradients, Mask
 from snakefuse.ops.shapes import check_call, dense_strides, describe_outputs
 from snakefuse.reference.contraction import compose
 
@@ -37,24 +37,21 @@ def _fake(
 
 def _save_inputs(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     x, weight, bias, operands, *settings = inputs
-    gradients.save(ctx, (x, weight, bias, *operands), settings)
+    gradients.save(ctx, (x, weight, bias, *operands), settings, plans={})
 
 
-def differentiate(name: str, ctx: Any, seeds: Gradients, needed: Sequence[bool]) -> Gradients:
+def differentiate(name: str, ctx: Any, seeds: Gradients, needed: Mask) -> Gradients:
     """The gradients of x, the weight, the bias and the operands."""
-    operation, _ = dispatch.operation_of(name, *ctx.settings)
-    return gradients.backward(
-        ctx,
-        name,
-        seeds,
-        needed,
-        fused=partial(contraction_backward, name),
-        composition=lambda x, weight, bias, *operands: compose(operation, x, weight, bias, operands),
-    )
+    return gradients.backward(ctx, seeds, needed, partial(plan_contraction, name), partial(_compose, name))
+
+
+def _compose(name: str, settings: Sequence[Any]) -> Composition:
+    operation, _ = dispatch.operation_of(name, *settings)
+    return Composition(name, lambda x, weight, bias, *operands: compose(operation, x, weight, bias, operands))
 
 
 def _backward(name: str, ctx: Any, seeds: Gradients) -> tuple[Any, ...]:
-    found = differentiate(name, ctx, seeds, [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]])
+    found = differentiate(name, ctx, seeds, (*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]))
     return (*found[:3], list(found[3:]), *[None] * len(ctx.settings))
 
 

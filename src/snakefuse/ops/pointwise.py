@@ -1,6 +1,7 @@
 """The op that applies a program by itself, with no convolution before it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from snakefuse.backends.protocol import TensorInfo
 from snakefuse.expr.program import parse
 from snakefuse.ops.audio import AudioOp
-from snakefuse.ops.gradients import Gradients, Pullback
+from snakefuse.ops.gradients import Backward, Gradients, Mask, Pullback
 from snakefuse.ops.shapes import check_floats, check_operands, describe_outputs
 from snakefuse.reference.pointwise import Pointwise
 
@@ -22,14 +23,17 @@ def _describe(operation: Pointwise, x: Tensor, operands: Sequence[Tensor]) -> tu
     return describe_outputs(program, tuple(x.shape), x.dtype, strides)
 
 
-def _backward(
-    settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Gradients, needed: Sequence[bool]
-) -> Gradients | None:
+def _plan(settings: Sequence[Any], inputs: Sequence[Tensor], live: Mask, needed: Mask) -> Backward | None:
     (text, name), (x, *operands) = settings, inputs
-    pullback = Pullback.plan(text, x.shape, x.dtype, operands, [seed is not None for seed in seeds], needed)
-    return pullback and pullback.run(seeds, lambda text, tensors: pointwise(x, tensors, text, f"{name}_backward"))
+    pullback = Pullback.plan(text, x.shape, x.dtype, operands, live, needed)
+    return pullback and partial(_gradients, pullback, f"{name}_backward")
+
+
+def _gradients(pullback: Pullback, name: str, inputs: Sequence[Tensor], seeds: Gradients) -> Gradients:
+    x, *operands = inputs
+    return pullback.run(seeds, operands, lambda text, tensors: pointwise(x, tensors, text, name))
 
 
 pointwise: AudioOp[Pointwise] = AudioOp(
-    "pointwise", "str program, str name", lambda text, name: Pointwise(parse(text), name), _describe, backward=_backward
+    "pointwise", "str program, str name", lambda text, name: Pointwise(parse(text), name), _describe, backward=_plan
 )

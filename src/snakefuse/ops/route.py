@@ -1,11 +1,12 @@
 """Takes a public call to its kernel by the shortest way that nothing in torch can tell from the long one.
 
 The torch.library op costs more Python than a short kernel takes to run. So a call that a compiler, a mode or the
-profiler might look at goes through the op, and any other goes straight to the bound kernel. If it has no gradient to
-track and no Python function to trace, it is remembered whole, and the next one like it skips the argument checks.
+profiler might look at goes through the op, and any other goes straight to the bound kernel. If it has no Python
+function to trace and no tensor to convert, it is remembered whole, and the next one like it skips the argument checks.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,8 @@ import torch
 from torch import Tensor
 
 from snakefuse.ops import dispatch
-from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.context import note_composition
-from snakefuse.ops.fusion import Call, Pointwise, Weight, is_autocast
+from snakefuse.ops.fusion import Call, Pointwise, Weight, autocast_dtype, identify
 from snakefuse.ops.gradients import track
 from snakefuse.ops.library import OPS, differentiate
 from snakefuse.ops.packing import tensor_of
@@ -39,44 +39,44 @@ def route(
         return _as_returned(call, _through_torch(call))
 
     tensor = tensor_of(weight)
-    key, operands = _shortcut_key(x, tensor, bias, prologue, epilogue, (prepare, *options))
-    if bound := dispatch.bound_kernels.get(key):
-        return bound.run(x, tensor, bias, operands)[0]
+    (before, first), (after, second) = identify(prologue), identify(epilogue)
+    inputs = x, tensor, bias, *first, *second
+    key = None
+    if before is not None and after is not None and x is not None and tensor is not None and are_plain(inputs):
+        is_tracked = are_tracked(inputs)
+        signature = dispatch.signature(x, tensor, bias, first + second)
+        key = (prepare, options, before, after, is_tracked, autocast_dtype(x), signature)
+        try:
+            bound = dispatch.bound_kernels.get(key)
+        except TypeError:  # a list, such as padding=[1, 2]
+            bound = key = None
+        if bound:
+            outputs = _run(bound, inputs, is_tracked)
+            return tuple(outputs) if bound.returns_tuple else outputs[0]
 
     call = prepare(x, weight, bias, prologue, epilogue, *options)
-    inputs = call.x, call.weight, call.bias, *call.operands
-    if not are_plain(inputs):
+    prepared = call.x, call.weight, call.bias, *call.operands
+    if not are_plain(prepared):
         return _as_returned(call, _through_torch(call))
     bound = dispatch.bind(call.name, call.x, call.weight, call.bias, call.operands, *call.settings)
-    if are_tracked(inputs):
-        run = partial(bound.run, call.x, call.weight, call.bias, call.operands)
-        return _as_returned(call, track(run, partial(differentiate, call.name), inputs, call.settings))
-    is_unchanged = call.x is x and call.weight is tensor and call.bias is bias and call.shape is None
-    if key and is_unchanged and [each.data_ptr() for each in call.operands] == [each.data_ptr() for each in operands]:
-        dispatch.remember(key, bound)
-    return _as_returned(call, bound.run(call.x, call.weight, call.bias, call.operands))
+    if key and call.shape is None and _can_stand_for(inputs, prepared, is_tracked):
+        dispatch.remember(key, bound._replace(returns_tuple=call.returns_tuple))
+    return _as_returned(call, _run(bound, prepared, are_tracked(prepared)))
 
 
-def _shortcut_key(
-    x: Tensor, weight: Tensor, bias: Tensor | None, prologue: Any, epilogue: Any, options: tuple[Any, ...]
-) -> tuple[Any, tuple[Tensor, ...]]:
-    """All that a call's kernel depends on, and its operands. None if it has to be traced or converted each time."""
-    operands: tuple[Tensor, ...] = ()
-    for function in (prologue, epilogue):
-        if type(function) is FusedActivation:
-            options, operands = (*options, function._signature), operands + function._tensors
-        elif function is None:
-            options = (*options, None)
-        else:
-            return None, ()
-    inputs = x, weight, bias, *operands
-    if x is None or weight is None or not are_plain(inputs) or are_tracked(inputs) or is_autocast(x):
-        return None, ()
-    try:
-        hash(options)
-    except TypeError:  # a list, such as padding=[1, 2]
-        return None, ()
-    return (options, dispatch.signature(x, weight, bias, operands)), operands
+def _run(bound: dispatch.BoundKernel, inputs: Sequence[Any], is_tracked: bool) -> list[Tensor]:
+    x, weight, bias, *operands = inputs
+    if not is_tracked:
+        return bound.run(x, weight, bias, operands)
+    run = partial(bound.run, x, weight, bias, operands)
+    return track(run, partial(differentiate, bound.name), inputs, bound.settings, bound.plans)
+
+
+def _can_stand_for(given: Sequence[Any], prepared: Sequence[Any], is_tracked: bool) -> bool:
+    """A kernel reads only an operand's address, so one that was reshaped will do, unless gradients need its shape."""
+    exact = len(given) if is_tracked else 3
+    is_same = all(map(operator.is_, given[:exact], prepared[:exact]))
+    return is_same and dispatch.addresses(given[3:]) == dispatch.addresses(prepared[3:])
 
 
 def _through_torch(call: Call) -> list[Tensor]:

@@ -166,6 +166,8 @@ def check_floats(x: Tensor, name: str) -> None:
 
 def as_integer(value: Any, name: str) -> int:
     """An integer, or a sequence of one as torch's modules hold them."""
+    if type(value) is int:
+        return value
     if isinstance(value, (tuple, list)) and len(value) == 1:
         value = value[0]
     if isinstance(value, (int, torch.SymInt)):

@@ -1,6 +1,6 @@
 """stft and istft."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from snakefuse.backends.protocol import TensorInfo
 from snakefuse.geometry import PADDING_MODES
 from snakefuse.ops.audio import AudioOp
-from snakefuse.ops.gradients import Gradients
+from snakefuse.ops.gradients import Backward, Gradients, Mask
 from snakefuse.ops.shapes import FLOATS, as_integer, check_dense, check_padding_fits, dense_strides
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.spectral import COMPLEX, Framing, Istft, IstftBackward, Stft, StftBackward, precision
@@ -172,24 +172,22 @@ def _describe_istft(operation: Istft, x: Tensor, operands: Sequence[Tensor]) -> 
     return (TensorInfo(shape, dense_strides(shape, False), operation.output_dtype(x, operands)),)
 
 
-def _stft_gradients(
-    settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Gradients, needed: Sequence[bool]
-) -> Gradients | None:
-    """The signal's. A window that is being trained, or a two-sided spectrum, takes the composition."""
-    (*framing, left, right, mode, onesided), (x, *window), (seed,) = settings, inputs, seeds
-    if seed is None or any(needed[1:]) or not onesided:
-        return None
+def _plan(
+    gradients: Callable[..., Gradients], settings: Sequence[Any], inputs: Sequence[Tensor], live: Mask, needed: Mask
+) -> Backward | None:
+    """A window that is being trained, or a two-sided spectrum, takes the composition."""
+    *_, onesided = settings
+    return partial(gradients, settings) if onesided and not any(needed[1:]) else None
+
+
+def _stft_gradients(settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Gradients:
+    (*framing, left, right, mode, _), (x, *window), (seed,) = settings, inputs, seeds
     (padded,) = _stft_backward(seed.mT, window, *framing, 0, left + x.shape[-1] + right, True)
     return [Pad(left, right, mode).adjoint(padded).to(x.dtype), *[None] * len(window)]
 
 
-def _istft_gradients(
-    settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Gradients, needed: Sequence[bool]
-) -> Gradients | None:
-    """The spectrum's, with the same exceptions."""
-    (*framing, start, _, onesided), (x, *window), (seed,) = settings, inputs, seeds
-    if seed is None or any(needed[1:]) or not onesided:
-        return None
+def _istft_gradients(settings: Sequence[Any], inputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Gradients:
+    (*framing, start, _, _), (x, *window), (seed,) = settings, inputs, seeds
     if x.dtype == torch.complex128:
         seed = seed.double()
     right = Framing(*framing).span(x.shape[-1]) - start - seed.shape[-1]
@@ -210,7 +208,9 @@ def _synthesis(kind: type[Istft], *settings: Any) -> Istft:
 _FRAMING = "int n_fft, int hop_length, int win_length, bool normalized"
 _ANALYSIS = f"{_FRAMING}, int left, SymInt right, str mode, bool onesided"
 _SYNTHESIS = f"{_FRAMING}, int start, SymInt? length, bool onesided"
-_stft = AudioOp("stft", _ANALYSIS, partial(_analysis, Stft), _describe_stft, backward=_stft_gradients)
-_istft = AudioOp("istft", _SYNTHESIS, partial(_synthesis, Istft), _describe_istft, backward=_istft_gradients)
+_stft = AudioOp("stft", _ANALYSIS, partial(_analysis, Stft), _describe_stft, backward=partial(_plan, _stft_gradients))
+_istft = AudioOp(
+    "istft", _SYNTHESIS, partial(_synthesis, Istft), _describe_istft, backward=partial(_plan, _istft_gradients)
+)
 _stft_backward = AudioOp("stft_backward", _SYNTHESIS, partial(_synthesis, StftBackward), _describe_istft)
 _istft_backward = AudioOp("istft_backward", _ANALYSIS, partial(_analysis, IstftBackward), _describe_stft)

@@ -36,4 +36,8 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
 
 def are_tracked(tensors: Iterable[Tensor | None]) -> bool:
     """Whether autograd has to hear of a call on these."""
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
