@@ -52,7 +52,8 @@ def problems(channels=192, length=1000):
     }
     trained = sf.FusedActivation.snake(_trained(alpha))
     backward = backward_problem(conv(_trained(x), epilogue=trained))
-    return {name: problem_of(call) for name, call in calls.items()} | {"backward": backward}
+    found = {name: problem_of(call) for name, call in calls.items()} | {"backward": backward}
+    return found | {f"{name}, ragged": found[name]._replace(is_ragged=True) for name in ("residual", "depthwise")}
 
 
 def audio_problems(channels=96, length=1000):
@@ -75,6 +76,8 @@ def audio_problems(channels=96, length=1000):
     found |= {name: problem_of(call) for name, call in calls.items()}
     for name in ("snake alone backward", "pad, channels first", "antialias, channels first"):
         found[f"{name}, 64-bit offsets"] = widened(found[name])
+    for name in ("snake alone", "antialias", "pad"):
+        found[f"{name}, ragged"] = found[name]._replace(is_ragged=True)
     return found
 
 

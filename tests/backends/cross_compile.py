@@ -10,12 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import triton
 from layers import audio_problems, problems
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from snakefuse.backends.protocol import AudioProblem
+from snakefuse.backends.protocol import AudioProblem, TensorInfo
 from snakefuse.backends.triton import storage
 from snakefuse.backends.triton.audio.kernel import make_audio_plan
 from snakefuse.backends.triton.blocks import Target
@@ -27,20 +28,33 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), Target(227 * 1024, has_tma=True, is_nvidia=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Target(64 * 1024, has_tma=False, is_nvidia=False)),
 }
-TYPES = {"torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.float32": "fp32", "torch.bool": "u1"}
+TYPES = {
+    "torch.float16": "fp16",
+    "torch.bfloat16": "bf16",
+    "torch.float32": "fp32",
+    "torch.bool": "u1",
+    "torch.int32": "i32",
+}
+LENGTHS = TensorInfo((3,), (1,), torch.int32)
 
 
 def build(problem, gpu, target):
     if isinstance(problem, AudioProblem):
         plan = make_audio_plan(problem, target)
-        tensors = [problem.x, *problem.operands, *(buffer.info for buffer in plan.buffers)]
-        return plan, compile_module(plan.text, tensors, [], gpu, plan.warps, 1)
+        tensors = [
+            problem.x,
+            *problem.operands,
+            *(buffer.info for buffer in plan.buffers),
+            *[LENGTHS] * 2 * problem.is_ragged,
+        ]
+        return plan, compile_module(plan.text, tensors, [], gpu, plan.warps, 1, plan.registers)
     plan = make_plan(problem, target)
     tensors = [problem.x, problem.x, *problem.operands, *filter(None, [problem.bias]), *problem.outputs]
+    tensors += [LENGTHS] * problem.is_ragged
     return plan, compile_module(plan.text, tensors, plan.descriptors, gpu, plan.blocks.warps, plan.blocks.stages)
 
 
-def compile_module(text, tensors, descriptors, gpu, warps, stages):
+def compile_module(text, tensors, descriptors, gpu, warps, stages, registers=None):
     function = entry_point(text)
     types = [f"*{TYPES[str(tensor.dtype)]}" for tensor in tensors]
     types += [f"tensordesc<{types[0][1:]}{each.block}>" for each in descriptors]
@@ -48,7 +62,9 @@ def compile_module(text, tensors, descriptors, gpu, warps, stages):
     aligned = {(index,): [["tt.divisibility", 16]] for index, tensor in enumerate(tensors) if tensor.is_aligned}
     ast = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
     with storage.in_our_cache():
-        return triton.compile(ast, gpu, {"num_warps": warps, "num_stages": stages})
+        return triton.compile(
+            ast, gpu, {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
+        )
 
 
 def spilled_bytes(kernel, name):

@@ -67,6 +67,7 @@ class Contraction:
     operands: tuple[View, ...]  # the prologue's, then the epilogue's
     outputs: tuple[View | None, ...]  # None for a sum, whose view depends on the tile
     is_convolution: bool  # if so, sums run down the rows; otherwise across the columns
+    is_ragged: bool
 
     @cached_property
     def polyphase(self) -> Polyphase:
@@ -141,6 +142,7 @@ def lower(problem: Problem) -> Contraction:
             for output, info in zip(epilogue.outputs, problem.outputs, strict=True)
         ),
         is_convolution=operation.is_convolution,
+        is_ragged=problem.is_ragged,
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)
 

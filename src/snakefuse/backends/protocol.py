@@ -38,6 +38,21 @@ class Problem(NamedTuple):
     outputs: tuple[TensorInfo, ...]
     weight_is_snapshot: bool
     allows_tf32: bool
+    is_ragged: bool = False  # see Ragged
+
+
+class Ragged(NamedTuple):
+    """What a ragged problem's call takes beside its inputs. Its tensors are (B, C, T), and T is only a capacity.
+
+    The lengths stay in device memory, so one CUDA graph serves them all. Each is an int32 vector: first the extent,
+    then every item's length. A kernel writes zeros from an item's end up to the extent, and need not write past it.
+    Those zeros are the next convolution's padding, so the extent lies as far past the longest item as that reads.
+    Other operators read nothing past an item's end, and sums leave it out.
+    """
+
+    outputs: Sequence[Tensor]
+    lengths: Tensor  # of the outputs
+    input_lengths: Tensor
 
 
 class Kernel(Protocol):
@@ -49,8 +64,10 @@ class Kernel(Protocol):
     def pack(self, weight: Tensor) -> Tensor:
         """The weight in `weight_format`."""
 
-    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
-        """Launch on the current stream, and return fresh tensors laid out as the problem's outputs.
+    def run(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
+    ) -> list[Tensor]:
+        """Launch on the current stream, and return tensors laid out as the problem's outputs: fresh, or `ragged`'s.
 
         Of an operand only the address counts: its shape and strides are the problem's.
         """
@@ -64,10 +81,12 @@ class AudioProblem(NamedTuple):
     x: TensorInfo
     operands: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    is_ragged: bool = False  # only Pointwise, Pad and Antialias can be
+    allows_partial_sums: bool = False  # a sum may come with one more, last axis, which the caller sums over
 
 
 class AudioKernel(Protocol):
-    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         """As `Kernel.run`."""
 
 

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import AudioProblem, Problem, TensorInfo
+from snakefuse.backends.protocol import AudioProblem, Problem, Ragged, TensorInfo
 from snakefuse.reference.contraction import compose
+from snakefuse.reference.ragged import compose_ragged, zero_tails
 
 
 class ReferenceBackend:
@@ -40,9 +41,14 @@ class ReferenceKernel:
     def pack(self, weight: Tensor) -> Tensor:
         return weight
 
-    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
+    ) -> list[Tensor]:
         infos = self._problem.operands
         operands = [tensor.as_strided(info.shape, info.strides) for tensor, info in zip(operands, infos, strict=True)]
+        if ragged:
+            values = compose(self._problem.operation, zero_tails(x, ragged.input_lengths[1:]), weight, bias, operands)
+            return _written(ragged, [zero_tails(value, ragged.lengths[1:]) for value in values])
         return _laid_out(compose(self._problem.operation, x, weight, bias, operands), self._problem.outputs, operands)
 
 
@@ -50,8 +56,17 @@ class ReferenceAudioKernel:
     def __init__(self, problem: AudioProblem) -> None:
         self._problem = problem
 
-    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
-        return _laid_out(self._problem.operation.compose(x, operands), self._problem.outputs, [x, *operands])
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        operation = self._problem.operation
+        if ragged:
+            return _written(
+                ragged, compose_ragged(operation, x, operands, ragged.input_lengths[1:], ragged.lengths[1:])
+            )
+        return _laid_out(operation.compose(x, operands), self._problem.outputs, [x, *operands])
+
+
+def _written(ragged: Ragged, values: Sequence[Tensor]) -> list[Tensor]:
+    return [output.copy_(value) for output, value in zip(ragged.outputs, values, strict=True)]
 
 
 def _laid_out(values: Sequence[Tensor], infos: Sequence[TensorInfo], inputs: Sequence[Tensor]) -> list[Tensor]:

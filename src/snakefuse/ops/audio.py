@@ -133,6 +133,8 @@ class AudioOp(Generic[Operation]):
         operation = self._operation(*settings)
         outputs = self._describe(operation, x, operands)
         problem = AudioProblem(operation, x.device, dispatch.info(x), tuple(map(dispatch.info, operands)), outputs)
+        # A prepared call never reaches the op, and Pullback takes partial sums in the same pass as the batch.
+        problem = problem._replace(allows_partial_sums=shapes is not None)
         if x.numel() == 0 or all(0 in output.shape for output in outputs):
             return _Bound(ReferenceAudioKernel(problem), None, settings, shapes, plans={})
         backend = backends.choose(problem, forced_backend.get())

@@ -23,14 +23,18 @@ forced_backend: ContextVar[str | None] = ContextVar("forced_backend", default=No
 _recordings: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
 
 
+def check_backend_name(name: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"there is no back end named {name!r}; the back ends are {', '.join(BACKENDS)}")
+
+
 @contextmanager
 def use_backend(name: str, **options: object) -> Iterator[None]:
     """Run every operator in the block on one back end: "hopper", "triton" or "reference".
 
     An operator that this back end cannot run raises RuntimeError, with the reason.
     """
-    if name not in BACKENDS:
-        raise ValueError(f"there is no back end named {name!r}; the back ends are {', '.join(BACKENDS)}")
+    check_backend_name(name)
     if options:
         raise TypeError(f"the {name} back end takes no options, got {', '.join(options)}")
     token = forced_backend.set(name)
@@ -63,14 +67,19 @@ def current_context() -> Context:
 
 def resumed(context: Context) -> AbstractContextManager[None]:
     """A backward pass runs as its forward pass did, though autograd has a thread of its own for each GPU."""
-    return _resumed(context) if context.forced or context.recordings or forced_backend.get() else nullcontext()
+    if not (context.forced or context.recordings or forced_backend.get()):
+        return nullcontext()
+    return switched_to(Context(with_helpers(context.forced), tuple({*context.recordings, *_recordings.get()})))
+
+
+def with_helpers(name: str | None) -> str | None:
+    """hopper needs triton's pointwise kernels beside it, and is the first choice wherever it can run."""
+    return None if name == "hopper" else name
 
 
 @contextmanager
-def _resumed(context: Context) -> Iterator[None]:
-    # hopper needs triton's pointwise kernels beside it, and is the first choice wherever it can run.
-    forced = forced_backend.set(None if context.forced == "hopper" else context.forced)
-    recordings = _recordings.set(tuple({*context.recordings, *_recordings.get()}))
+def switched_to(context: Context) -> Iterator[None]:
+    forced, recordings = forced_backend.set(context.forced), _recordings.set(context.recordings)
     try:
         yield
     finally:

@@ -123,7 +123,7 @@ class Pullback(NamedTuple):
 
     derivative: Derivative
     shape: Shape  # of the program's input
-    # For each request: its operand, or None for the input, and the axes of its answer that are left to sum over.
+    # For each request: its operand, or None for the input, and the axes along which that is repeated.
     targets: tuple[tuple[int | None, list[int]], ...]
 
     @staticmethod
@@ -141,9 +141,9 @@ class Pullback(NamedTuple):
         With `may_pass`, a gradient that goes through the program unchanged is not given to the kernel.
         """
         requests = [Request(None, dtype)] if needed[0] else []
-        for slot, operand in enumerate(operands):
-            if needed[1 + slot]:
-                requests.append(Request(slot, _stored_as(operand, shape, dtype)))
+        for index, operand in enumerate(operands):
+            if needed[1 + index]:
+                requests.append(Request(index, _stored_as(operand, shape, dtype)))
         outputs = parse(text).outputs
         has_gradient = [
             is_live and (out.dtype or dtype).is_floating_point for out, is_live in zip(outputs, live, strict=True)
@@ -151,11 +151,7 @@ class Pullback(NamedTuple):
         derivative = differentiate(text, tuple(has_gradient), tuple(requests), may_pass)
         if derivative is None:
             return None
-        targets: list[tuple[int | None, list[int]]] = []
-        for index, request in enumerate(requests):
-            axes = [] if request.slot is None else broadcast_axes(operands[request.slot].shape, shape)
-            is_summed = request.dtype is None and index in derivative.computes
-            targets.append((request.slot, [axis for axis in axes if not (is_summed and axis == len(shape) - 1)]))
+        targets = [(slot, [] if slot is None else broadcast_axes(operands[slot].shape, shape)) for slot, _ in requests]
         return Pullback(derivative, shape, tuple(targets))
 
     def run(
@@ -182,7 +178,7 @@ class Pullback(NamedTuple):
             if slot is None:
                 found[0] = value
             else:
-                found[1 + slot] = sum_to(value, axes, operands[slot])
+                found[1 + slot] = sum_to(value, [axis for axis in axes if axis < value.dim()], operands[slot])
         return found
 
 

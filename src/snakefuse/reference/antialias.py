@@ -65,7 +65,7 @@ class Antialias:
     def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
         up, down, operands = self.resampling.split(operands)
         with without_autocast(x.device):
-            filters = _Filters(x, up, down, self.resampling.ratio)
+            filters = Filters(x, up, down, self.resampling.ratio)
             (activated,) = evaluate(self.program, filters.upsample(x), operands, filters.dtype)
             return [filters.downsample(activated).to(x.dtype)]
 
@@ -84,7 +84,7 @@ class AntialiasBackward:
     def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
         up, down, (gradient, *operands) = self.resampling.split(operands)
         with without_autocast(x.device):
-            filters = _Filters(x, up, down, self.resampling.ratio)
+            filters = Filters(x, up, down, self.resampling.ratio)
             operands = [filters.downsample_adjoint(gradient), *operands]
             values = evaluate(self.program, filters.upsample(x), operands, filters.dtype)
             return [
@@ -93,7 +93,7 @@ class AntialiasBackward:
             ]
 
 
-class _Filters:
+class Filters:
     """Both filters as depthwise weights for x, and the four linear maps that they make."""
 
     def __init__(self, x: Tensor, up: Tensor | None, down: Tensor | None, ratio: int) -> None:

@@ -47,7 +47,12 @@ def compose(
 def _convolve(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if spec.transposed:
         output_padding = spec.left - spec.right
-        return F.conv_transpose1d(x, weight, bias, spec.stride, spec.left, output_padding, spec.groups, spec.dilation)
+        if 0 <= output_padding < max(spec.stride, spec.dilation):
+            crops = spec.left, output_padding
+            return F.conv_transpose1d(x, weight, bias, spec.stride, *crops, spec.groups, spec.dilation)
+        whole = F.conv_transpose1d(x, weight, None, spec.stride, 0, 0, spec.groups, spec.dilation)
+        cropped = Pad(-spec.left, -spec.right, "zeros").apply(whole)
+        return cropped if bias is None else cropped + bias[:, None]
     padding = spec.left
     if spec.left != spec.right or spec.padding_mode != "zeros":
         x, padding = Pad(spec.left, spec.right, spec.padding_mode).apply(x), 0

@@ -33,4 +33,4 @@ def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> b
     ]
     constants = [*work.constants, 0.0]
     packed = struct.pack(f"={len(strides)}q{len(integers)}i{len(constants)}f", *strides, *integers, *constants)
-    return packed + bytes(-(8 * len(views) + len(packed)) % _ALIGNMENT)
+    return packed + bytes(-(8 * (1 + len(views)) + len(packed)) % _ALIGNMENT)

@@ -13,7 +13,7 @@ from snakefuse.backends.hopper.packing import Packer
 from snakefuse.backends.hopper.plan import Plan, make_plan
 from snakefuse.backends.hopper.source import conv_source, pack_source
 from snakefuse.backends.hopper.variant import Weights
-from snakefuse.backends.protocol import Problem
+from snakefuse.backends.protocol import Problem, Ragged
 from snakefuse.geometry import ceil_div
 
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
@@ -45,20 +45,22 @@ class HopperKernel:
         # See `share` in cuda/epilogue.cuh.
         warps = plan.row_tiles * work.phases * 4 * plan.tile.team_size
         self._outputs = OutputBuffers(problem, warps if work.is_convolution else ceil_div(work.columns, 32))
-        self._addresses = struct.Struct(f"={2 + len(work.operands) + len(work.outputs)}Q")
+        self._addresses = struct.Struct(f"={3 + len(work.operands) + len(work.outputs)}Q")
         self._fixed = fixed_arguments(work, plan, self._outputs.views)
 
     def pack(self, weight: Tensor) -> Tensor:
         return self._packer(weight) if self._packer else weight
 
-    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
+    ) -> list[Tensor]:
         if self._copy_in:
             x = self._copy_in(x)
-        outputs = self._outputs.allocate()
+        outputs, lengths = ([*ragged.outputs], ragged.lengths.data_ptr()) if ragged else (self._outputs.allocate(), 0)
         addresses = [tensor.data_ptr() for tensor in (x, weight, *with_bias(operands, bias), *outputs)]
         input_map = self._input_map.at(addresses[0]) if self._input_map else _NO_MAP
         weight_map = self._weight_map.at(addresses[1]) if self._weight_map else _NO_MAP
-        self._launch(b"".join((input_map, weight_map, self._addresses.pack(*addresses), self._fixed)))
+        self._launch(b"".join((input_map, weight_map, self._addresses.pack(lengths, *addresses), self._fixed)))
         if any(self._copies_out):
             outputs = [copy(output) if copy else output for copy, output in zip(self._copies_out, outputs, strict=True)]
         return self._outputs.finish(outputs)

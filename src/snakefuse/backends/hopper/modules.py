@@ -1,5 +1,6 @@
 """The kernels that this process has loaded."""
 
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ from snakefuse.backends.hopper import driver, nvrtc
 from snakefuse.backends.hopper.source import Source
 
 _loaded: dict[tuple[Source, int], driver.Function] = {}
+_loading: dict[Source, threading.Lock] = {}  # so that threads which want the same kernel compile it once
 
 
 def load(source: Source, device: int) -> driver.Function:
@@ -19,5 +21,10 @@ def load_all(sources: Iterable[Source], device: int) -> None:
     missing = [source for source in dict.fromkeys(sources) if (source, device) not in _loaded]
     if missing:
         with ThreadPoolExecutor(len(missing)) as pool:
-            for source, cubin in zip(missing, pool.map(nvrtc.cubin, missing), strict=True):
-                _loaded[source, device] = driver.Function(cubin, source.kernel, device, source.shared_bytes)
+            list(pool.map(_load_once, missing, [device] * len(missing)))
+
+
+def _load_once(source: Source, device: int) -> None:
+    with _loading.setdefault(source, threading.Lock()):
+        if (source, device) not in _loaded:
+            _loaded[source, device] = driver.Function(nvrtc.cubin(source), source.kernel, device, source.shared_bytes)

@@ -109,6 +109,7 @@ def _config(variant: Variant, part: Part) -> str:
         kGathersInput=variant.gather is not None,
         kStacksChunks=variant.stacks_chunks,
         kSumsOverRows=variant.sums_over_rows,
+        kIsRagged=variant.is_ragged,
         kTensors=_FIRST_OPERAND + len(prologue.operands) + len(epilogue.operands) + len(epilogue.outputs),
         kConstants=len(prologue.program.constants) + len(epilogue.program.constants),
         kMaxRuns=MAX_RUNS,

@@ -114,11 +114,12 @@ class Variant(NamedTuple):
     prologue: FusedProgram
     epilogue: FusedProgram
     sums_over_rows: bool
+    is_ragged: bool
 
     @property
     def epilogue_registers(self) -> int:
         """Accumulators from a weight that was not packed are first exchanged between lanes."""
-        return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14)
+        return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14) + 2 * self.is_ragged
 
     def weight_box(self, columns: int) -> int:
         """The columns that one copy takes. A (K, N) matrix has them along its rows, which the swizzle limits."""
@@ -151,6 +152,7 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         prologue=_fuse(work.prologue, work.operands[:split], work.channels, ()),
         epilogue=_fuse(work.epilogue, work.operands[split:], work.columns, outputs),
         sums_over_rows=work.is_convolution and None in outputs,
+        is_ragged=work.is_ragged,
     )
 
 

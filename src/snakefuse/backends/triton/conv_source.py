@@ -40,7 +40,7 @@ def print_module(
         *print_body(
             before, work.prologue, loads(work.operands[:split]), f"return {name_of(work.prologue.outputs[0].node)}"
         ),
-        *print_epilogue(after, work.epilogue, work.operands[split:], options.sums_down),
+        *print_epilogue(after, work.epilogue, work.operands[split:], options.sums_down, work.is_ragged),
     ]
     return signature.module("fused_conv", lines, [f"conv.conv({', '.join(arguments)})"]), signature.values
 
@@ -48,7 +48,7 @@ def print_module(
 def _tensors(
     work: Contraction, weight: WeightView, outputs: Sequence[View], by_descriptor: bool, signature: Signature
 ) -> list[str]:
-    """`conv`'s inputs, operands, constants and outputs."""
+    """`conv`'s inputs, operands, constants, outputs and lengths."""
 
     def view(name: str, tensor: View, multiple: int) -> str:
         return signature.view(name, tensor.batch, tensor.row, tensor.column, multiple)
@@ -61,6 +61,7 @@ def _tensors(
     weights = f"Weight({signature.tensor('weight')}, {', '.join(strides)})"
     operands = [view(f"operand{index}", each, multiple(each)) for index, each in enumerate(work.operands)]
     results = [view(f"output{index}", each, multiple(work.outputs[index])) for index, each in enumerate(outputs)]
+    lengths = signature.tensor("lengths") if work.is_ragged else "None"
     descriptors = [signature.tensor(name) for name in ("x_descriptor", "weight_descriptor") if by_descriptor]
     constants = [signature.real(value) for value in work.constants]
     split, constant_split = work.prologue.operand_count, len(work.prologue.constants)
@@ -70,6 +71,7 @@ def _tensors(
         as_tuple(operands[split:]),
         as_tuple(constants[constant_split:]),
         as_tuple(results),
+        lengths,
     ]
 
 

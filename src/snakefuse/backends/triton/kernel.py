@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from snakefuse.backends.contraction import with_bias
-from snakefuse.backends.protocol import Problem
+from snakefuse.backends.protocol import Problem, Ragged
 from snakefuse.backends.triton.launcher import Launcher, target_of
 from snakefuse.backends.triton.plan import make_plan
 
@@ -29,9 +29,11 @@ class TritonKernel:
             packed.copy_(torch.where(packed.isnan(), packed, rounded))
         return packed
 
-    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
+    ) -> list[Tensor]:
         plan = self.plan
-        outputs = plan.outputs.allocate()
+        outputs, lengths = ([*ragged.outputs], [ragged.lengths]) if ragged else (plan.outputs.allocate(), [])
         descriptors = [TensorDescriptor(base, *each) for base, each in zip((x, weight), plan.descriptors, strict=False)]
-        self._launch(x, weight, *with_bias(operands, bias), *outputs, *descriptors, *plan.scalars)
+        self._launch(x, weight, *with_bias(operands, bias), *outputs, *lengths, *descriptors, *plan.scalars)
         return plan.outputs.finish(outputs)

@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -21,18 +20,24 @@ _lock = threading.Lock()
 class Launcher:
     """For one problem: every call's tensors must have the same dtypes and alignment."""
 
-    def __init__(self, text: str, grid: int, warps: int, stages: int, device: torch.device) -> None:
+    def __init__(
+        self, text: str, grid: int, warps: int, stages: int, device: torch.device, registers: int | None = None
+    ) -> None:
         self._text, self._grid, self._device = text, (grid, 1, 1), device
-        self._options = {"num_warps": warps, "num_stages": stages}
+        self._options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> None:
-        is_elsewhere = self._device.type == "cuda" and self._device.index != torch.cuda.current_device()
-        with torch.cuda.device(self._device) if is_elsewhere else nullcontext():
-            if self._compiled:
-                self._compiled(*arguments)
-            else:
-                self._first_launch(*arguments)
+        index = self._device.index
+        if self._device.type == "cuda" and index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._device):
+                self(*arguments)
+        elif compiled := self._compiled:
+            # As Triton's own runner, less its profiler's hooks, which take longer than a small kernel.
+            stream, hooks = torch._C._cuda_getCurrentRawStream(index), (None, None, None)
+            compiled.run(*self._grid, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments)
+        else:
+            self._first_launch(*arguments)
 
     def _first_launch(self, *arguments: Any) -> None:
         # The interpreter is numpy, which would warn of overflow in the branches that `where` discards.
@@ -42,7 +47,7 @@ class Launcher:
             compiled = entry_point(self._text)[self._grid](*arguments, **self._options)
             # A problem fixes all that Triton specialises on, so later calls can skip its look-up.
             if not is_interpreting():
-                self._compiled = compiled[self._grid]
+                self._compiled = compiled
 
 
 @cache

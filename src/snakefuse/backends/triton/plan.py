@@ -37,7 +37,7 @@ class Descriptor(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The entry point takes x, the weight, the operands, the outputs, the descriptors and then `scalars`."""
+    """The entry point takes x, the weight, the operands, the outputs, any lengths, the descriptors and `scalars`."""
 
     text: str
     blocks: Blocks

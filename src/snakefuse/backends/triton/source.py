@@ -78,6 +78,10 @@ class Signature:
         self.tensors.append(name)
         return name
 
+    def lengths(self, is_ragged: bool) -> tuple[str, str]:
+        """Those of an audio operator's outputs, and of its input."""
+        return (self.tensor("lengths"), self.tensor("input_lengths")) if is_ragged else ("None", "None")
+
     def integer(self, value: int, multiple: int = 1) -> str:
         """A value that may change with no compile. The compiler sees that it is a multiple, and can widen loads."""
         name = self._scalar(value // multiple, self._integer)
@@ -134,14 +138,19 @@ def print_body(language: Language, program: Program, operands: Sequence[str], *e
     return [f"    {line}" for line in (*language.render(program, leaf), *ending)]
 
 
-def print_epilogue(language: Language, program: Program, operands: Sequence[View], sums_down: bool) -> list[str]:
+def print_epilogue(
+    language: Language, program: Program, operands: Sequence[View], sums_down: bool, is_ragged: bool
+) -> list[str]:
     """A function that applies the program to a block, and writes its outputs."""
     add_up = "sum_down" if sums_down else "sum_across"
+    results = [name_of(output.node) for output in program.outputs]
+    if is_ragged:
+        results = [f"access.zero_tail(lengths, at, {result})" for result in results]
     writes = [
-        f"access.{add_up if output.is_sum else 'store'}(outputs[{index}], at, share, {name_of(output.node)})"
+        f"access.{add_up if output.is_sum else 'store'}(outputs[{index}], at, share, {results[index]})"
         for index, output in enumerate(program.outputs)
     ]
-    header = ["@triton.jit", "def epilogue(value, at, operands, constants, outputs, share):"]
+    header = ["@triton.jit", "def epilogue(value, at, operands, constants, outputs, share, lengths):"]
     return header + print_body(language, program, loads(operands), *writes)
 
 

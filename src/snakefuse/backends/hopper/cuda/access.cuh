@@ -9,6 +9,7 @@ using Octet = float[8];
 struct Site {
   int batch, row, column;
   int width;  // how many of the octet's columns exist: none or fewer if the row does not
+  bool is_past_end;  // of a ragged item, where zeros are stored
 
   template <class T>
   T* in(const Params& p, int slot) const {
@@ -54,7 +55,7 @@ struct Strided {
     T* first = at.in<T>(p, slot) + at.column * stride;
 #pragma unroll
     for (int e = 0; e < 8; ++e)
-      if (e < at.width) first[e * stride] = from_float<T>(octet[e]);
+      if (e < at.width) first[e * stride] = from_float<T>(at.is_past_end ? 0.0f : octet[e]);
   }
 };
 
@@ -87,13 +88,19 @@ struct Aligned {
 
   static void store(const Params& p, int slot, const Site& at, const Octet& octet) {
     T* first = at.in<T>(p, slot) + at.column;
+    uint4 vectors[kVectors];
     if constexpr (kVectors == 2) {
-      if (at.width <= 0) return;
-      reinterpret_cast<float4*>(first)[0] = {octet[0], octet[1], octet[2], octet[3]};
-      reinterpret_cast<float4*>(first)[1] = {octet[4], octet[5], octet[6], octet[7]};
+#pragma unroll
+      for (int v = 0; v < 2; ++v)
+        vectors[v] = {__float_as_uint(octet[4 * v]), __float_as_uint(octet[4 * v + 1]),
+                      __float_as_uint(octet[4 * v + 2]), __float_as_uint(octet[4 * v + 3])};
     } else {
-      const uint4 rounded = round_octet<T>(octet);
-      if (at.width > 0) *reinterpret_cast<uint4*>(first) = rounded;
+      vectors[0] = round_octet<T>(octet);
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const uint4 vector = at.is_past_end ? uint4{} : vectors[v];
+      if (at.width > 0) reinterpret_cast<uint4*>(first)[v] = vector;
     }
   }
 };

@@ -95,14 +95,14 @@ inline void skip_tile(const Params& p, const Tile& tile, Ring& inputs, Ring& wei
   weights.skip(stages * loads);
 }
 
-inline void consume(const Params& p, Ring& inputs, Ring& weights, char* shared, int warp) {
+inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& weights, char* shared, int warp) {
   const int warpgroup = warp / 4, team = warpgroup >= p.team_size, member = warp - 4 * team * p.team_size;
   const int first_row = member / 4 * 64 * kBlocks, both_teams = 2 * 128 * p.team_size;
   float* column_values = reinterpret_cast<float*>(shared + p.column_values_offset) + warpgroup * kColumnValueCount;
 
   u32 index = blockIdx.x;
   int turn = 0, hoisted_batch = -1, hoisted_column = -1;
-  for_each_tile(p, [&](const Tile& tile) {
+  for_each_tile(p, tiles, [&](const Tile& tile) {
     const bool is_first = index == blockIdx.x;
     index += gridDim.x;
     const bool is_ours = turn == team;
@@ -124,7 +124,7 @@ inline void consume(const Params& p, Ring& inputs, Ring& weights, char* shared, 
     pin(accumulators);
     if (p.teams == 2 && !is_first) barrier_sync(kTurnBarrier + team, both_teams);
     HeldStages held = multiply(p, tile, first_row, inputs, weights, accumulators);
-    if (p.teams == 2 && index < p.tiles) barrier_arrive(kTurnBarrier + (team ^ 1), both_teams);
+    if (p.teams == 2 && index < tiles.count) barrier_arrive(kTurnBarrier + (team ^ 1), both_teams);
     wgmma_wait<0>();
     pin(accumulators);
     held.release();

@@ -24,20 +24,21 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) conv(const __grid_c
   if (warp == 1) weights.initialize(1, 4 * p.team_size);
   if (threadIdx.x == 64 && !kGathersInput) prefetch_tensor_map(&p.input_map);
   if (threadIdx.x == 64 && kWeights != Weights::kPacked) prefetch_tensor_map(&p.weight_map);
+  const Tiles tiles(p);
   __syncthreads();
   allow_next_kernel();
 
   if (warp >= kProducerWarps) {
     claim_registers<kConsumerRegisters>();
-    consume(p, inputs, weights, shared, warp - kProducerWarps);
+    consume(p, tiles, inputs, weights, shared, warp - kProducerWarps);
   } else {
     yield_registers<kProducerRegisters>();
     if (warp == 0) {
-      if (elect_one()) copy_weights(p, weights);
+      if (elect_one()) copy_weights(p, tiles, weights);
     } else if constexpr (kGathersInput) {
-      gather_inputs(p, inputs, warp - 1);
+      gather_inputs(p, tiles, inputs, warp - 1);
     } else if (warp == 1) {
-      if (elect_one()) copy_inputs(p, inputs);
+      if (elect_one()) copy_inputs(p, tiles, inputs);
     }
   }
 }

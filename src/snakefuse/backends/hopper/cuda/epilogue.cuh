@@ -57,7 +57,8 @@ inline void take_octet(const Accumulators& accumulators, int step, Octet& octet)
 class TileEpilogue {
  public:
   // Made before the main loop, so that the operands are on their way while it runs. `warp_row` is within the tile.
-  TileEpilogue(const Params& p, const Tile& tile, int warp_row) : p(p), tile(tile), warp_row(warp_row) {
+  TileEpilogue(const Params& p, const Tile& tile, int warp_row)
+      : p(p), tile(tile), warp_row(warp_row), length(kIsRagged ? p.lengths[1 + tile.batch] : 0) {
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
 #pragma unroll 1
@@ -101,7 +102,7 @@ class TileEpilogue {
     const int held = step % kThreadRows;
     const int row = (tile.row + warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8) * p.phases + tile.phase;
     const int column = tile.group * p.columns + tile.column + column_in_tile(step);
-    return {tile.batch, row, column, row < p.output_rows ? columns_left(step) : 0};
+    return {tile.batch, row, column, row < p.output_rows ? columns_left(step) : 0, kIsRagged && row >= length};
   }
 
   static void read_column_values(const float* hoisted, float (&values)[8][Epilogue::kColumnValues + 1]) {
@@ -116,6 +117,6 @@ class TileEpilogue {
 
   const Params& p;
   const Tile& tile;
-  const int warp_row;
+  const int warp_row, length;
   Epilogue::Operands ahead[kAhead];
 };

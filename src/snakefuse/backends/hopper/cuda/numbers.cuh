@@ -114,8 +114,9 @@ inline float cosine(float x) {
 
 inline float sine_squared(float x) { return square(reduced_sine(x, fmaf(x, kInversePi, kRounder) - kRounder)); }
 
-// For results that are rounded to 16 bits. On the reduced angle the hardware's sine is within 2^-20.5.
+// For results that are rounded to 16 bits. On the reduced angle the hardware's sine is within 2^-20.5. π's own
+// rounding moves the angle by less than x's did.
 inline float fast_sine_squared(float x) {
   const float half_turns = fmaf(x, kInversePi, kRounder) - kRounder;
-  return square(__sinf(fmaf(half_turns, -kPiRemainder, fmaf(half_turns, -kPi, x))));
+  return square(__sinf(fmaf(half_turns, -kPi, x)));
 }

@@ -30,6 +30,7 @@ struct RingLayout {
 
 struct Params {
   TensorMap input_map, weight_map;
+  const int* lengths;  // if kIsRagged: the extent, then each item's output rows. See protocol.Ragged.
   char* data[kTensors];
   Strides strides[kTensors];
   RingLayout input_ring, weight_ring;
@@ -43,15 +44,29 @@ struct Params {
   float constants[kConstants + 1];
 };
 
+// The tiles to visit. A ragged launch leaves out the rows past its extent.
+struct Tiles {
+  u32 down, count;
+
+  // Called by whole warps. The lengths are older than the previous kernel, so this need not wait for it.
+  explicit Tiles(const Params& p) : down(p.row_tiles), count(p.tiles) {
+    if constexpr (kIsRagged) {
+      const u32 extent = __shfl_sync(kAllLanes, p.lengths[0], 0), rows = p.tile_rows * p.phases;
+      down = (extent + rows - 1) / rows;
+      count = p.tiles / p.row_tiles * down;
+    }
+  }
+};
+
 // Columns vary fastest, so blocks that run together share their input through L2.
 struct Tile {
   int column, phase, group, row, batch;
 
-  Tile(const Params& p, u32 index) {
+  Tile(const Params& p, const Tiles& tiles, u32 index) {
     column = take(index, p.column_tiles) * kColumns;
     phase = take(index, p.phases);
     group = take(index, p.groups);
-    row = take(index, p.row_tiles) * p.tile_rows;
+    row = take(index, tiles.down) * p.tile_rows;
     batch = index;
   }
 
@@ -88,10 +103,10 @@ struct Tile {
 
 // Calls visit(tile) for each tile of this block, once the previous kernel's writes can be seen.
 template <class Visit>
-void for_each_tile(const Params& p, Visit visit) {
+void for_each_tile(const Params& p, const Tiles& tiles, Visit visit) {
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) {
-    const Tile tile(p, index);
+  for (u32 index = blockIdx.x; index < tiles.count; index += gridDim.x) {
+    const Tile tile(p, tiles, index);
     wait_for_previous_kernel();
     visit(tile);
   }

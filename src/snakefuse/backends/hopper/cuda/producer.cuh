@@ -44,8 +44,8 @@ inline void copy_matrix(const Params& p, const Tile& tile, const TapRun& run, in
   ring.advance();
 }
 
-inline void copy_weights(const Params& p, Ring& ring) {
-  for_each_tile(p, [&](const Tile& tile) {
+inline void copy_weights(const Params& p, const Tiles& tiles, Ring& ring) {
+  for_each_tile(p, tiles, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
       if constexpr (kWeights == Weights::kPacked) {
         copy_packed_weights(p, tile, run, chunk, ring);
@@ -57,8 +57,8 @@ inline void copy_weights(const Params& p, Ring& ring) {
 }
 
 // One stage is one chunk of channels, for the tile's rows and their halo. TMA's zero fill is the padding.
-inline void copy_inputs(const Params& p, Ring& ring) {
-  for_each_tile(p, [&](const Tile& tile) {
+inline void copy_inputs(const Params& p, const Tiles& tiles, Ring& ring) {
+  for_each_tile(p, tiles, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
       const int layers = kStacksChunks ? run.length : 1, rows = p.boxes * p.box_rows;
       ring.expect(layers * rows * kRowBytes);
@@ -83,13 +83,13 @@ inline int padding_source(int position, int length) {
 
 // Fills the same stages with ordinary loads, for all that TMA cannot do: a prologue, a stride, other paddings,
 // rows that are not aligned. The prologue runs once for each sample of the tile, not once for each tap.
-inline void gather_inputs(const Params& p, Ring& ring, int warp) {
+inline void gather_inputs(const Params& p, const Tiles& tiles, Ring& ring, int warp) {
   // A warp takes a few rows at a time, a piece, and loads all of it before it uses any
   constexpr int kOctets = kChunk / 8, kLanesDown = 32 / kOctets;
   constexpr int kDepth = Prologue::kRowsInFlight, kPieceRows = kLanesDown * kDepth;
 
   int piece = warp;
-  for_each_tile(p, [&](const Tile& tile) {
+  for_each_tile(p, tiles, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
       const int rows = p.tile_rows + (run.length - 1) * p.row_step;
       const int pieces = (rows + kPieceRows - 1) / kPieceRows;

@@ -35,7 +35,8 @@ def plan_antialias(operation: Antialias | AntialiasBackward, problem: AudioProbl
     batch, channels, length = problem.x.shape
     runs, vectors = ceil_div(length, options.run), channels // options.width
     partial_strides = (channels * runs, runs, 1) if options.is_time_fastest else (channels * runs, 1, channels)
-    partials = Buffer(TensorInfo((batch, channels, runs), partial_strides, torch.float32), summed_axis=2)
+    summed_axis = None if problem.allows_partial_sums else 2
+    partials = Buffer(TensorInfo((batch, channels, runs), partial_strides, torch.float32), summed_axis)
     buffers = [Buffer(info) for info in stored] + [partials] * (len(problem.outputs) - len(stored))
 
     signature = Signature(options.is_wide)
@@ -56,6 +57,7 @@ def plan_antialias(operation: Antialias | AntialiasBackward, problem: AudioProbl
     arguments = [
         f"Tensors{as_tuple(map(as_tuple, tensors))}",
         f"Sizes{as_tuple(map(signature.integer, (length, vectors, runs, threads)))}",
+        signature.lengths(problem.is_ragged)[0],
         *("antialias.backward" if is_backward else "antialias.forward", "program", f"Options{tuple(options)}"),
     ]
 
@@ -68,7 +70,9 @@ def plan_antialias(operation: Antialias | AntialiasBackward, problem: AudioProbl
     grid = ceil_div(threads, options.lanes)
     if options.is_time_fastest:
         grid = batch * ceil_div(channels, options.lanes // 32) * ceil_div(runs, 32)
-    return AudioPlan(text, grid, signature.values, buffers, _WARPS)
+    # Left alone, ptxas takes 168 registers for a pair. With 128 a fourth block fits on an SM: 6% faster on an H200.
+    registers = 128 if options.width == 2 and target.is_nvidia else None
+    return AudioPlan(text, grid, signature.values, buffers, _WARPS, registers)
 
 
 def _options(
@@ -87,7 +91,7 @@ def _options(
         halo = max(halo, _reach(before + down_taps // 2, after + down_taps // 2, down_taps, down_shift, ratio))
 
     _, channel, time = problem.x.broadcast_strides(3)
-    is_time_fastest = channel == 0 or 0 < time < channel
+    is_time_fastest = (channel == 0 or 0 < time < channel) and not problem.is_ragged
     # A longer run shares its halo among more samples, and a pair of channels its loads, while the registers last.
     is_light = max(up_taps, down_taps) <= 16 and ratio <= 2 and program.instructions(program.dependents([0])) <= 64
     run = 4 if ratio > 4 else 16 if is_light and not is_backward else 8
@@ -107,6 +111,7 @@ def _options(
         before=before,
         after=after,
         has_fast_path=is_light,
+        is_ragged=problem.is_ragged,
         writes_signal=not program.outputs[0].is_sum,
     )
 

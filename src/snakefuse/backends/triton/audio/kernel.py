@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import AudioKernel, AudioProblem
+from snakefuse.backends.protocol import AudioKernel, AudioProblem, Ragged
 from snakefuse.backends.triton.audio.antialias import plan_antialias
 from snakefuse.backends.triton.audio.padding import plan_padding
 from snakefuse.backends.triton.audio.plan import AudioPlan
@@ -44,9 +44,11 @@ def bind(problem: AudioProblem) -> AudioKernel:
 class TritonAudioKernel:
     def __init__(self, plan: AudioPlan, device: torch.device) -> None:
         self._plan, self._device = plan, device
-        self._launch = Launcher(plan.text, plan.grid, plan.warps, 1, device)
+        self._launch = Launcher(plan.text, plan.grid, plan.warps, 1, device, plan.registers)
 
-    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        if ragged:
+            return self._run_ragged(x, operands, ragged)
         plan = self._plan
         written = [buffer.info.allocate(self._device) for buffer in plan.buffers]
         self._launch(x, *operands, *written, *plan.scalars)
@@ -54,3 +56,12 @@ class TritonAudioKernel:
             tensor if buffer.summed_axis is None else tensor.sum(buffer.summed_axis)
             for tensor, buffer in zip(written, plan.buffers, strict=True)
         ]
+
+    def _run_ragged(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged) -> list[Tensor]:
+        pairs = list(zip(self._plan.buffers, ragged.outputs, strict=True))
+        written = [output if axis is None else info.allocate(self._device) for (info, axis), output in pairs]
+        self._launch(x, *operands, *written, ragged.lengths, ragged.input_lengths, *self._plan.scalars)
+        for ((_, axis), output), partials in zip(pairs, written, strict=True):
+            if axis is not None:
+                torch.sum(partials, axis, out=output)
+        return [*ragged.outputs]

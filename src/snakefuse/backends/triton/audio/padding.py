@@ -10,16 +10,17 @@ from snakefuse.reference.padding import Pad
 
 def plan_padding(pad: Pad, problem: AudioProblem, target: Target) -> AudioPlan:
     x, (y,) = problem.x, problem.outputs
-    is_time_adjacent = y.strides[-1] == 1
+    is_time_adjacent = y.strides[-1] == 1 and not problem.is_ragged
     # Samples that are adjacent in time shift against their alignment, so each takes a load and an address of its own.
-    tiling = Tiling(y.shape, [y, x], 2048 if is_time_adjacent else 8192 // x.dtype.itemsize, keeps_time=True)
+    elements = 1024 if is_time_adjacent else 8192 // x.dtype.itemsize
+    tiling = Tiling(y.shape, [y, x], elements, keeps_time=True, is_ragged=problem.is_ragged)
     if is_time_adjacent:
         tiling.without_vectors()
     # A reflection doubles an index.
     signature = Signature(needs_64_bits([x, y]) or max(x.shape[-1], y.shape[-1]) >= 2**29)
     body = tiling.locate(signature)
     arguments = [
-        *(tiling.view("x", 1, signature), tiling.view("y", 0, signature), "at"),
+        *(tiling.view("x", 1, signature), tiling.view("y", 0, signature), "at", *signature.lengths(problem.is_ragged)),
         *(signature.integer(x.shape[-1]), signature.integer(pad.left), signature.real(pad.value)),
         *(str(pad.mode == mode) for mode in ("reflect", "replicate", "circular")),
         str(tiling.has_time_in_rows),

@@ -15,13 +15,17 @@ class Buffer(NamedTuple):
 
 
 class AudioPlan(NamedTuple):
-    """One launch. The entry point takes x, the operands, the buffers and then `scalars`."""
+    """One launch. The entry point takes x, the operands, the buffers and then `scalars`.
+
+    A ragged problem's lengths, the outputs' and then x's, come before the scalars.
+    """
 
     text: str
     grid: int
     scalars: list[float]
     buffers: list[Buffer]
     warps: int = 4
+    registers: int | None = None  # the most that a thread may take
 
 
 def needs_64_bits(tensors: Iterable[TensorInfo]) -> bool:

@@ -24,8 +24,8 @@ def plan_pointwise(operation: Pointwise, problem: AudioProblem, target: Target) 
     leader = next((info for info, summed in zip(outputs, is_sum, strict=True) if not summed), x)
     # Triton spreads a program over all of a thread's elements at once, so a long one spills unless they are few.
     is_light = program.instructions(program.dependents([0])) <= 24 and len(inputs) + len(outputs) <= 4
-    elements = 8192 // x.dtype.itemsize if is_light else 1024
-    tiling = Tiling(x.shape, [leader, *inputs, *outputs], elements, keeps_time=any(is_sum))
+    elements = 2048 if is_light else 1024
+    tiling = Tiling(x.shape, [leader, *inputs, *outputs], elements, any(is_sum), problem.is_ragged)
 
     buffers = [
         _partial_sums(info, tiling.time_blocks) if summed else Buffer(info)
@@ -40,19 +40,20 @@ def plan_pointwise(operation: Pointwise, problem: AudioProblem, target: Target) 
         if is_sum[index]:
             strides = tiling.strides(tensor)
             share, kept = buffer.info.strides[0], strides.column if tiling.has_time_in_rows else strides.row
-            start = tiling.start(name, tensor, signature)
-            results.append(f"View({start}, 0, {signature.integer(share)}, {signature.integer(kept)})")
+            start, batch = tiling.start(name, tensor, signature), tiling.batch_stride(tensor, signature)
+            results.append(f"View({start}, {batch}, {signature.integer(share)}, {signature.integer(kept)})")
         else:
             results.append(tiling.view(name, tensor, signature))
     constants = [signature.real(value) for value in program.constants]
     arguments = [f"access.load_full({x_view}, at)", "at", *map(as_tuple, (operands, constants, results))]
-    body.append(f"epilogue({', '.join(arguments)}, {'row_block' if tiling.has_time_in_rows else 'column_block'})")
+    arguments += ["row_block" if tiling.has_time_in_rows else "column_block", signature.lengths(problem.is_ragged)[0]]
+    body.append(f"epilogue({', '.join(arguments)})")
 
     language = language_for([info.dtype for info in outputs], target.is_nvidia)
     views = [tiling.strides(2 + slot) for slot in range(len(operands))]
     definitions = [
         "from snakefuse.backends.triton.device import tiles",
-        *print_epilogue(language, program, views, sums_down=tiling.has_time_in_rows),
+        *print_epilogue(language, program, views, tiling.has_time_in_rows, problem.is_ragged),
     ]
     return AudioPlan(signature.module("fused_pointwise", definitions, body), tiling.grid, signature.values, buffers)
 

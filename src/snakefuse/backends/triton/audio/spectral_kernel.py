@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snakefuse.backends.protocol import Ragged
 from snakefuse.backends.triton.audio.plan import AudioPlan
 from snakefuse.backends.triton.audio.spectral import is_direct
 from snakefuse.backends.triton.launcher import Launcher
@@ -20,7 +21,7 @@ class SpectralKernel:
         self._written, self._scalars = plan.buffers[0].info, plan.scalars
         self._launch = Launcher(plan.text, plan.grid, plan.warps, 1, device)
 
-    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         operation, written = self._operation, self._written.allocate(self._device)
         if isinstance(operation, Istft):
             x = x.view(AS_INTEGER[x.dtype]) if self._is_direct else operation.transform(x, torch.float32).contiguous()

@@ -20,12 +20,19 @@ class Axis(NamedTuple):
 class Tiling:
     """The first tensor's strides order the axes. The innermost two are a tile's, and any others lead.
 
-    With `keeps_time` the shape's last axis is merged with no other, and is either the rows or the columns.
+    With `keeps_time` the shape's last axis is merged with no other, and is either the rows or the columns. A
+    ragged problem's rows are always time, and its columns channels.
     """
 
-    def __init__(self, shape: Sequence[int], tensors: Sequence[TensorInfo], elements: int, keeps_time: bool) -> None:
-        self._tensors = tensors
-        axes = _merged_axes(shape, tensors, keeps_time)
+    def __init__(
+        self, shape: Sequence[int], tensors: Sequence[TensorInfo], elements: int, keeps_time: bool, is_ragged: bool
+    ) -> None:
+        self._tensors, self._is_ragged = tensors, is_ragged
+        axes = (
+            [_axes(shape, tensors)[each] for each in (0, 2, 1)]
+            if is_ragged
+            else _merged_axes(shape, tensors, keeps_time)
+        )
         is_flat = len(axes) < 2
         # Always a leading axis, so that a batch of one compiles nothing new.
         axes = [Axis(1, (0,) * len(tensors), False)] * (3 - len(axes)) + axes
@@ -65,6 +72,8 @@ class Tiling:
         sizes = f"{signature.integer(self._rows.size)}, {signature.integer(self._columns.size, self._vector)}"
         tile = f"{self._height}, {self._width}, {signature.is_wide}"
         lines = [f"at, row_block, column_block, index0 = tiles.locate({sizes}, {tile})"]
+        if self._is_ragged:
+            lines.append("at = tiles.within_extent(at, index0, lengths)")
         for depth, axis in enumerate(self._leading[1:][::-1]):
             size = signature.integer(axis.size)
             lines.append(f"index{len(self._leading) - 1 - depth}, index0 = index0 % {size}, index0 // {size}")
@@ -72,6 +81,8 @@ class Tiling:
 
     def start(self, name: str, tensor: int, signature: Signature) -> str:
         """The tensor's address at this tile's leading indices."""
+        if self._is_ragged:
+            return signature.tensor(name)  # `at` has the item
         multiple = self._multiple(tensor)
         steps = [
             f"index{depth} * ({signature.integer(axis.strides[tensor], multiple)})"
@@ -82,19 +93,26 @@ class Tiling:
     def view(self, name: str, tensor: int, signature: Signature) -> str:
         _, row, column, *_ = self.strides(tensor)
         start = self.start(name, tensor, signature)
-        return f"View({start}, 0, {signature.stride(row, self._multiple(tensor))}, {signature.stride(column)})"
+        batch = self.batch_stride(tensor, signature)
+        return f"View({start}, {batch}, {signature.stride(row, self._multiple(tensor))}, {signature.stride(column)})"
+
+    def batch_stride(self, tensor: int, signature: Signature) -> str:
+        return signature.integer(self._leading[0].strides[tensor], self._multiple(tensor)) if self._is_ragged else "0"
 
     def _multiple(self, tensor: int) -> int:
         is_aligned = all(axis.strides[tensor] % 8 == 0 for axis in (*self._leading, self._rows))
         return self._vector if is_aligned and self._columns.strides[tensor] == 1 else 1
 
 
-def _merged_axes(shape: Sequence[int], tensors: Sequence[TensorInfo], keeps_time: bool) -> list[Axis]:
-    """Outermost first. Neighbours that every tensor walks as one axis become one."""
+def _axes(shape: Sequence[int], tensors: Sequence[TensorInfo]) -> list[Axis]:
     last = len(shape) - 1
     strides = zip(*(info.broadcast_strides(len(shape)) for info in tensors), strict=True)
-    axes = [Axis(size, each, index == last) for index, (size, each) in enumerate(zip(shape, strides, strict=True))]
-    axes = [axis for axis in axes if axis.size > 1 or (keeps_time and axis.has_time)]
+    return [Axis(size, each, index == last) for index, (size, each) in enumerate(zip(shape, strides, strict=True))]
+
+
+def _merged_axes(shape: Sequence[int], tensors: Sequence[TensorInfo], keeps_time: bool) -> list[Axis]:
+    """Outermost first. Neighbours that every tensor walks as one axis become one."""
+    axes = [axis for axis in _axes(shape, tensors) if axis.size > 1 or (keeps_time and axis.has_time)]
     merged: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: -(axis.strides[0] or math.inf)):
         outer = merged[-1] if merged else None

@@ -75,6 +75,12 @@ def constant(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def zero_tail(lengths: tl.tensor, at: Site, value: tl.tensor) -> tl.tensor:
+    """For a ragged problem, whose rows are time. See protocol.Ragged."""
+    return tl.where(at.rows < tl.load(lengths + 1 + at.batch), value, 0.0)
+
+
+@triton.jit
 def store(view: View, at: Site, share: tl.tensor, value: tl.tensor) -> None:
     pointers = address(view, at)
     tl.store(pointers, tl.broadcast_to(value, pointers.shape), at.has_row & at.has_column)

@@ -43,6 +43,7 @@ class Options(NamedTuple):
     before: int  # the activated window's samples before the run
     after: int  # and after it
     has_fast_path: bool  # a second copy of the code, for blocks that touch no edge
+    is_ragged: bool
     writes_signal: bool  # the first output; any others are sums
 
 
@@ -60,10 +61,18 @@ class Place(NamedTuple):
     channels: tl.tensor  # (lanes, width)
     start: tl.tensor  # (lanes, 1): the run's first sample
     length: tl.tensor
+    rows: tl.tensor  # that are written: more than the length if the problem is ragged
 
 
 @triton.jit
-def antialias(tensors: Tensors, sizes: Sizes, direction: tl.constexpr, program: tl.constexpr, options: Options) -> None:
+def antialias(
+    tensors: Tensors,
+    sizes: Sizes,
+    lengths: tl.tensor | None,  # see protocol.Ragged
+    direction: tl.constexpr,
+    program: tl.constexpr,
+    options: Options,
+) -> None:
     block = program_index(options.is_wide)
     # Spare threads repeat the last one's work.
     lanes = tl.arange(0, options.lanes)[:, None]
@@ -79,18 +88,25 @@ def antialias(tensors: Tensors, sizes: Sizes, direction: tl.constexpr, program: 
         thread = tl.minimum(first + lanes, sizes.threads - 1)
         vector, line = thread % sizes.vectors, thread // sizes.vectors
         run, batch = line % sizes.runs, line // sizes.runs
-    at = Place(batch, vector * options.width + tl.arange(0, options.width)[None, :], run * options.run, sizes.length)
+    begin = first_run % sizes.runs * options.run
+    end = begin + (last_run - first_run + 1) * options.run
+    length, first_length = sizes.length, sizes.length
+    if lengths is not None:
+        length, first_length = tl.load(lengths + 1 + batch), tl.load(lengths + 1 + first_run // sizes.runs)
+        # A block that goes on into the next item has work there.
+        if (begin >= tl.load(lengths)) & (end <= sizes.runs * options.run):
+            return
+    channels = vector * options.width + tl.arange(0, options.width)[None, :]
+    at = Place(batch, channels, run * options.run, length, sizes.length)
 
     operands = ()
     for slot in tl.static_range(len(tensors.operands)):
         operands += (tl.load(line_of(tensors.operands[slot], at)).to(tl.float32),)
 
     # Most blocks are far from both edges, and skip their clamps and masks.
-    begin = first_run % sizes.runs * options.run
-    end = begin + (last_run - first_run + 1) * options.run
     if not options.has_fast_path:
         direction(tensors, operands, at, program, options, True)
-    elif (begin >= options.halo) & (end + options.halo <= sizes.length):
+    elif (begin >= options.halo) & (end + options.halo <= first_length):
         direction(tensors, operands, at, program, options, False)
     else:
         direction(tensors, operands, at, program, options, True)
@@ -280,8 +296,11 @@ def read(view: View, at: Place, margin: tl.constexpr, options: Options, at_edge:
 def write(view: View, window: tl.tuple, at: Place, options: Options, at_edge: tl.constexpr) -> None:
     offsets = tl.arange(0, options.run)[:, None, None]
     addresses = line_of(view, at) + at.start * view.row + offsets * view.row
-    addresses, is_written = by_thread(addresses, at.start + offsets < at.length if at_edge else offsets >= 0, options)
-    tl.store(addresses, stack(window).reshape(addresses.shape), is_written)
+    addresses, is_written = by_thread(addresses, at.start + offsets < at.rows if at_edge else offsets >= 0, options)
+    samples = stack(window)
+    if at_edge and options.is_ragged:
+        samples = tl.where(at.start + offsets < at.length, samples, 0.0)
+    tl.store(addresses, samples.reshape(addresses.shape), is_written)
 
 
 @triton.jit

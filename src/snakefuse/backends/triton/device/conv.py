@@ -89,6 +89,7 @@ def conv(
     operands: tl.tuple,
     constants: tl.tuple,
     outputs: tl.tuple,
+    lengths: tl.tensor | None,  # see protocol.Ragged
     sizes: Sizes,
     contract: tl.constexpr,
     prologue: tl.constexpr,
@@ -104,6 +105,9 @@ def conv(
     group, index = index % sizes.slices, index // sizes.slices
     row_block, batch = index % sizes.row_blocks, index // sizes.row_blocks
     block = Block(batch, group, phase, row_block * options.rows, column_block * options.columns)
+    if lengths is not None:  # noqa: SIM102 - only this test is made at compile time
+        if block.first_row * geometry.phases >= tl.load(lengths):
+            return
 
     accumulator = contract(inputs, sizes, block, prologue, geometry, options)
 
@@ -111,7 +115,7 @@ def conv(
     columns = block.first_column + tl.arange(0, options.columns)[None, :]
     at = Site(batch, rows, group * sizes.width + columns, rows < sizes.output_rows, columns < sizes.width)
     share = row_block * geometry.phases + phase if options.sums_down else column_block
-    epilogue(accumulator, at, operands, constants, outputs, share)
+    epilogue(accumulator, at, operands, constants, outputs, share, lengths)
 
 
 @triton.jit

@@ -85,9 +85,12 @@ def sine_squared(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fast_sine_squared(x: tl.tensor) -> tl.tensor:
-    """For NVIDIA GPUs, and results that are rounded to 16 bits. On the reduced angle the sine is within 2^-20.5."""
+    """For NVIDIA GPUs, and results that are rounded to 16 bits. On the reduced angle the sine is within 2^-20.5.
+
+    π's own rounding moves the angle by less than x's did.
+    """
     half_turns = _nearest_integer(x * _INVERSE_PI)
-    reduced = tl.fma(half_turns, 8.74227766e-8, tl.fma(half_turns, -3.14159274, x))
+    reduced = tl.fma(half_turns, -3.14159274, x)
     unsigned = tl.inline_asm_elementwise("sin.approx.ftz.f32 $0, $1;", "=f,f", [reduced], tl.float32, True, 1)
     return unsigned * unsigned
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from snakefuse.backends.triton.device.access import Site, View, address, padded, program_index
+from snakefuse.backends.triton.device.access import Site, View, address, padded, program_index, zero_tail
 
 
 @triton.jit
@@ -21,10 +21,18 @@ def locate(
 
 
 @triton.jit
+def within_extent(at: Site, batch: tl.tensor, lengths: tl.tensor) -> Site:
+    """For a ragged problem; see protocol.Ragged."""
+    return Site(batch, at.rows, at.columns, at.has_row & (at.rows < tl.load(lengths)), at.has_column)
+
+
+@triton.jit
 def pad(
     x: View,
     y: View,
     at: Site,
+    lengths: tl.tensor | None,
+    input_lengths: tl.tensor,
     length: tl.tensor,
     left: tl.tensor,
     value: tl.tensor,
@@ -33,13 +41,18 @@ def pad(
     wraps: tl.constexpr,
     is_time_in_rows: tl.constexpr,
 ) -> None:
+    if lengths is not None:
+        length = tl.load(input_lengths + 1 + at.batch)
     times = padded((at.rows if is_time_in_rows else at.columns) - left, length, reflects, replicates, wraps)
     is_inside = at.has_row & at.has_column
     is_read = is_inside
-    if not (reflects or replicates or wraps):
+    if lengths is not None or not (reflects or replicates or wraps):
         is_read &= (times >= 0) & (times < length)
     if is_time_in_rows:
-        source = Site(0, times, at.columns, at.has_row, at.has_column)
+        source = Site(at.batch, times, at.columns, at.has_row, at.has_column)
     else:
         source = Site(0, at.rows, times, at.has_row, at.has_column)
-    tl.store(address(y, at), tl.load(address(x, source), is_read, other=value), is_inside)
+    samples = tl.load(address(x, source), is_read, other=value)
+    if lengths is not None:
+        samples = zero_tail(lengths, at, samples)
+    tl.store(address(y, at), samples, is_inside)
