@@ -6,6 +6,7 @@ The names exported here are the public API. Every other submodule is private.
 """
 
 from snakefuse import models, nn
+from snakefuse.engine.accelerate import accelerate
 from snakefuse.ops.activation import FusedActivation, clamp, snake
 from snakefuse.ops.antialias import antialias
 from snakefuse.ops.context import record, use_backend
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FusedActivation",
+    "accelerate",
     "antialias",
     "channels_last",
     "clamp",

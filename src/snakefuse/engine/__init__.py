@@ -1,0 +1,12 @@
+"""Runs a captured model.
+
+accelerate  the public function, and the module that it returns
+verify      checks a plan against the original, and picks the precision
+report      what `report()` returns
+plan        a model's stages at one precision, at no length in particular
+runner      runs the stages: torch's calls, and the kernels between them
+workspace   the arena, and the cache of what is bound to it
+binding     a plan's kernels for one batch size and capacity
+replay      a binding on an arena, and its CUDA graphs
+memory      where each buffer lies in the arena
+"""

@@ -1,0 +1,111 @@
+"""A plan's kernels and buffers for one batch size and one capacity. It serves every length up to that."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from snakefuse import backends
+from snakefuse.backends.protocol import AudioProblem, Problem, TensorInfo
+from snakefuse.engine import memory
+from snakefuse.engine.plan import Plan
+from snakefuse.graph.arguments import Size
+from snakefuse.graph.length import ONE, Length
+from snakefuse.graph.steps import Operand, Step, Window
+from snakefuse.ops.context import Launch, with_helpers
+from snakefuse.ops.dispatch import info
+from snakefuse.reference.contraction import Operation
+from snakefuse.reference.padding import Pad
+from snakefuse.reference.pointwise import Pointwise
+
+
+class Bound(NamedTuple):
+    step: Step
+    problem: Problem | AudioProblem
+    kernel: Any  # a Kernel or an AudioKernel, as the problem is
+    weight: Tensor | None  # packed for it
+    launch: Launch
+
+
+class Binder:
+    """Makes a plan's bindings, which share its packed weights."""
+
+    def __init__(self, plan: Plan, backend: str | None) -> None:
+        self.plan, self.lives = plan, memory.lifetimes(plan.stages)
+        self._backend = with_helpers(backend)
+        self._packed: dict[tuple[int, Hashable], Tensor] = {}
+
+    def kernel(self, problem: Problem | AudioProblem) -> tuple[Any, Launch]:
+        backend = backends.choose(problem, self._backend)
+        kernel = backend.bind(problem) if isinstance(problem, Problem) else backend.bind_audio(problem)
+        return kernel, Launch(problem.operation.name, backend.name)
+
+    def packed(self, weight: Tensor | None, kernel: Any) -> Tensor | None:
+        if weight is None or kernel.weight_format is None:
+            return weight
+        key = id(weight), kernel.weight_format
+        if key not in self._packed:
+            self._packed[key] = kernel.pack(weight)
+        return self._packed[key]
+
+
+class Binding:
+    def __init__(self, binder: Binder, size: Size, map_over: Callable[..., Iterable[Any]] = map) -> None:
+        """`map_over` may bind, and so compile, side by side."""
+        plan = self.plan = binder.plan
+        self.size = size
+        # One row would read as no time axis, and compile other kernels.
+        self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in plan.margins}
+        self._infos = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in binder.lives}
+        self._offsets, self.bytes = memory.place(self._infos, binder.lives)
+
+        problems = [[self._problem(step) for step in stage.steps] for stage in plan.stages]
+        distinct = list(dict.fromkeys(problem for stage in problems for problem in stage))
+        kernels = dict(zip(distinct, map_over(binder.kernel, distinct), strict=True))
+
+        def bound(step: Step, problem: Problem | AudioProblem) -> Bound:
+            kernel, launch = kernels[problem]
+            return Bound(step, problem, kernel, binder.packed(step.weight, kernel), launch)
+
+        self.stages = [list(map(bound, stage.steps, each)) for stage, each in zip(plan.stages, problems, strict=True)]
+        self.has_run = False
+
+    def locate(self, window: Window) -> tuple[TensorInfo, int]:
+        """With its offset in the arena, in elements."""
+        (batch, _, rows), strides, dtype, _ = self._infos[window.buffer]
+        is_aligned = window.start * dtype.itemsize % 16 == 0
+        offset = self._offsets[window.buffer] // dtype.itemsize + window.start
+        return TensorInfo((batch, window.channels, rows), strides, dtype, is_aligned), offset
+
+    def _info(self, operand: Operand) -> TensorInfo:
+        if isinstance(operand, Length):
+            return TensorInfo((self.size.batch, 1, 1), (1, 1, 1), torch.int32, is_aligned=False)
+        return self.locate(operand)[0] if isinstance(operand, Window) else info(operand)
+
+    def _problem(self, step: Step) -> Problem | AudioProblem:
+        operation, device = step.operation, self.plan.arguments.device
+        x, operands, outputs = self._info(step.x), (*map(self._info, step.operands),), (*map(self._info, step.outputs),)
+        shape = (*outputs[0].shape[:2], self.rows[step.length])
+        if isinstance(operation, Operation):
+            assert step.weight is not None
+            spec, taps = operation.spec._replace(right=0), step.weight.shape[2]
+            if spec.transposed:
+                right = spec.output_length(x.shape[2], taps) - shape[2]
+            else:
+                right = (shape[2] - 1) * spec.stride + spec.span(taps) - spec.left - x.shape[2]
+            return Problem(
+                *(operation._replace(spec=spec._replace(right=right)), device, x, info(step.weight)),
+                *(None if step.bias is None else info(step.bias), operands, shape, outputs),
+                weight_is_snapshot=True,
+                allows_tf32=self.plan.precision == "tf32" and not step.is_exact,
+                is_ragged=True,
+            )
+        if isinstance(operation, Pad):
+            operation = replace(operation, right=shape[2] - x.shape[2] - operation.left)
+        elif isinstance(operation, Pointwise):
+            x = x if x.shape == shape else x._replace(shape=shape, strides=x.broadcast_strides(3))
+            if operation.program.outputs[0].is_sum:
+                outputs = tuple(each._replace(shape=each.shape[:2], strides=each.strides[:2]) for each in outputs)
+        return AudioProblem(operation, device, x, operands, outputs, is_ragged=True)

@@ -1,0 +1,105 @@
+"""A model's stages at one precision. It holds the weights that it needs, and nothing else of the capture."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import TreeSpec
+
+from snakefuse.graph import ir
+from snakefuse.graph.analyse import Analysis
+from snakefuse.graph.arguments import Arguments
+from snakefuse.graph.builder import Condition
+from snakefuse.graph.capture import Capture
+from snakefuse.graph.fuse import fuse
+from snakefuse.graph.ir import UnknownError
+from snakefuse.graph.length import Length
+from snakefuse.graph.steps import Step, Window
+from snakefuse.graph.trace import Call, Ref, refs_in, with_last_uses
+from snakefuse.graph.views import View, axes_of
+
+PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
+
+
+class Port(NamedTuple):
+    """Where a tensor passes between torch and the kernels."""
+
+    index: int  # type: ignore[assignment]  # in the trace
+    window: Window
+    axes: str  # see graph.views.View
+    dtype: torch.dtype
+    order: tuple[int, ...]  # of its axes in memory
+
+    def shape(self, batch: int, frames: int) -> list[int]:
+        extents = {"b": batch, "c": self.window.channels, "t": self.window.buffer.length.at(frames), "1": 1}
+        return [extents[axis] for axis in self.axes]
+
+
+class Stage(NamedTuple):
+    """Its parts, in the order that they run."""
+
+    calls: Sequence[tuple[int, Call, Sequence[int]]]  # each with its index, and the values that it is the last to need
+    imports: list[Port]
+    steps: list[Step]
+    exports: list[Port]
+
+
+class Plan(NamedTuple):
+    precision: str
+    arguments: Arguments
+    stages: list[Stage]
+    sizes: dict[int, Any]  # see graph.partition.Partition
+    conditions: dict[Condition, str]
+    margins: dict[Length, int]  # every length that the kernels know, and how many zeros are read past it
+    results: list[Any]
+    structure: TreeSpec
+    result_axes: list[str | None]
+    in_torch: list[str]
+
+
+def make_plan(analysis: Analysis, precision: str) -> Plan:
+    capture, lowered, parts = analysis
+    fused = fuse(parts.signals, [view.signal for view in parts.exports.values()], PRECISIONS[precision])
+    imports = {each.index: lowered.views[each.index] for each in parts.signals if isinstance(each, ir.Imported)}
+
+    def ports(views: dict[int, View], stage: int) -> list[Port]:
+        return [
+            Port(index, fused.windows[view.signal], view.axes, view.dtype, view.seen.order)
+            for index, view in views.items()
+            if parts.signals[view.signal] == stage
+        ]
+
+    trace = capture.trace
+    in_order = dict(sorted(parts.calls.items(), key=lambda item: parts.stages[item[0]]))
+    calls = list(with_last_uses(in_order, [*imports, *refs_in(trace.results)]))
+    stages = [
+        Stage(
+            [each for each in calls if parts.stages[each[0]] == stage],
+            ports(imports, stage),
+            fused.steps.get(stage, []),
+            ports(parts.exports, stage),
+        )
+        for stage in range(max(parts.stages.values(), default=0) + 1)
+    ]
+    steps = [step for stage in stages for step in stage.steps]
+    margins = {window.buffer.length: 0 for step in steps for window in step.windows}
+    margins |= {each: 0 for step in steps for each in step.operands if isinstance(each, Length)}
+    for step in steps:
+        margins[step.x.buffer.length] = max(margins[step.x.buffer.length], step.reach)
+    result_axes = [_axes_of(capture, each) for each in trace.results]
+    return Plan(
+        *(precision, capture.arguments, stages, parts.sizes, lowered.conditions, margins),
+        *(trace.results, trace.structure, result_axes, parts.in_torch),
+    )
+
+
+def _axes_of(capture: Capture, result: Ref | Tensor | object) -> str | None:
+    """From the sizes with several items, since a model may squeeze a batch of one away."""
+    if not isinstance(result, Ref) or result.index not in capture.seen:
+        return None
+    seen = capture.seen[result.index]
+    try:
+        return axes_of(seen._replace(shapes=seen.shapes[:2]), capture.sizes[:2])
+    except UnknownError:
+        return None

@@ -1,0 +1,109 @@
+"""The arena, and the bounded cache of what is bound to it.
+
+On a GPU a call takes the next capacity on a ladder, and its kernels skip the rows that it does not fill. So a few
+bindings serve every length. They take no device memory, and are made ahead; the arena grows only when a call needs it.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from snakefuse.engine.binding import Binder, Binding
+from snakefuse.engine.plan import Plan
+from snakefuse.engine.replay import GraphMaker, Replay
+from snakefuse.graph.arguments import Size
+
+MAX_BINDINGS = 64
+_SMALLEST_CAPACITY = 16
+_BOUND_AHEAD = 32  # from the example's length over this, to that times this
+
+
+def capacity_for(frames: int) -> int:
+    """16, 24, 32, 48, 64, ..."""
+    power = 1 << (max(frames, _SMALLEST_CAPACITY) - 1).bit_length()
+    return power * 3 // 4 if power > _SMALLEST_CAPACITY and frames <= power * 3 // 4 else power
+
+
+class Workspace:
+    def __init__(self, plan: Plan, backend: str | None) -> None:
+        self._binder, self._device = Binder(plan, backend), plan.arguments.device
+        self._is_cuda = self._device.type == "cuda"
+        # torch's composition would do the work of the whole capacity, and gains nothing from a graph on a CPU.
+        self._has_ladder = self._is_cuda or backend not in (None, "reference")
+        self._bindings: dict[Size, Binding] = {}  # the last is the latest used
+        self._replays: dict[Size, Replay] = {}
+        self._arena = self._allocate(0)
+        self._graph_maker = GraphMaker(self._device) if self._is_cuda else None
+        self._stream = torch.cuda.current_stream(self._device) if self._is_cuda else None  # of the latest call
+        self._lock = threading.RLock()
+
+    @property
+    def bytes(self) -> int:
+        return self._arena.numel()
+
+    def compile(self, size: Size) -> Binding:
+        """Every kernel that any length needs, side by side."""
+        size = self._on_ladder(size)
+        with self._lock, ThreadPoolExecutor(64) as pool:
+            if size not in self._bindings:
+                self._bindings[size] = Binding(self._binder, size, pool.map if self._is_cuda else map)
+            return self._bindings[size]
+
+    def get_ready(self, example: Size) -> None:
+        """For calls like the example, with an arena of its size and no larger."""
+        self._replays.clear()
+        self._arena = self._allocate(0)
+        if self._is_cuda:
+            frames = max(1, example.frames // _BOUND_AHEAD)
+            while frames <= example.frames * _BOUND_AHEAD:
+                frames = self._binding(self._on_ladder(Size(example.batch, frames))).size.frames + 1
+        with self.borrow(example) as replay:
+            for stage in range(len(replay.binding.stages) if replay.binding.has_run else 0):
+                replay.capture(stage)
+
+    @contextmanager
+    def borrow(self, size: Size) -> Iterator[Replay]:
+        """The arena is the caller's until the block ends, and on the device until its work there has."""
+        size = self._on_ladder(size)
+        with self._lock:
+            binding = self._binding(size)
+            if self._is_cuda and torch.cuda.is_current_stream_capturing():
+                # The caller's graph may be replayed at any time, so it gets memory from its own pool.
+                yield Replay(binding, self._allocate(binding.bytes), None)
+                return
+            self._follow_stream()
+            yield self._replays.get(size) or self._place(binding)
+            binding.has_run = True
+
+    def _on_ladder(self, size: Size) -> Size:
+        return Size(size.batch, capacity_for(size.frames)) if self._has_ladder else size
+
+    def _binding(self, size: Size) -> Binding:
+        binding = self._bindings.pop(size) if size in self._bindings else Binding(self._binder, size)
+        self._bindings[size] = binding
+        if len(self._bindings) > MAX_BINDINGS:
+            oldest = next(iter(self._bindings))
+            del self._bindings[oldest]
+            self._replays.pop(oldest, None)
+        return binding
+
+    def _place(self, binding: Binding) -> Replay:
+        if binding.bytes > self.bytes:
+            self._replays.clear()
+            self._arena = self._allocate(0)  # hand the old one back first
+            self._arena = self._allocate(binding.bytes)
+        replay = self._replays[binding.size] = Replay(binding, self._arena, self._graph_maker)
+        return replay
+
+    def _follow_stream(self) -> None:
+        if self._stream is not None and (stream := torch.cuda.current_stream(self._device)) != self._stream:
+            stream.wait_stream(self._stream)
+            self._arena.record_stream(stream)
+            self._stream = stream
+
+    def _allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)

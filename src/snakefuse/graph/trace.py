@@ -1,0 +1,103 @@
+"""What a model did in one call, as a straight line of torch calls and of arithmetic on sizes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """The result of the call with this index. A trace's first indices are the model's arguments."""
+
+    index: int
+
+
+class Call(NamedTuple):
+    """Its arguments hold a Ref for whatever depends on the input. Any other tensor in them is a constant."""
+
+    function: Callable[..., Any]
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    scope: str  # the path of the module that made it
+    is_random: bool = False
+    writes: bool = False  # to its first argument, which is then its result
+
+    @property
+    def refs(self) -> list[int]:
+        return refs_in((self.args, self.kwargs))
+
+    def run(self, values: Mapping[int, Any]) -> Any:
+        args, kwargs = filled(self.args, values), filled(self.kwargs, values)
+        if not self.writes:
+            return self.function(*args, **kwargs)
+        # Others may still want the value that it had.
+        target = args[0].clone()
+        self.function(target, *args[1:], **kwargs)
+        return target
+
+
+class Trace(NamedTuple):
+    calls: dict[int, Call]  # in order
+    results: list[Any]  # the leaves of what the model returned
+    structure: pytree.TreeSpec
+
+
+class OtherPathError(Exception):
+    """At this input the model's Python goes another way than it did in the trace."""
+
+
+def expect(value: Any, expected: Any, where: str) -> None:
+    """The function of a call that stands for an `if`, or for a size that became a plain number."""
+    if value != expected:
+        raise OtherPathError(f"the code at {where} depends on the input")
+
+
+def pick(results: Any, index: int) -> Any:
+    """The function of a call that takes one of several results."""
+    return pytree.tree_leaves(results)[index]
+
+
+def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+    """`function` of each leaf. Unlike torch's pytrees, it looks inside slices."""
+    kind = type(nest)
+    if kind is tuple or kind is list:
+        return kind([mapped(function, each) for each in nest])
+    if kind is dict:
+        return {key: mapped(function, each) for key, each in nest.items()}
+    if kind is slice:
+        return slice(function(nest.start), function(nest.stop), function(nest.step))
+    if kind is torch.Size:
+        return tuple(map(function, nest))
+    return function(nest)
+
+
+def leaves(nest: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, nest)
+    return found
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def refs_in(nest: Any) -> list[int]:
+    return [leaf.index for leaf in leaves(nest) if type(leaf) is Ref]
+
+
+def filled(nest: Any, values: Mapping[int, Any]) -> Any:
+    return mapped(lambda leaf: values[leaf.index] if type(leaf) is Ref else leaf, nest)
+
+
+def with_last_uses(calls: Mapping[int, Call], kept: Iterable[int]) -> Iterator[tuple[int, Call, Sequence[int]]]:
+    """Each call, with the values that can be dropped after it."""
+    last = {index: index for index in calls} | {ref: index for index, call in calls.items() for ref in call.refs}
+    dropped: dict[int, list[int]] = {index: [] for index in calls}
+    for ref in last.keys() - set(kept):
+        dropped[last[ref]].append(ref)
+    return ((index, call, dropped[index]) for index, call in calls.items())
