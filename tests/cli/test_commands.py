@@ -2,27 +2,10 @@ import json
 import re
 
 import pytest
-import torch
+from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
 from harness import run_python
-from typer.testing import CliRunner
 
 from snakefuse.bench import workloads
-from snakefuse.cli import app
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def assert_fails_in_one_line(result, message):
-    assert result.exit_code == 1
-    assert re.fullmatch(f"snakefuse: .*{message}.*\n", result.output)
-
-
-def fastest_backend(device):
-    return "reference" if device == "cpu" else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
 
 
 def test_info_says_why_a_back_end_is_missing():
@@ -68,6 +51,11 @@ def test_bench(device, tmp_path, monkeypatch):
         (["demo", "--out", "."], "it is a folder"),
         (["demo", "--from", "missing.npz"], "cannot read missing.npz"),
         (["demo", "--from", "voice.npz", "--out", "voice.npz"], "would overwrite"),
+        (["check", "no-such-folder"], "no folder 'no-such-folder'"),
+        (["check", __file__], "is a file: give the folder"),
+        (["check", ".", "--seconds", "nan"], "--seconds must be above 0"),
+        (["check", ".", "--precision", "fp8"], "no precision 'fp8'"),
+        (["decode", ".", "in.wav", "out.wav", "--precision", "half"], "no precision 'half'"),
     ],
 )
 def test_bad_arguments(arguments, message, tmp_path, monkeypatch):

@@ -1,24 +1,22 @@
 import os
 import re
 import socket
+import sys
 import wave
 
 import numpy
 import pytest
 import torch
+from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
 from harness import run_python
-from typer.testing import CliRunner
 
-from snakefuse.cli import app
 from snakefuse.demo import eager
 from snakefuse.demo import voice as voices
 from snakefuse.demo.vocoder import VOCODERS
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
 
 def demo(*arguments):
-    return CliRunner().invoke(app, ["demo", *map(str, arguments)], catch_exceptions=False)
+    return run("demo", *arguments)
 
 
 def decibels(output):
@@ -27,11 +25,11 @@ def decibels(output):
 
 def assert_fastest_backend_ran(output, device):
     backends = re.findall(r"(\w+) \(\d+ of \d+ launches\)", output)
-    if device == "cpu":
-        assert backends == ["reference"]
-    else:
-        assert backends[0] == ("hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton")
-        assert "reference" not in backends
+    assert backends[0] == fastest_backend(device)
+    assert device == "cpu" or "reference" not in backends
+    assert re.search(f"Device: .*, {'fp32' if device == 'cpu' else 'fp16'}\n", output)
+    assert "warning" not in output
+    assert len(re.findall(r"ms, eager torch [\d.]+ ms", output)) == (1 if device == "cpu" else 2)
 
 
 def read_wav(path):
@@ -41,7 +39,10 @@ def read_wav(path):
 
 
 def save_format_1(path, voice, network, weights, gain=1.0, **inputs):
-    exact = network({name: each.double() for name, each in weights.items()}, *[x.double() for x in inputs.values()])
+    exact = network(
+        {name: each.double() for name, each in weights.items()},
+        **{name: each.double() for name, each in inputs.items() if name != "f0"},
+    )
     tensors = {f"weights/{name}": each for name, each in weights.items()} | inputs
     tensors["audio"] = exact.float().flatten() * gain
     numpy.savez(path, version=1, voice=voice, text="Noise", **{name: each.numpy() for name, each in tensors.items()})
@@ -64,7 +65,9 @@ def piper(tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_piper_from_a_saved_voice(device, piper, tmp_path):
+def test_piper_from_a_saved_voice(device, piper, tmp_path, monkeypatch):
+    for package in ("soundfile", "soxr", "huggingface_hub", "onnx", "onnxruntime"):
+        monkeypatch.setitem(sys.modules, package, None)  # it must need none of them
     output = demo("--from", piper, "--out", tmp_path / "out.wav", "--device", device).output
     assert_fastest_backend_ran(output, device)
     assert decibels(output) >= (100 if device == "cpu" else 55)
@@ -81,7 +84,7 @@ def test_kokoro_from_a_saved_voice(device, tmp_path):
     saved = save_format_1(tmp_path / "voice.npz", "kokoro", eager.kokoro, weights, gain=1.5, **inputs)
     output = demo("--from", saved, "--out", tmp_path / "out.wav", "--device", device).output
     assert_fastest_backend_ran(output, device)
-    assert decibels(output) >= (100 if device == "cpu" else 45)
+    assert decibels(output) >= (100 if device == "cpu" else 55)
     rate, samples = read_wav(tmp_path / "out.wav")
     assert (rate, len(samples)) == (24000, 3 * 300)
     numpy.testing.assert_allclose(samples, numpy.load(saved)["audio"].clip(-1, 1), atol=1e-2)
@@ -102,9 +105,7 @@ def test_kokoro_from_a_saved_voice(device, tmp_path):
 def test_a_bad_voice_leaves_the_old_output(change, message, piper, tmp_path):
     change(piper)
     (tmp_path / "out.wav").write_text("precious")
-    result = demo("--from", piper, "--out", tmp_path / "out.wav")
-    assert result.exit_code == 1
-    assert re.fullmatch(f"snakefuse: .*{message}.*\n", result.output)
+    assert_fails_in_one_line(demo("--from", piper, "--out", tmp_path / "out.wav"), message)
     assert (tmp_path / "out.wav").read_text() == "precious"
 
 
@@ -137,5 +138,5 @@ def test_a_trained_voice_speaks(name, in_fp32, in_fp16, tmp_path, monkeypatch):
     assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()
 
     # The reference back end rounds where the kernels do.
-    monkeypatch.setattr("snakefuse.cli.demo.default_dtype", lambda device: torch.float16)
-    assert in_fp16 <= decibels(demo("--from", saved, "--out", tmp_path / "c.wav", "--device", "cpu").output) < in_fp32
+    in_half = demo("--from", saved, "--out", tmp_path / "c.wav", "--device", "cpu", "--precision", "fp16").output
+    assert in_fp16 <= decibels(in_half) < in_fp32

@@ -2,7 +2,7 @@
 
 import typer
 
-from snakefuse.cli import bench, demo, info
+from snakefuse.cli import bench, check, decode, demo, info
 
 app = typer.Typer(
     help="Fused conv1d and matmul kernels for neural vocoders and audio codecs.",
@@ -14,6 +14,8 @@ app = typer.Typer(
 app.command()(info.info)
 app.command()(bench.bench)
 app.command()(demo.demo)
+app.command()(check.check)
+app.command()(decode.decode)
 
 
 def main() -> None:

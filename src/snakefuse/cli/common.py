@@ -1,7 +1,10 @@
-"""What the subcommands share: one-line failures, the choice of device, and safe output files."""
+"""What the subcommands share: one-line failures, the choice of device and precision, and safe output files."""
 
 import os
 import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -9,15 +12,49 @@ import torch
 import typer
 
 from snakefuse.cache import publish
+from snakefuse.engine.plan import PRECISIONS
 
 DeviceOption = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. By default a CUDA GPU, if there is one.")
 ]
+PrecisionOption = Annotated[
+    str | None, typer.Option(help="fp16, bf16, tf32 or fp32. By default fp16 on a GPU, and fp32 on the CPU.")
+]
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A hub id or a folder: DAC, BigVGAN, SNAC, Oobleck or EnCodec.", show_default=False
+    ),
+]
 
 
 def fail(message: str) -> NoReturn:
-    typer.echo(f"snakefuse: {message}", err=True)
+    _tell(message)
     raise typer.Exit(1)
+
+
+@contextmanager
+def in_one_line() -> Iterator[None]:
+    """Print each warning as one line, and end on one for an error of the kinds that the library raises."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {str(message).removeprefix('snakefuse: ')}")
+        try:
+            yield
+        except typer.Exit:  # which is a RuntimeError
+            raise
+        except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+            if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error):
+                fail("there is not enough memory for this model and this much audio")
+            fail(str(error))
+
+
+def _tell(message: str) -> None:
+    typer.echo(f"snakefuse: {' '.join(line.strip() for line in message.splitlines())}", err=True)
+
+
+def check_precision(name: str | None) -> None:
+    if name is not None and name not in PRECISIONS:
+        fail(f"there is no precision {name!r}; the precisions are: {', '.join(PRECISIONS)}")
 
 
 def devices() -> list[torch.device]:
@@ -49,11 +86,19 @@ def check_writable(path: Path | None) -> None:
     """Called before the work, so that none is lost."""
     if path is None:
         return
-    if path.is_dir():
-        fail(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        fail(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    try:
+        if path.is_dir():
+            fail(f"cannot write {path}: it is a folder")
+        folder = Path(os.path.realpath(path)).parent if path.is_symlink() else path.parent
+        if path.exists() and not path.is_file():
+            needed = [path]
+        elif folder.is_dir():
+            needed = [folder, path] if path.exists() else [folder]  # a file is replaced by way of its folder
+        else:
+            fail(f"cannot write {path}: there is no folder {folder}")
+    except OSError as error:
+        fail(f"cannot write {path}: {error.strerror}")
+    if not all(os.access(each, os.W_OK) for each in needed):
         fail(f"cannot write {path}: permission denied")
 
 
@@ -62,6 +107,6 @@ def write_file(path: Path, content: bytes) -> None:
         if path.exists() and not path.is_file():
             path.write_bytes(content)  # a pipe or a device must not be replaced
         else:
-            publish(path.resolve(), content)
+            publish(Path(os.path.realpath(path)), content)
     except OSError as error:
         fail(f"cannot write {path}: {error.strerror}")

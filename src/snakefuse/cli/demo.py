@@ -3,7 +3,6 @@
 import io
 import wave
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +12,10 @@ import typer
 from torch import Tensor
 
 import snakefuse as sf
-from snakefuse.bench.timing import microseconds, wall_microseconds
-from snakefuse.cli.common import DeviceOption, check_writable, default_dtype, device_name, fail, pick_device, write_file
+from snakefuse.bench.timing import Call, microseconds
+from snakefuse.cli import common
+from snakefuse.cli.common import check_writable, fail, write_file
+from snakefuse.cli.speed import beside_eager, eager_dtype, milliseconds
 from snakefuse.demo import voice as voices
 from snakefuse.demo.fetch import fetch
 from snakefuse.demo.vocoder import VOCODERS
@@ -25,9 +26,10 @@ def demo(
     out: Annotated[Path, typer.Option(help="The WAV file to write.")] = Path("speech.wav"),
     save: Annotated[Path | None, typer.Option(help="Also save the vocoder and its input, for --from.")] = None,
     saved: Annotated[Path | None, typer.Option("--from", help="Run a file that --save wrote, with no network.")] = None,
-    device: DeviceOption = None,
+    device: common.DeviceOption = None,
+    precision: common.PrecisionOption = None,
 ) -> None:
-    """Speak a sentence through a trained vocoder on the fused operators.
+    """Speak a sentence through a trained vocoder, accelerated.
 
     The first run downloads the voice: 64 MB for piper, 326 MB for kokoro.
     """
@@ -37,7 +39,8 @@ def demo(
         fail(f"--out would overwrite the saved voice {out}: give it another name")
     check_writable(out)
     check_writable(save)
-    where = pick_device(device)
+    where = common.pick_device(device)
+    common.check_precision(precision)
     try:
         speech = voices.load(saved) if saved else fetch(voice or "piper")
     except voices.VoiceError as error:
@@ -47,32 +50,39 @@ def demo(
     if save:
         write_file(save, voices.to_bytes(speech))
 
-    dtype, vocoder = default_dtype(where), VOCODERS[speech.name]
-    weights = {name: weight.to(where, dtype) for name, weight in speech.weights.items()}
-    inputs = {name: each.to(where) for name, each in speech.inputs.items()}
-    fused = vocoder.fused(vocoder.model(weights), inputs)
-    eager = partial(vocoder.eager, weights, **{name: each.to(dtype) for name, each in inputs.items()})
-    with torch.inference_mode():
-        with sf.record() as launches:
-            audio = fused().flatten().cpu() * vocoder.onnx_gain
-        write_file(out, _wav(audio, vocoder.sample_rate))
-        counts = Counter(launch.backend for launch in launches).most_common()
-        typer.echo(f'Wrote {out}: "{speech.text}", {len(audio) / vocoder.sample_rate:.1f} s')
-        typer.echo(f"Device:    {device_name(where)}, {str(dtype).removeprefix('torch.')}")
-        typer.echo(f"Back end:  {', '.join(f'{name} ({count} of {len(launches)} launches)' for name, count in counts)}")
-        typer.echo(f"SNR:       {_decibels(audio, speech.audio):.1f} dB against onnxruntime")
-
-        _compare("Speed:    ", fused, eager, lambda call: wall_microseconds(call, where, 5), "with Python")
-        if where.type == "cuda":
-            _compare(" " * 10, fused, eager, lambda call: microseconds([call], where), "both from a CUDA graph")
+    with common.in_one_line(), torch.no_grad():
+        _speak(speech, out, where, precision)
 
 
-def _compare(
-    label: str, fused: partial[Tensor], eager: partial[Tensor], timer: Callable[[partial[Tensor]], float], how: str
-) -> None:
-    eager()  # the first call picks its algorithms
-    ours, theirs = timer(fused) / 1e3, timer(eager) / 1e3
-    typer.echo(f"{label} {ours:.2f} ms, eager torch {theirs:.2f} ms: {theirs / ours:.2f}× ({how})")
+def _speak(speech: voices.Voice, out: Path, device: torch.device, precision: str | None) -> None:
+    vocoder = VOCODERS[speech.name]
+    network, arguments = _on(device, torch.float32, speech)
+    fast = sf.accelerate(network, arguments, precision=precision, time_dim=vocoder.time_dim)
+    audio, report = fast(*arguments).flatten().cpu() * vocoder.onnx_gain, fast.report()
+    write_file(out, _wav(audio, vocoder.sample_rate))
+
+    counts, total = Counter(launch.backend for launch in report.launches).most_common(), len(report.launches)
+    typer.echo(f'Wrote {out}: "{speech.text}", {len(audio) / vocoder.sample_rate:.1f} s')
+    typer.echo(f"Device:    {common.device_name(device)}, {report.precision}")
+    typer.echo(f"Back end:  {', '.join(f'{name} ({count} of {total} launches)' for name, count in counts)}")
+    typer.echo(f"SNR:       {_decibels(audio, speech.audio):.1f} dB against onnxruntime")
+
+    eager, eager_arguments = _on(device, eager_dtype(report.precision, device), speech)
+    _compare(partial(fast, *arguments), partial(eager, *eager_arguments), device)
+
+
+def _on(device: torch.device, dtype: torch.dtype, speech: voices.Voice) -> tuple[partial[Tensor], tuple[Tensor, ...]]:
+    """The voice's network in eager torch, and its arguments."""
+    vocoder = VOCODERS[speech.name]
+    weights = {name: weight.to(device, dtype) for name, weight in speech.weights.items()}
+    return partial(vocoder.network, weights), tuple(each.to(device, dtype) for each in vocoder.arguments(speech.inputs))
+
+
+def _compare(fast: Call, eager: Call, device: torch.device) -> None:
+    typer.echo(f"Speed:     {beside_eager(milliseconds(fast, device), milliseconds(eager, device), 'with Python')}")
+    if device.type == "cuda":
+        ours, theirs = (microseconds([call], device) / 1e3 for call in (fast, eager))
+        typer.echo(f"           {beside_eager(ours, theirs, 'both from a CUDA graph')}")
 
 
 def _decibels(audio: Tensor, reference: Tensor) -> float:

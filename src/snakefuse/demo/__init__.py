@@ -1,7 +1,7 @@
-"""Real speech through the fused operators: Piper's and Kokoro's trained vocoders.
+"""Real speech through `accelerate`: Piper's and Kokoro's trained vocoders.
 
-vocoder   each voice's network as one of `snakefuse.models`
-eager     the same networks in eager torch, to time them against
+eager     the two networks in eager torch: what is accelerated, and what that is timed against
+vocoder   each voice's network, with its shapes and arguments
 voice     a vocoder's weights, its inputs and onnxruntime's output; saved and loaded
 fetch     makes a voice from its published ONNX model
 """

@@ -46,8 +46,8 @@ def piper(weights: Weights, latents: Tensor) -> Tensor:
     return torch.tanh(_conv(weights, "conv_post", F.leaky_relu(x)))
 
 
-def kokoro(weights: Weights, latents: Tensor, style: Tensor, f0: Tensor, source: Tensor) -> Tensor:
-    """`source` is the spectrum that was made of `f0`."""
+def kokoro(weights: Weights, latents: Tensor, style: Tensor, source: Tensor) -> Tensor:
+    """`source` is the spectrum of the harmonic source, whose phases are partly rounding noise."""
     branch, x = partial(_styled_branch, weights, style), latents
     for stage, stride in enumerate(KOKORO["upsample_rates"]):
         x = _upsample(weights, stage, stride, x)

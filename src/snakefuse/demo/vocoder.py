@@ -1,4 +1,4 @@
-"""Each voice's vocoder as one of `snakefuse.models`."""
+"""Each voice's vocoder: the shapes of its tensors, and how it is called."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Vocoder:
-    untrained: Callable[[], Generator]
+    untrained: Callable[[], Generator]  # it names the weights
     input_shapes: Callable[[int], Shapes]  # for a number of frames
-    fused: Callable[[Generator, Mapping[str, Tensor]], partial[Tensor]]  # a model's call on these inputs
-    eager: Callable[..., Tensor]  # of the weights, and of the inputs by name
+    network: Callable[..., Tensor]  # of the weights and the arguments
+    arguments: Callable[[Mapping[str, Tensor]], tuple[Tensor, ...]]  # of the inputs
+    time_dim: tuple[int | None, ...]  # of each argument
     sample_rate: int
     hop: int
     onnx_gain: float = 1.0
@@ -27,35 +28,19 @@ class Vocoder:
     def weight_shapes(self) -> Shapes:
         return {name: tuple(each.shape) for name, each in self.untrained().remove_weight_norm().state_dict().items()}
 
-    def model(self, weights: Mapping[str, Tensor]) -> Generator:
-        """Frozen, with these weights' dtype and device."""
-        model = self.untrained().remove_weight_norm()
-        model.load_state_dict(weights, assign=True)
-        return model.freeze()
 
-
-class _RecordedSource(torch.nn.Module):
-    """Stands in for ISTFTNet's source, whose phases are partly rounding noise that no two programs share."""
-
-    def __init__(self, spectrum: Tensor) -> None:
-        super().__init__()
-        self._spectrum = spectrum
-
-    def forward(self, f0: Tensor) -> Tensor:
-        return self._spectrum
-
-
-def _fused_kokoro(model: Generator, inputs: Mapping[str, Tensor]) -> partial[Tensor]:
-    model.m_source = _RecordedSource(inputs["source"])
-    return partial(model, inputs["latents"], inputs["style"], inputs["f0"])
+def _kokoro(weights: eager.Weights, latents: Tensor, style: Tensor, source: Tensor, last: Tensor) -> Tensor:
+    """The source's last frame comes apart, so that the length of the rest is a multiple of the latents'."""
+    return eager.kokoro(weights, latents, style, torch.cat([source, last], -1))
 
 
 VOCODERS = {
     "piper": Vocoder(
         untrained=partial(HiFiGAN, eager.PIPER),
         input_shapes=lambda frames: {"latents": (1, 192, frames)},
-        fused=lambda model, inputs: partial(model, inputs["latents"]),
-        eager=eager.piper,
+        network=eager.piper,
+        arguments=lambda inputs: (inputs["latents"],),
+        time_dim=(-1,),
         sample_rate=22050,
         hop=256,
     ),
@@ -67,8 +52,9 @@ VOCODERS = {
             "f0": (1, frames),
             "source": (1, 22, 60 * frames + 1),
         },
-        fused=_fused_kokoro,
-        eager=eager.kokoro,
+        network=_kokoro,
+        arguments=lambda inputs: (inputs["latents"], inputs["style"], *inputs["source"].tensor_split([-1], -1)),
+        time_dim=(-1, None, -1, None),
         sample_rate=24000,
         hop=300,
         onnx_gain=1.5,  # the ONNX model's inverse transform does not divide by the window's envelope
