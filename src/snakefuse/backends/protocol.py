@@ -1,7 +1,7 @@
 """What a back end is asked, and what it answers. A problem is metadata only, so it can be planned with no device."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -107,3 +107,11 @@ class Backend(Protocol):
     def bind(self, problem: Problem) -> Kernel: ...
 
     def bind_audio(self, problem: AudioProblem) -> AudioKernel: ...
+
+
+@runtime_checkable
+class CompilesAhead(Protocol):
+    """A back end that can compile many kernels side by side."""
+
+    def compile_ahead(self, problems: Sequence[Problem]) -> None:
+        """Start on these, which will soon be bound, and return at once."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from snakefuse.demo import eager
@@ -29,11 +28,6 @@ class Vocoder:
         return {name: tuple(each.shape) for name, each in self.untrained().remove_weight_norm().state_dict().items()}
 
 
-def _kokoro(weights: eager.Weights, latents: Tensor, style: Tensor, source: Tensor, last: Tensor) -> Tensor:
-    """The source's last frame comes apart, so that the length of the rest is a multiple of the latents'."""
-    return eager.kokoro(weights, latents, style, torch.cat([source, last], -1))
-
-
 VOCODERS = {
     "piper": Vocoder(
         untrained=partial(HiFiGAN, eager.PIPER),
@@ -52,9 +46,9 @@ VOCODERS = {
             "f0": (1, frames),
             "source": (1, 22, 60 * frames + 1),
         },
-        network=_kokoro,
-        arguments=lambda inputs: (inputs["latents"], inputs["style"], *inputs["source"].tensor_split([-1], -1)),
-        time_dim=(-1, None, -1, None),
+        network=eager.kokoro,
+        arguments=lambda inputs: (inputs["latents"], inputs["style"], inputs["source"]),
+        time_dim=(-1, None, -1),
         sample_rate=24000,
         hop=300,
         onnx_gain=1.5,  # the ONNX model's inverse transform does not divide by the window's envelope

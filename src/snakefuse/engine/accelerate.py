@@ -93,23 +93,22 @@ class Accelerated(nn.Module):
         precision = self._precision or ("fp16" if device.type == "cuda" else "fp32")
         _check_backend(self._backend, device, precision)
         devices = [] if device.type == "cpu" else [device]
-        with _building, _plain_torch(device), switched_to(Context(None, ())):
-            with torch.random.fork_rng(devices, device_type="cuda" if device.type == "cpu" else device.type):
-                analysis = analyse(self._model, self._example, self._time_dim)
-                verified = verified_runner(self._model, analysis, precision, self._backend)
-            plan = verified.runner.plan
-            if self._is_strict and plan.in_torch:
-                calls = "\n  ".join(list(dict.fromkeys(plan.in_torch))[:10])
-                raise RuntimeError(f"strict=True, but {len(plan.in_torch)} call(s) would stay in torch:\n  {calls}")
-            if not any(stage.steps for stage in plan.stages):
+        generators = torch.random.fork_rng(devices, device_type="cuda" if device.type == "cpu" else device.type)
+        with _building, generators, torch.inference_mode(False), _plain_torch(device), switched_to(Context(None, ())):
+            analysis = analyse(self._model, self._example, self._time_dim)
+            in_torch = analysis.partition.in_torch
+            if self._is_strict and in_torch:
+                calls = "\n  ".join(list(dict.fromkeys(in_torch))[:10])
+                raise RuntimeError(f"strict=True, but {len(in_torch)} call(s) would stay in torch:\n  {calls}")
+            if not analysis.partition.exports:
                 warnings.warn("snakefuse: the whole model stays in torch; report() says why", stacklevel=4)
-            verified.runner.workspace.get_ready(plan.arguments.size)
+            verified = verified_runner(self._model, analysis, precision, self._backend)
+            verified.runner.get_ready()
         self._verified = verified
 
     def report(self) -> Report:
         runner, snr = self._current()
-        with _plain_torch(runner.plan.arguments.device):
-            steps = [each for stage in runner.workspace.compile(runner.plan.arguments.size).stages for each in stage]
+        steps = [each for stage in runner.workspace.binding(runner.plan.arguments.size).stages for each in stage]
         launches, fused = tuple(each.launch for each in steps), tuple(each.step.description for each in steps)
         return Report(runner.plan.precision, snr, launches, fused, tuple(runner.plan.in_torch), runner.workspace.bytes)
 
@@ -139,9 +138,7 @@ class Accelerated(nn.Module):
         try:
             if 0 in size:
                 raise OtherPathError("it is empty")
-            return pytree.tree_unflatten(
-                runner.run_batch(args, size, [size.frames] * size.batch), runner.plan.structure
-            )
+            return pytree.tree_unflatten(runner.run_batch(args, size), runner.plan.structure)
         except OtherPathError as error:
             reason = str(error)
         result = self._model(*(each.clone() if isinstance(each, Tensor) else each for each in args))
@@ -224,10 +221,9 @@ class Accelerated(nn.Module):
 
 @contextmanager
 def _plain_torch(device: torch.device) -> Iterator[None]:
-    """Whatever modes the caller is in: a tensor made in inference mode could not be written to by a later call."""
     is_elsewhere = device.type != "cpu" and device.index != torch.accelerator.current_device_index()
     on_device = torch.accelerator.device_index(device.index) if is_elsewhere else nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), without_autocast(device), on_device:
+    with torch.no_grad(), without_autocast(device), on_device:
         yield
 
 

@@ -1,14 +1,15 @@
 """A plan's kernels and buffers for one batch size and one capacity. It serves every length up to that."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snakefuse import backends
-from snakefuse.backends.protocol import AudioProblem, Problem, TensorInfo
+from snakefuse.backends.protocol import AudioProblem, Backend, CompilesAhead, Problem, TensorInfo
 from snakefuse.engine import memory
 from snakefuse.engine.plan import Plan
 from snakefuse.graph.arguments import Size
@@ -37,10 +38,8 @@ class Binder:
         self._backend = with_helpers(backend)
         self._packed: dict[tuple[int, Hashable], Tensor] = {}
 
-    def kernel(self, problem: Problem | AudioProblem) -> tuple[Any, Launch]:
-        backend = backends.choose(problem, self._backend)
-        kernel = backend.bind(problem) if isinstance(problem, Problem) else backend.bind_audio(problem)
-        return kernel, Launch(problem.operation.name, backend.name)
+    def backend_for(self, problem: Problem | AudioProblem) -> Backend:
+        return backends.choose(problem, self._backend)
 
     def packed(self, weight: Tensor | None, kernel: Any) -> Tensor | None:
         if weight is None or kernel.weight_format is None:
@@ -52,32 +51,45 @@ class Binder:
 
 
 class Binding:
-    def __init__(self, binder: Binder, size: Size, map_over: Callable[..., Iterable[Any]] = map) -> None:
-        """`map_over` may bind, and so compile, side by side."""
-        plan = self.plan = binder.plan
-        self.size = size
+    def __init__(self, binder: Binder, size: Size) -> None:
+        self._binder, self.plan, self.size = binder, binder.plan, size
         # One row would read as no time axis, and compile other kernels.
-        self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in plan.margins}
+        self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in self.plan.margins}
         self._infos = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in binder.lives}
         self._offsets, self.bytes = memory.place(self._infos, binder.lives)
+        self._places: dict[Window, tuple[TensorInfo, int]] = {}
+        self._problems = [[self._problem(step) for step in stage.steps] for stage in self.plan.stages]
+        self._backends = {problem: binder.backend_for(problem) for stage in self._problems for problem in stage}
 
-        problems = [[self._problem(step) for step in stage.steps] for stage in plan.stages]
-        distinct = list(dict.fromkeys(problem for stage in problems for problem in stage))
-        kernels = dict(zip(distinct, map_over(binder.kernel, distinct), strict=True))
+    def compile_ahead(self) -> None:
+        for backend in set(self._backends.values()):
+            if isinstance(backend, CompilesAhead):
+                ours = [each for each, chosen in self._backends.items() if chosen is backend]
+                backend.compile_ahead([each for each in ours if isinstance(each, Problem)])
+
+    @cached_property
+    def stages(self) -> list[list[Bound]]:
+        kernels = {
+            problem: backend.bind(problem) if isinstance(problem, Problem) else backend.bind_audio(problem)
+            for problem, backend in self._backends.items()
+        }
 
         def bound(step: Step, problem: Problem | AudioProblem) -> Bound:
-            kernel, launch = kernels[problem]
-            return Bound(step, problem, kernel, binder.packed(step.weight, kernel), launch)
+            launch = Launch(problem.operation.name, self._backends[problem].name)
+            return Bound(step, problem, kernels[problem], self._binder.packed(step.weight, kernels[problem]), launch)
 
-        self.stages = [list(map(bound, stage.steps, each)) for stage, each in zip(plan.stages, problems, strict=True)]
-        self.has_run = False
+        return [
+            list(map(bound, stage.steps, each)) for stage, each in zip(self.plan.stages, self._problems, strict=True)
+        ]
 
     def locate(self, window: Window) -> tuple[TensorInfo, int]:
         """With its offset in the arena, in elements."""
-        (batch, _, rows), strides, dtype, _ = self._infos[window.buffer]
-        is_aligned = window.start * dtype.itemsize % 16 == 0
-        offset = self._offsets[window.buffer] // dtype.itemsize + window.start
-        return TensorInfo((batch, window.channels, rows), strides, dtype, is_aligned), offset
+        if window not in self._places:
+            (batch, _, rows), strides, dtype, _ = self._infos[window.buffer]
+            is_aligned = window.start * dtype.itemsize % 16 == 0
+            offset = self._offsets[window.buffer] // dtype.itemsize + window.start
+            self._places[window] = TensorInfo((batch, window.channels, rows), strides, dtype, is_aligned), offset
+        return self._places[window]
 
     def _info(self, operand: Operand) -> TensorInfo:
         if isinstance(operand, Length):

@@ -1,6 +1,9 @@
 """A model's stages at one precision. It holds the weights that it needs, and nothing else of the capture."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +25,21 @@ from snakefuse.graph.views import View, axes_of
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 
 
-class Port(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Port:
     """Where a tensor passes between torch and the kernels."""
 
-    index: int  # type: ignore[assignment]  # in the trace
+    index: int  # in the trace
     window: Window
     axes: str  # see graph.views.View
     dtype: torch.dtype
     order: tuple[int, ...]  # of its axes in memory
 
-    def shape(self, batch: int, frames: int) -> list[int]:
-        extents = {"b": batch, "c": self.window.channels, "t": self.window.buffer.length.at(frames), "1": 1}
-        return [extents[axis] for axis in self.axes]
+    @cached_property
+    def arranged(self) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+        """Takes a value for each of b, c, t and 1, and puts them in the tensor's order."""
+        places = ["bct1".index(axis) for axis in self.axes]
+        return itemgetter(*places) if len(places) > 1 else lambda values: tuple(values[each] for each in places)
 
 
 class Stage(NamedTuple):

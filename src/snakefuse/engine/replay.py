@@ -1,6 +1,7 @@
-"""A binding on an arena: its tensors, its table of lengths, and a CUDA graph for each stage."""
+"""A binding on an arena: its tensors, its table of lengths, and its CUDA graphs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from snakefuse.backends.protocol import Problem, Ragged, TensorInfo
 from snakefuse.engine.binding import Binding, Bound
+from snakefuse.engine.plan import Port
 from snakefuse.geometry import round_up
 from snakefuse.graph.length import Length
 from snakefuse.graph.steps import Operand, Window
 from snakefuse.ops.context import current_context, note_launch
+
+_GRAPH_LAUNCHES = 64  # which take about 3 ms to capture
 
 
 def upload(values: Sequence[int], target: Tensor) -> Tensor:
@@ -47,22 +51,39 @@ class GraphMaker:
         return graph
 
 
+@dataclass
+class _Stretch:
+    launchers: list[Callable[[], Any]]
+    has_run: bool = False
+    graph: torch.cuda.CUDAGraph | None = None
+
+    def launch(self) -> None:
+        for launcher in self.launchers:
+            launcher()
+
+
 class Replay:
     def __init__(self, binding: Binding, arena: Tensor, graph_maker: GraphMaker | None) -> None:
-        self.binding, self._arena, self._graph_maker = binding, arena, graph_maker
-        self._typed: dict[torch.dtype, Tensor] = {}
+        self.binding, self._graph_maker = binding, graph_maker
+        self._typed = {dtype: arena.view(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)}
         self._views: dict[tuple[TensorInfo, int], Tensor] = {}
         width = 1 + binding.size.batch
         # Each row starts on 16 bytes, or Triton would compile for both alignments.
         self._table = arena.new_empty(len(binding.rows), round_up(width, 4), dtype=torch.int32)
         self._lengths: dict[Length, Tensor] = dict(zip(binding.rows, self._table[:, :width], strict=True))
         self._frames: Sequence[int] = ()
-        self._launchers = [[self._launcher(bound) for bound in stage] for stage in binding.stages]
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._stretches = [
+            [_Stretch([*map(self._launcher, stage[start : start + _GRAPH_LAUNCHES])]) for start in starts]
+            for stage in binding.stages
+            for starts in [range(0, len(stage), _GRAPH_LAUNCHES)]
+        ]
 
-    def tensor(self, window: Window) -> Tensor:
-        """(batch, channels, capacity)"""
-        return self._view(*self.binding.locate(window))
+    def tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
+        """So many items from this one on, with the port's axes, as long as they are for an input of these frames."""
+        window = port.window
+        (_, strides, dtype, _), offset = self.binding.locate(window)
+        shape = port.arranged((count, window.channels, window.buffer.length.at(frames), 1))
+        return self._typed[dtype].as_strided(shape, port.arranged((*strides, 1)), offset + item * strides[0])
 
     def set_lengths(self, frames: Sequence[int]) -> None:
         if frames == self._frames:
@@ -76,24 +97,24 @@ class Replay:
         self._frames = frames
 
     def run(self, stage: int) -> None:
-        """A binding's first call launches one by one: that loads its kernels, and makes the shorter stall."""
-        if self.binding.has_run:
-            self.capture(stage)
-        if stage in self._graphs:
-            self._graphs[stage].replay()
-        else:
-            self._launch(stage)
+        """Capturing costs several times what launching does. So a first call only launches, which also loads the
+        kernels, and each later call captures one more graph."""
+        may_capture = True
+        for stretch in self._stretches[stage]:
+            if self._graph_maker and stretch.has_run and may_capture and not stretch.graph:
+                stretch.graph, may_capture = self._graph_maker.capture(stretch.launch), False
+            if stretch.graph:
+                stretch.graph.replay()
+            else:
+                stretch.launch()
+                stretch.has_run = True
         if current_context().recordings:
             for bound in self.binding.stages[stage]:
                 note_launch(bound.launch)
 
-    def capture(self, stage: int) -> None:
-        if self._graph_maker and self._launchers[stage] and stage not in self._graphs:
-            self._graphs[stage] = self._graph_maker.capture(partial(self._launch, stage))
-
-    def _launch(self, stage: int) -> None:
-        for launcher in self._launchers[stage]:
-            launcher()
+    @property
+    def is_captured(self) -> bool:
+        return not self._graph_maker or all(each.graph for stage in self._stretches for each in stage)
 
     def _launcher(self, bound: Bound) -> Callable[[], Any]:
         step, problem = bound.step, bound.problem
@@ -107,15 +128,11 @@ class Replay:
     def _operand(self, operand: Operand) -> Tensor:
         if isinstance(operand, Length):
             return self._lengths[operand][1:, None, None]
-        return self.tensor(operand) if isinstance(operand, Window) else operand
+        return self._located(operand, self.binding.locate(operand)[0]) if isinstance(operand, Window) else operand
 
     def _located(self, window: Window, info: TensorInfo) -> Tensor:
-        return self._view(info, self.binding.locate(window)[1])
-
-    def _view(self, info: TensorInfo, offset: int) -> Tensor:
+        offset = self.binding.locate(window)[1]
         view = self._views.get((info, offset))
         if view is None:
-            if info.dtype not in self._typed:
-                self._typed[info.dtype] = self._arena.view(info.dtype)
             view = self._views[info, offset] = self._typed[info.dtype].as_strided(info.shape, info.strides, offset)
         return view

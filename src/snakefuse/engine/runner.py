@@ -19,7 +19,7 @@ from snakefuse.graph.trace import OtherPathError, filled
 class _Share(NamedTuple):
     """The items that go through torch's calls together."""
 
-    items: slice
+    item: int  # the first
     size: Size
     values: dict[int, Any]
 
@@ -33,28 +33,37 @@ class Runner:
             lambda frames: next((why for c, why in conditions if not c.is_met(frames)), "")
         )
 
-    def run_batch(self, args: Sequence[Any], size: Size, frames: Sequence[int]) -> list[Any]:
+    def get_ready(self) -> None:
+        """For calls like the example."""
+        arguments = self.plan.arguments
+        self.workspace.bind_ahead(arguments.size)
+        if not self._obstacle(arguments.size.frames):
+            with self.workspace.borrow(arguments.size) as replay:
+                while not replay.is_captured:
+                    self.run_batch(arguments.resized(arguments.size), arguments.size)
+
+    def run_batch(self, args: Sequence[Any], size: Size, frames: Sequence[int] = ()) -> list[Any]:
         """The results' leaves, `size.frames` long. Items may be shorter only if the plan has no calls."""
-        share = self._share(args, slice(None), size)
-        self._run([share], frames)
+        share = self._share(args, 0, size)
+        self._run([share], frames or [size.frames] * size.batch)
         return self._results(share)
 
     def run_items(self, args: Sequence[Any], frames: Sequence[int]) -> list[list[Any]]:
         """Each item's results. torch's calls see one item at a time, and the kernels all at once."""
         shares = [
-            self._share(self.plan.arguments.item(args, item, count), slice(item, item + 1), Size(1, count))
+            self._share(self.plan.arguments.item(args, item, count), item, Size(1, count))
             for item, count in enumerate(frames)
         ]
         self._run(shares, frames)
         return [self._results(share) for share in shares]
 
-    def _share(self, args: Sequence[Any], items: slice, size: Size) -> _Share:
+    def _share(self, args: Sequence[Any], item: int, size: Size) -> _Share:
         values = dict(enumerate(args))
         for index, value in self.plan.sizes.items():
             values[index] = (
                 size.batch if value is BATCH else value.at(size.frames) if isinstance(value, Length) else value
             )
-        return _Share(items, size, values)
+        return _Share(item, size, values)
 
     def _results(self, share: _Share) -> list[Any]:
         results: list[Any] = filled(self.plan.results, share.values)
@@ -81,28 +90,16 @@ class Runner:
 
 
 def _import(replay: Replay, port: Port, share: _Share) -> None:
-    value, shape = share.values[port.index], port.shape(*share.size)
-    if [*value.shape] != shape and [*value.shape] != port.shape(1, share.size.frames):
-        raise OtherPathError(f"a tensor from torch has the shape {tuple(value.shape)}, not {tuple(shape)}")
-    _buffer_of(replay, port, share).copy_(_as_signal(value, port.axes))
+    value, (batch, frames) = share.values[port.index], share.size
+    target = replay.tensor(port, share.item, batch, frames)
+    if value.shape != target.shape and value.shape != replay.tensor(port, share.item, 1, frames).shape:
+        raise OtherPathError(f"a tensor from torch has the shape {tuple(value.shape)}, not {tuple(target.shape)}")
+    target.copy_(value)
+    for item in range(share.item + 1, share.item + batch) if "b" not in port.axes else ():
+        replay.tensor(port, item, 1, frames).copy_(value)
 
 
 def _export(replay: Replay, port: Port, share: _Share) -> Tensor:
     """Laid out as the model's own was, since `randn_like` fills in the order of memory."""
-    buffer = _buffer_of(replay, port, share)
-    value = torch.empty_permuted(port.shape(*share.size), port.order, dtype=port.dtype, device=buffer.device)
-    _as_signal(value, port.axes).copy_(buffer if "b" in port.axes else buffer[:1])
-    return value
-
-
-def _buffer_of(replay: Replay, port: Port, share: _Share) -> Tensor:
-    return replay.tensor(port.window)[share.items, :, : port.window.buffer.length.at(share.size.frames)]
-
-
-def _as_signal(value: Tensor, axes: str) -> Tensor:
-    """A (batch, channels, time) view."""
-    if axes == "bct":
-        return value
-    places = [axes.find(axis) for axis in "bct"]
-    shape = [value.shape[place] if place >= 0 else 1 for place in places]
-    return value.as_strided(shape, [value.stride(place) if place >= 0 else 0 for place in places])
+    source = replay.tensor(port, share.item, *share.size)
+    return torch.empty_permuted(source.shape, port.order, dtype=port.dtype, device=source.device).copy_(source)

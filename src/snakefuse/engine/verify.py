@@ -42,6 +42,7 @@ def verified_runner(model: Callable[..., Any], analysis: Analysis, precision: st
     unseen = Size(first.batch, first.frames + second.frames)
     sizes = [size for size in (arguments.size, unseen) if all(each.is_met(size.frames) for each in lowered.conditions)]
     sizes = sizes if len(sizes) == 2 else list(dict.fromkeys([*sizes, first, second]))
+    runner = _compiling(analysis, precision, backend)  # while the original runs
     with _without_tf32():
         expected = [pytree.tree_leaves(_seeded(arguments.device, model, *arguments.resized(size))) for size in sizes]
     for size, leaves in zip(sizes, expected, strict=True):
@@ -50,8 +51,6 @@ def verified_runner(model: Callable[..., Any], analysis: Analysis, precision: st
     judge = min((_JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
 
     while True:
-        runner = Runner(make_plan(analysis, precision), backend)
-        runner.workspace.compile(arguments.size)
         snr, worst = _agreement(runner, sizes, expected)
         floor = min(_FLOORS[precision], judge)
         if snr >= floor and worst <= _WORST_SAMPLE * 10 ** (-floor / 20):
@@ -65,7 +64,13 @@ def verified_runner(model: Callable[..., Any], analysis: Analysis, precision: st
             )
         safer = _SAFER[precision] if arguments.device.type == "cuda" else "fp32"
         warnings.warn(f"snakefuse: in {precision} the model {fault}; moving to {safer}", stacklevel=4)
-        precision = safer
+        precision, runner = safer, _compiling(analysis, safer, backend)
+
+
+def _compiling(analysis: Analysis, precision: str, backend: str | None) -> Runner:
+    runner = Runner(make_plan(analysis, precision), backend)
+    runner.workspace.binding(runner.plan.arguments.size).compile_ahead()
+    return runner
 
 
 def _agreement(runner: Runner, sizes: Sequence[Size], expected: Sequence[list[Any]]) -> _Agreement:
@@ -74,9 +79,7 @@ def _agreement(runner: Runner, sizes: Sequence[Size], expected: Sequence[list[An
     for size, leaves in zip(sizes, expected, strict=True):
         try:
             with _without_tf32():
-                results = _seeded(
-                    arguments.device, runner.run_batch, arguments.resized(size), size, [size.frames] * size.batch
-                )
+                results = _seeded(arguments.device, runner.run_batch, arguments.resized(size), size)
         except OtherPathError as error:
             raise RuntimeError(f"the model cannot be captured: at {size.frames} frames {error}") from None
         found += map(_compare, results, leaves)

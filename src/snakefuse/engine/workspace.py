@@ -6,7 +6,6 @@ bindings serve every length. They take no device memory, and are made ahead; the
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
@@ -45,52 +44,43 @@ class Workspace:
     def bytes(self) -> int:
         return self._arena.numel()
 
-    def compile(self, size: Size) -> Binding:
-        """Every kernel that any length needs, side by side."""
+    def binding(self, size: Size) -> Binding:
         size = self._on_ladder(size)
-        with self._lock, ThreadPoolExecutor(64) as pool:
-            if size not in self._bindings:
-                self._bindings[size] = Binding(self._binder, size, pool.map if self._is_cuda else map)
-            return self._bindings[size]
+        with self._lock:
+            binding = self._bindings.pop(size) if size in self._bindings else Binding(self._binder, size)
+            self._bindings[size] = binding
+            if len(self._bindings) > MAX_BINDINGS:
+                oldest = next(iter(self._bindings))
+                del self._bindings[oldest]
+                self._replays.pop(oldest, None)
+            return binding
 
-    def get_ready(self, example: Size) -> None:
-        """For calls like the example, with an arena of its size and no larger."""
+    def bind_ahead(self, example: Size) -> None:
+        """And let go of the arena, which the checks may have made larger than calls will need."""
         self._replays.clear()
         self._arena = self._allocate(0)
-        if self._is_cuda:
-            frames = max(1, example.frames // _BOUND_AHEAD)
-            while frames <= example.frames * _BOUND_AHEAD:
-                frames = self._binding(self._on_ladder(Size(example.batch, frames))).size.frames + 1
-        with self.borrow(example) as replay:
-            for stage in range(len(replay.binding.stages) if replay.binding.has_run else 0):
-                replay.capture(stage)
+        frames = max(1, example.frames // _BOUND_AHEAD)
+        while self._is_cuda and frames <= example.frames * _BOUND_AHEAD:
+            binding = self.binding(Size(example.batch, frames))
+            frames = binding.size.frames + 1
+            binding.stages  # noqa: B018 - which binds its kernels
 
     @contextmanager
     def borrow(self, size: Size) -> Iterator[Replay]:
         """The arena is the caller's until the block ends, and on the device until its work there has."""
-        size = self._on_ladder(size)
         with self._lock:
-            binding = self._binding(size)
+            binding = self.binding(size)
             if self._is_cuda and torch.cuda.is_current_stream_capturing():
                 # The caller's graph may be replayed at any time, so it gets memory from its own pool.
                 yield Replay(binding, self._allocate(binding.bytes), None)
-                return
-            self._follow_stream()
-            yield self._replays.get(size) or self._place(binding)
-            binding.has_run = True
+            else:
+                self._follow_stream()
+                yield self._replays.get(binding.size) or self._place(binding)
 
     def _on_ladder(self, size: Size) -> Size:
         return Size(size.batch, capacity_for(size.frames)) if self._has_ladder else size
 
-    def _binding(self, size: Size) -> Binding:
-        binding = self._bindings.pop(size) if size in self._bindings else Binding(self._binder, size)
-        self._bindings[size] = binding
-        if len(self._bindings) > MAX_BINDINGS:
-            oldest = next(iter(self._bindings))
-            del self._bindings[oldest]
-            self._replays.pop(oldest, None)
-        return binding
-
+    @torch.inference_mode(False)  # a tensor made in that mode could not be written to outside it
     def _place(self, binding: Binding) -> Replay:
         if binding.bytes > self.bytes:
             self._replays.clear()
@@ -100,7 +90,8 @@ class Workspace:
         return replay
 
     def _follow_stream(self) -> None:
-        if self._stream is not None and (stream := torch.cuda.current_stream(self._device)) != self._stream:
+        if self._stream and torch._C._cuda_getCurrentRawStream(self._device.index) != self._stream.cuda_stream:
+            stream = torch.cuda.current_stream(self._device)
             stream.wait_stream(self._stream)
             self._arena.record_stream(stream)
             self._stream = stream

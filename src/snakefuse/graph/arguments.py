@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -87,8 +86,10 @@ class Arguments:
         ]
 
     def _length(self, count: int) -> Length:
-        ratio = Fraction(count, self.size.frames)
-        return FRAMES * ratio if 1 in ratio.as_integer_ratio() else FRAMES + (count - self.size.frames)
+        """The nearest whole multiple or fraction of the frames, plus a constant."""
+        frames = self.size.frames
+        scaled = FRAMES * round(count / frames) if count >= frames else FRAMES / round(frames / count)
+        return scaled + (count - scaled.at(frames))
 
 
 def _time_axes(example: Sequence[Any], time_dim: int | Sequence[int | None]) -> list[int | None]:

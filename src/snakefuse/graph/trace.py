@@ -16,6 +16,9 @@ class Ref:
     index: int
 
 
+_FILLED = {Ref, tuple, list, dict, slice}
+
+
 class Call(NamedTuple):
     """Its arguments hold a Ref for whatever depends on the input. Any other tensor in them is a constant."""
 
@@ -91,7 +94,15 @@ def refs_in(nest: Any) -> list[int]:
 
 
 def filled(nest: Any, values: Mapping[int, Any]) -> Any:
-    return mapped(lambda leaf: values[leaf.index] if type(leaf) is Ref else leaf, nest)
+    """`mapped`, written out, since it is on the way to every call's first kernel."""
+    kind = type(nest)
+    if kind is Ref:
+        return values[nest.index]
+    if kind is tuple or kind is list:
+        return kind([filled(each, values) if type(each) in _FILLED else each for each in nest])
+    if kind is dict:
+        return {key: filled(each, values) if type(each) in _FILLED else each for key, each in nest.items()}
+    return slice(*filled([nest.start, nest.stop, nest.step], values)) if kind is slice else nest
 
 
 def with_last_uses(calls: Mapping[int, Call], kept: Iterable[int]) -> Iterator[tuple[int, Call, Sequence[int]]]:

@@ -12,6 +12,8 @@
 The device code is in cuda/; start with conv.cu.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from snakefuse.backends.contraction import HALVES, lower, unsupported_by_kernels
@@ -52,6 +54,11 @@ class HopperBackend:
 
     def is_default_on(self, device: torch.device) -> bool:
         return self.rejects_device(device) is None
+
+    def compile_ahead(self, problems: Sequence[Problem]) -> None:
+        from snakefuse.backends.hopper.kernel import compile_ahead
+
+        compile_ahead(problems)
 
     def bind(self, problem: Problem) -> Kernel:
         from snakefuse.backends.hopper.kernel import HopperKernel

@@ -11,7 +11,7 @@ from snakefuse.backends.hopper import driver, modules, relayout
 from snakefuse.backends.hopper.arguments import TENSOR_MAP_BYTES, fixed_arguments
 from snakefuse.backends.hopper.packing import Packer
 from snakefuse.backends.hopper.plan import Plan, make_plan
-from snakefuse.backends.hopper.source import conv_source, pack_source
+from snakefuse.backends.hopper.source import Source, conv_source, pack_source
 from snakefuse.backends.hopper.variant import Weights
 from snakefuse.backends.protocol import Problem, Ragged
 from snakefuse.geometry import ceil_div
@@ -21,15 +21,10 @@ _NO_MAP = bytes(TENSOR_MAP_BYTES)
 
 class HopperKernel:
     def __init__(self, outer: Problem) -> None:
-        problem = relayout.with_adjacent_channels(outer)
-        work, device = lower(problem), problem.device.index
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
-        plan = self.plan = make_plan(work, problem.weight_is_snapshot, processors)
-        variant, packs = plan.variant, plan.variant.weights is Weights.PACKED
-
-        # Compile at once all that this layer will need, at this length and at any other.
-        helpers = [*relayout.sources(outer, problem), *([pack_source(work, variant.chunk)] if packs else [])]
-        modules.load_all([*(conv_source(variant, part) for part in plan.ladder), *helpers], device)
+        problem, plan = _planned(outer)
+        work, device, processors = lower(problem), problem.device.index, _processors(problem.device)
+        self.plan, variant, packs = plan, plan.variant, plan.variant.weights is Weights.PACKED
+        modules.load_all(_sources(outer, problem, plan), device)
 
         function = modules.load(conv_source(variant, plan.tile.part), device)
         blocks = min(plan.tile_count, processors // plan.cluster * plan.cluster)
@@ -64,6 +59,28 @@ class HopperKernel:
         if any(self._copies_out):
             outputs = [copy(output) if copy else output for copy, output in zip(self._copies_out, outputs, strict=True)]
         return self._outputs.finish(outputs)
+
+
+def compile_ahead(problems: Sequence[Problem]) -> None:
+    sources = [source for outer in problems for source in _sources(outer, *_planned(outer))]
+    modules.start_loading(sources, problems[0].device.index)
+
+
+def _planned(outer: Problem) -> tuple[Problem, Plan]:
+    problem = relayout.with_adjacent_channels(outer)
+    return problem, make_plan(lower(problem), problem.weight_is_snapshot, _processors(problem.device))
+
+
+def _processors(device: torch.device) -> int:
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count
+
+
+def _sources(outer: Problem, problem: Problem, plan: Plan) -> list[Source]:
+    """All that this layer will need, at this length and at any other."""
+    variant = plan.variant
+    packing = [pack_source(lower(problem), variant.chunk)] if variant.weights is Weights.PACKED else []
+    return [*(conv_source(variant, part) for part in plan.ladder), *relayout.sources(outer, problem), *packing]
 
 
 def _input_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMapper:

@@ -1,8 +1,9 @@
 """The kernels that this process has loaded."""
 
+import os
 import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from snakefuse.backends.hopper import driver, nvrtc
 from snakefuse.backends.hopper.source import Source
@@ -17,11 +18,19 @@ def load(source: Source, device: int) -> driver.Function:
 
 
 def load_all(sources: Iterable[Source], device: int) -> None:
+    for loading in start_loading(sources, device):
+        loading.result()
+
+
+def start_loading(sources: Iterable[Source], device: int) -> list[Future[None]]:
     """Those that are not on disk either are compiled side by side: NVRTC releases the GIL."""
     missing = [source for source in dict.fromkeys(sources) if (source, device) not in _loaded]
-    if missing:
-        with ThreadPoolExecutor(len(missing)) as pool:
-            list(pool.map(_load_once, missing, [device] * len(missing)))
+    if not missing:
+        return []
+    pool = ThreadPoolExecutor(os.cpu_count())
+    loadings = [pool.submit(_load_once, source, device) for source in missing]
+    pool.shutdown(wait=False)
+    return loadings
 
 
 def _load_once(source: Source, device: int) -> None:

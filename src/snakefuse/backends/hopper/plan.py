@@ -51,7 +51,8 @@ def obstacle(work: Contraction) -> str | None:
     """Why the kernel cannot do this work, or should not."""
     if work.is_depthwise:
         return f"a group has {work.channels} input channel(s), too few for tensor cores"
-    if work.is_narrow:
+    # A ragged input is laid out for TMA, and then even one column of 32 is faster than triton's narrow kernel.
+    if work.is_narrow and not (work.is_ragged and work.spec.groups == 1):
         return f"a group has {work.columns} output channel(s), too few for tensor cores"
     runs, spec = _short_runs(work.polyphase), work.spec
     if len(runs) * len(runs[0]) > MAX_RUNS:

@@ -119,7 +119,7 @@ class Variant(NamedTuple):
     @property
     def epilogue_registers(self) -> int:
         """Accumulators from a weight that was not packed are first exchanged between lanes."""
-        return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14) + 2 * self.is_ragged
+        return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14) + 4 * self.is_ragged
 
     def weight_box(self, columns: int) -> int:
         """The columns that one copy takes. A (K, N) matrix has them along its rows, which the swizzle limits."""

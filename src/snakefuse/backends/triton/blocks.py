@@ -33,7 +33,9 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
     is_channels_last = work.x.column == 1
     if work.is_depthwise:
         columns = cover(work.columns * work.spec.groups, 64 if is_channels_last else 8)
-        return Blocks("depthwise", min(512, 2048 // columns), columns, 1)
+        # More rows to a thread share its weights and column values among more samples.
+        is_light = work.x.has_aligned_rows and work.prologue.is_identity and _instructions(work) <= 24
+        return Blocks("depthwise", min(512, (4096 if is_light else 2048) // columns), columns, 1)
     if work.is_narrow:
         channels = cover(work.channels, 256 if is_channels_last else 64)
         return Blocks("narrow", 2048 // channels, 1, channels)
@@ -44,7 +46,7 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
     columns = least_padding(work.columns, (128, 64, 32, 16))
     channels = least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
     # Triton spreads an epilogue over all of a thread's elements at once, so a long one spills unless they are few.
-    if work.epilogue.instructions(work.epilogue.dependents([0])) > (32 if None in work.outputs else 64):
+    if _instructions(work) > (32 if None in work.outputs else 64):
         return Blocks(contraction, 64, min(columns, 64), channels, warps=8, stages=3)
     # A vocoder's widest layers are its shortest, and need more blocks to fill the GPU.
     is_wide = work.is_convolution and min(work.channels, work.columns) >= 512
@@ -56,6 +58,10 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
     warps, share = (4, 72 * 1024) if columns <= 64 else (8, 96 * 1024)
     stages = min(target.shared_bytes, share) // ((128 + columns) * channels * work.x.dtype.itemsize)
     return Blocks(contraction, 128, columns, channels, warps, min(4, stages))
+
+
+def _instructions(work: Contraction) -> int:
+    return work.epilogue.instructions(work.epilogue.dependents([0]))
 
 
 def cover(size: int, limit: int) -> int:

@@ -1,6 +1,7 @@
 """Compiles a generated module at its first launch, and launches it."""
 
 import threading
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -15,6 +16,8 @@ from snakefuse.backends.triton.source import entry_point
 
 # Neither Triton's compiler nor its interpreter may be entered by two threads at once.
 _lock = threading.Lock()
+# By all that Triton specialises on. Its own look-up takes some hundred microseconds, at every new length.
+_compiled: dict[Hashable, Any] = {}
 
 
 class Launcher:
@@ -37,17 +40,21 @@ class Launcher:
             stream, hooks = torch._C._cuda_getCurrentRawStream(index), (None, None, None)
             compiled.run(*self._grid, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments)
         else:
-            self._first_launch(*arguments)
+            tensors = [(each.dtype, each.data_ptr() % 16 == 0) for each in arguments if isinstance(each, torch.Tensor)]
+            key = (self._text, self._device, *self._options.items(), *tensors)
+            self._compiled = _compiled.get(key)
+            if self._compiled:
+                self(*arguments)
+            else:
+                self._compiled = _compiled[key] = self._compile_and_launch(*arguments)
 
-    def _first_launch(self, *arguments: Any) -> None:
+    def _compile_and_launch(self, *arguments: Any) -> Any:
         # The interpreter is numpy, which would warn of overflow in the branches that `where` discards.
         with _lock, storage.in_our_cache(), numpy.errstate(all="ignore"):
             if not is_interpreting():
                 _start_triton()
             compiled = entry_point(self._text)[self._grid](*arguments, **self._options)
-            # A problem fixes all that Triton specialises on, so later calls can skip its look-up.
-            if not is_interpreting():
-                self._compiled = compiled
+        return None if is_interpreting() else compiled
 
 
 @cache

@@ -20,10 +20,14 @@ class Packing(NamedTuple):
     source_strides: tuple[int, int, int, int]
     dtype: torch.dtype
     rounds_to_tf32: bool
+    is_depthwise: bool  # then a row is the columns of all groups
 
     @property
     def strides(self) -> tuple[int, int, int, int]:
-        _, taps, columns, channels = self.shape
+        groups, taps, columns, channels = self.shape
+        if self.is_depthwise:
+            row = round_up(groups * columns, 8)
+            return columns, channels * row, 1, row
         row = round_up(channels, 8)
         return taps * columns * row, columns * row, row, 1
 
@@ -52,7 +56,8 @@ def make_plan(problem: Problem, target: Target) -> Plan:
     work = lower(problem)
     is_dense = not (work.is_depthwise or work.is_narrow)
     uses_tf32 = is_dense and problem.allows_tf32 and target.is_nvidia
-    packing = _packing(work, uses_tf32, problem.weight_is_snapshot) if is_dense else None
+    is_packed = is_dense or (work.is_depthwise and problem.weight_is_snapshot)
+    packing = _packing(work, uses_tf32, problem.weight_is_snapshot) if is_packed else None
     weight = _packed_view(work, packing) if packing else work.weight
     is_wide = _needs_64_bits(problem, work)
     by_descriptor = is_dense and target.has_tma and not is_wide and _fits_tma(work, weight)
@@ -104,7 +109,8 @@ def _packing(work: Contraction, uses_tf32: bool, is_snapshot: bool) -> Packing |
         return None
     slabs, slab_stride = (work.batch, weight.batch) if weight.batch else (work.spec.groups, weight.group)
     shape = (slabs, work.taps, work.columns, work.channels)
-    return Packing(shape, (slab_stride, weight.tap, weight.column, weight.channel), work.x.dtype, uses_tf32)
+    strides = (slab_stride, weight.tap, weight.column, weight.channel)
+    return Packing(shape, strides, work.x.dtype, uses_tf32, work.is_depthwise)
 
 
 def _packed_view(work: Contraction, packing: Packing) -> WeightView:

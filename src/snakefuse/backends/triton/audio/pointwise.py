@@ -1,6 +1,7 @@
 """A program by itself: a convolution's epilogue, applied to a tile of x."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -9,6 +10,7 @@ from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bit
 from snakefuse.backends.triton.audio.tiling import Tiling
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.source import Signature, as_tuple, language_for, print_epilogue
+from snakefuse.expr.program import Program
 from snakefuse.reference.pointwise import Pointwise
 
 
@@ -22,10 +24,9 @@ def plan_pointwise(operation: Pointwise, problem: AudioProblem, target: Target) 
     ]
     inputs = [x, *problem.operands]
     leader = next((info for info, summed in zip(outputs, is_sum, strict=True) if not summed), x)
-    # Triton spreads a program over all of a thread's elements at once, so a long one spills unless they are few.
-    is_light = program.instructions(program.dependents([0])) <= 24 and len(inputs) + len(outputs) <= 4
-    elements = 2048 if is_light else 1024
-    tiling = Tiling(x.shape, [leader, *inputs, *outputs], elements, any(is_sum), problem.is_ragged)
+    tiling = Tiling(
+        x.shape, [leader, *inputs, *outputs], _tile_elements(program, inputs), any(is_sum), problem.is_ragged
+    )
 
     buffers = [
         _partial_sums(info, tiling.time_blocks) if summed else Buffer(info)
@@ -56,6 +57,17 @@ def plan_pointwise(operation: Pointwise, problem: AudioProblem, target: Target) 
         *print_epilogue(language, program, views, tiling.has_time_in_rows, problem.is_ragged),
     ]
     return AudioPlan(signature.module("fused_pointwise", definitions, body), tiling.grid, signature.values, buffers)
+
+
+def _tile_elements(program: Program, inputs: Sequence[TensorInfo]) -> int:
+    """Triton spreads a program over all of a thread's elements at once, so a long one spills unless they are few."""
+    signals = sum(info.shape[-1:] > (1,) for info in inputs[1:]) + 1
+    if program.instructions(program.dependents([0])) > 24 or signals + len(program.outputs) > 3:
+        return 1024
+    # A larger tile makes fewer partial sums, and works out its many column values less often.
+    if all(output.is_sum for output in program.outputs):
+        return 8192 // signals
+    return 4096 if len(inputs) - signals > 3 else 2048
 
 
 def _partial_sums(total: TensorInfo, shares: int) -> Buffer:

@@ -211,9 +211,12 @@ def depthwise(
     weight = inputs.weight
     columns = block.first_column + tl.arange(0, options.columns)[None, :]
     groups = columns // sizes.columns
-    weights = weight.data + groups * weight.group + columns % sizes.columns * weight.column
+    if weight.column == 1 and weight.group == sizes.columns:
+        weights = weight.data + columns  # the same, in a form whose loads Triton widens
+    else:
+        weights = weight.data + groups * weight.group + columns % sizes.columns * weight.column
     accumulator = tl.zeros((options.rows, options.columns), tl.float32)
-    for step in tl.range(sizes.steps, loop_unroll_factor=4):
+    for step in tl.range(sizes.steps, loop_unroll_factor=sizes.steps if sizes.steps < 8 else 4):
         tap, offset, exists = find_tap(step % geometry.run_length, block, geometry)
         channel = step // geometry.run_length
         has_column = (columns < sizes.width) & exists
