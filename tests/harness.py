@@ -28,6 +28,7 @@ class Target:
     backend: str
     device: str
     dtypes: tuple
+    options: tuple = ()  # pairs, for use_backend
 
     @property
     def finest(self):
@@ -54,10 +55,13 @@ class Target:
         weight = self.randn(columns, channels, taps, dtype=dtype, scale=(channels * taps) ** -0.5)
         return x, weight, self.randn(columns, dtype=dtype)
 
+    def forced(self):
+        return sf.use_backend(self.backend, **dict(self.options))
+
     @contextmanager
     def only(self, launches=1):
         """The block must make exactly this many launches, all on this back end."""
-        with sf.use_backend(self.backend), sf.record() as recorded:
+        with self.forced(), sf.record() as recorded:
             yield
         assert [launch.backend for launch in recorded] == [self.backend] * launches
 
@@ -75,7 +79,7 @@ class Target:
     @contextmanager
     def exactly(self, *ops):
         """The block must make these launches. In a backward pass, triton does hopper's pointwise work."""
-        with sf.use_backend(self.backend), sf.record() as recorded:
+        with self.forced(), sf.record() as recorded:
             yield
         beside = "triton" if self.backend == "hopper" else self.backend
         products = ("conv1d", "conv_transpose1d", "matmul", "linear")
@@ -85,6 +89,8 @@ class Target:
 HOPPER = Target("hopper", "cuda", (HALF, BFLOAT))
 TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))
 INTERPRETER = Target("triton", "cpu", (HALF, FLOAT))
+# Winograd has a bound and a reach for NaN of its own: see backends/test_cpu_winograd.py.
+CPU = Target("cpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("winograd", False),))
 REFERENCE = Target("reference", "cpu", (HALF, BFLOAT, FLOAT))
 
 TRITON_BACKENDS = [
@@ -92,9 +98,9 @@ TRITON_BACKENDS = [
     pytest.param(TRITON, id="triton", marks=pytest.mark.gpu),
 ]
 GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, TRITON)]
-KERNEL_BACKENDS = [TRITON_BACKENDS[0], *GPU_BACKENDS]
+KERNEL_BACKENDS = [pytest.param(CPU, id="cpu"), TRITON_BACKENDS[0], *GPU_BACKENDS]
 BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]
-AUDIO_BACKENDS = [BACKENDS[0], *TRITON_BACKENDS]  # hopper has only convolutions and products
+AUDIO_BACKENDS = [*BACKENDS[:2], *TRITON_BACKENDS]  # hopper has only convolutions and products
 
 
 def snake(x, alpha, beta=None):

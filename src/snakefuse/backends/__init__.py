@@ -2,35 +2,53 @@
 
     protocol     what a back end is asked, and what it answers
     contraction  the one form of conv, transposed conv and matmul that kernels see
-    hopper, triton, reference
+    hopper, triton, cpu, reference
 
 Importing a back end loads no toolchain; that waits for its first kernel.
 """
 
 import warnings
 
+from snakefuse.backends.cpu import CpuBackend
 from snakefuse.backends.hopper import HopperBackend
-from snakefuse.backends.protocol import AudioProblem, Backend, Problem
+from snakefuse.backends.protocol import AudioProblem, Backend, Problem, WeighsItsUse
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.backends.triton import TritonBackend
 
 # Fastest first.
-BACKENDS: dict[str, Backend] = {each.name: each for each in (HopperBackend(), TritonBackend(), ReferenceBackend())}
+BACKENDS: dict[str, Backend] = {
+    each.name: each for each in (HopperBackend(), TritonBackend(), CpuBackend(), ReferenceBackend())
+}
+# What can be forced. A key holds the options too, so whatever is remembered under it keeps them apart.
+FORCEABLE: dict[str, Backend] = BACKENDS | {"cpu:direct": CpuBackend(winograd=False)}
 
 _warned: set[str] = set()
 
 
+def key_for(name: str, options: dict[str, object]) -> str:
+    """The key in FORCEABLE of a back end with these options."""
+    known = ["winograd"] if name == "cpu" else []
+    if unknown := [each for each in options if each not in known]:
+        raise TypeError(f"the {name} back end takes {', '.join(known) or 'no options'}, got {', '.join(unknown)}")
+    winograd = options.get("winograd", True)
+    if not isinstance(winograd, bool):
+        raise TypeError(f"winograd must be True or False, got {winograd!r}")
+    return name if winograd else "cpu:direct"
+
+
 def choose(problem: Problem | AudioProblem, forced: str | None) -> Backend:
-    """The back end named `forced`, or else the fastest that can do the work."""
+    """The back end whose key is `forced`, or else the fastest that can do the work."""
     if forced is not None:
-        backend = BACKENDS[forced]
+        backend = FORCEABLE[forced]
         reason = backend.rejects_device(problem.device) or backend.declines(problem) or backend.toolchain_fault()
         if reason:
-            raise RuntimeError(f"the {forced} back end cannot run this {problem.operation.name}: {reason}")
+            raise RuntimeError(f"the {backend.name} back end cannot run this {problem.operation.name}: {reason}")
         return backend
 
     for backend in BACKENDS.values():
         if not backend.is_default_on(problem.device) or backend.declines(problem):
+            continue
+        if isinstance(backend, WeighsItsUse) and not backend.is_worthwhile(problem):
             continue
         fault = backend.toolchain_fault()
         if fault is None:

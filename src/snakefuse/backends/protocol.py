@@ -115,3 +115,11 @@ class CompilesAhead(Protocol):
 
     def compile_ahead(self, problems: Sequence[Problem]) -> None:
         """Start on these, which will soon be bound, and return at once."""
+
+
+@runtime_checkable
+class WeighsItsUse(Protocol):
+    """A back end that is not always faster than those after it."""
+
+    def is_worthwhile(self, problem: Problem | AudioProblem) -> bool:
+        """Whether to pick it for this problem when it is not named."""

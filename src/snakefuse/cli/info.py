@@ -14,7 +14,7 @@ from snakefuse.cli.common import device_name, devices
 
 def info() -> None:
     """Show the devices, the back ends that run on each, and why any is missing."""
-    tools = ", ".join(f"{name} {_version(name)}" for name in ("triton", "cuda-bindings"))
+    tools = ", ".join(f"{name} {_version(name)}" for name in ("triton", "cuda-bindings", "llvmlite"))
     typer.echo(
         f"snakefuse {snakefuse.__version__}, Python {platform.python_version()}, torch {torch.__version__}, {tools}"
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from snakefuse.backends import BACKENDS
+from snakefuse.backends import FORCEABLE
 from snakefuse.engine import ragged
 from snakefuse.engine.plan import PRECISIONS
 from snakefuse.engine.replay import upload
@@ -22,7 +22,7 @@ from snakefuse.graph.analyse import analyse
 from snakefuse.graph.arguments import Arguments, Size
 from snakefuse.graph.recorder import is_recording
 from snakefuse.graph.trace import OtherPathError
-from snakefuse.ops.context import Context, check_backend_name, forced_backend, switched_to
+from snakefuse.ops.context import Context, check_backend_name, switched_to, with_options
 from snakefuse.ops.fusion import autocast_dtype
 from snakefuse.reference import without_autocast
 
@@ -59,7 +59,7 @@ def accelerate(
     example = (example,) if isinstance(example, Tensor) else example
     copies = [each.detach().clone() if isinstance(each, Tensor) else each for each in example]
     original = model._model if isinstance(model, Accelerated) else model
-    return Accelerated(original, copies, precision, backend or forced_backend.get(), time_dim, strict)
+    return Accelerated(original, copies, precision, with_options(backend), time_dim, strict)
 
 
 class Accelerated(nn.Module):
@@ -235,8 +235,9 @@ def _without_autocast(value: Any, example: Any) -> Any:
 
 def _check_backend(name: str | None, device: torch.device, precision: str) -> None:
     if name is not None:
-        reason = BACKENDS[name].rejects_device(device) or BACKENDS[name].toolchain_fault()
+        backend = FORCEABLE[name]
+        reason = backend.rejects_device(device) or backend.toolchain_fault()
         if name == "hopper" and PRECISIONS[precision] == torch.float32:
             reason = reason or f"it takes fp16 and bf16, got {precision}"
         if reason:
-            raise RuntimeError(f"the {name} back end cannot run this model: {reason}")
+            raise RuntimeError(f"the {backend.name} back end cannot run this model: {reason}")

@@ -1,6 +1,6 @@
 """The arena, and the bounded cache of what is bound to it.
 
-On a GPU a call takes the next capacity on a ladder, and its kernels skip the rows that it does not fill. So a few
+A call takes the next capacity on a ladder, and its kernels skip the rows that it does not fill. So a few
 bindings serve every length. They take no device memory, and are made ahead; the arena grows only when a call needs it.
 """
 
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from snakefuse.backends import BACKENDS
 from snakefuse.engine.binding import Binder, Binding
 from snakefuse.engine.plan import Plan
 from snakefuse.engine.replay import GraphMaker, Replay
@@ -32,7 +33,8 @@ class Workspace:
         self._binder, self._device = Binder(plan, backend), plan.arguments.device
         self._is_cuda = self._device.type == "cuda"
         # torch's composition would do the work of the whole capacity, and gains nothing from a graph on a CPU.
-        self._has_ladder = self._is_cuda or backend not in (None, "reference")
+        is_on_cpu_kernels = backend is None and self._device.type == "cpu" and not BACKENDS["cpu"].toolchain_fault()
+        self._has_ladder = self._is_cuda or is_on_cpu_kernels or backend not in (None, "reference")
         self._bindings: dict[Size, Binding] = {}  # the last is the latest used
         self._replays: dict[Size, Replay] = {}
         self._arena = self._allocate(0)

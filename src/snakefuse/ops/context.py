@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from snakefuse.backends import BACKENDS
+from snakefuse.backends import BACKENDS, FORCEABLE, key_for
 
 
 class Launch(NamedTuple):
@@ -30,14 +30,13 @@ def check_backend_name(name: str) -> None:
 
 @contextmanager
 def use_backend(name: str, **options: object) -> Iterator[None]:
-    """Run every operator in the block on one back end: "hopper", "triton" or "reference".
+    """Run every operator in the block on one back end: "hopper", "triton", "cpu" or "reference".
 
-    An operator that this back end cannot run raises RuntimeError, with the reason.
+    An operator that this back end cannot run raises RuntimeError, with the reason. "cpu" takes `winograd=False`, which
+    makes every convolution direct: slower, but more exact, and a NaN reaches only the outputs whose taps touch it.
     """
     check_backend_name(name)
-    if options:
-        raise TypeError(f"the {name} back end takes no options, got {', '.join(options)}")
-    token = forced_backend.set(name)
+    token = forced_backend.set(key_for(name, options))
     try:
         yield
     finally:
@@ -72,6 +71,12 @@ def resumed(context: Context) -> AbstractContextManager[None]:
     return switched_to(Context(with_helpers(context.forced), tuple({*context.recordings, *_recordings.get()})))
 
 
+def with_options(name: str | None) -> str | None:
+    """The key of the back end `name`, with the options of a block that forces it. For None, the forced one's."""
+    forced = forced_backend.get()
+    return forced if forced and name in (None, FORCEABLE[forced].name) else name
+
+
 def with_helpers(name: str | None) -> str | None:
     """hopper needs triton's pointwise kernels beside it, and is the first choice wherever it can run."""
     return None if name == "hopper" else name
@@ -96,6 +101,6 @@ def note_launch(launch: Launch) -> None:
 def note_composition(op: str, why: str) -> None:
     """Account for work that only the torch composition can do."""
     forced = forced_backend.get()
-    if forced not in (None, "reference"):
-        raise RuntimeError(f"the {forced} back end cannot run this {op}: {why}")
+    if forced and forced != "reference":
+        raise RuntimeError(f"the {FORCEABLE[forced].name} back end cannot run this {op}: {why}")
     note_launch(Launch(op, "reference"))

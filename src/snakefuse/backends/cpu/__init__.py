@@ -1,0 +1,59 @@
+"""CPU kernels, written as LLVM IR and compiled by llvmlite, so that nobody needs a compiler.
+
+scope                    what it cannot do, and where torch is faster
+convolution              a product's kernel, from its `layout`, `packing` and `winograd` scheme
+elementwise, antialias, spectral      the operators with no weight
+stages, launch           what those are put together from, and how they are called
+machine, compiler, threads
+code/                    the kernels themselves
+"""
+
+import torch
+
+from snakefuse.backends.cpu import compiler, machine, scope
+from snakefuse.backends.cpu.antialias import Resampler
+from snakefuse.backends.cpu.convolution import Convolution
+from snakefuse.backends.cpu.elementwise import Elementwise
+from snakefuse.backends.cpu.spectral import Analysis, Synthesis
+from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
+from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.padding import Pad
+from snakefuse.reference.pointwise import Pointwise
+from snakefuse.reference.spectral import Istft, Stft
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, winograd: bool = True) -> None:
+        self._allows_winograd = winograd
+
+    def rejects_device(self, device: torch.device) -> str | None:
+        return None if device.type == "cpu" else f"it takes tensors on the CPU, not on {device}"
+
+    def toolchain_fault(self) -> str | None:
+        return compiler.fault()
+
+    def declines(self, problem: Problem | AudioProblem) -> str | None:
+        return scope.obstacle(problem)
+
+    def is_default_on(self, device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    def is_worthwhile(self, problem: Problem | AudioProblem) -> bool:
+        return scope.is_worthwhile(problem)
+
+    def bind(self, problem: Problem) -> Kernel:
+        return Convolution(problem, machine.host(), self._allows_winograd)
+
+    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
+        match operation := problem.operation:
+            case Pointwise() | Pad():
+                return Elementwise(operation, problem, machine.host())
+            case Antialias() | AntialiasBackward():
+                return Resampler(operation, problem, machine.host())
+            case Stft():
+                return Analysis(operation, problem, machine.host())
+            case Istft():
+                return Synthesis(operation, problem, machine.host())
+        raise AssertionError(f"{operation.name} has no kernel")

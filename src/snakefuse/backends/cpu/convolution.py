@@ -1,0 +1,101 @@
+"""A convolution or a product, bound to the driver in code/convolution.py."""
+
+from collections.abc import Hashable, Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.contraction import Contraction, View, lower, with_bias
+from snakefuse.backends.cpu import winograd
+from snakefuse.backends.cpu.code.convolution import Plan, convolution
+from snakefuse.backends.cpu.code.multiply import multiply
+from snakefuse.backends.cpu.code.panels import transpose
+from snakefuse.backends.cpu.code.transforms import transform
+from snakefuse.backends.cpu.compiler import address_of
+from snakefuse.backends.cpu.launch import Launcher, Outputs, Record, addresses_of
+from snakefuse.backends.cpu.layer import layer_of
+from snakefuse.backends.cpu.layout import lay_out
+from snakefuse.backends.cpu.machine import Machine
+from snakefuse.backends.cpu.packing import Packing
+from snakefuse.backends.cpu.stages import NO_STAGE, Panel, Strided, bind_fill, bind_stage, runs_in_time
+from snakefuse.backends.protocol import Problem, Ragged
+from snakefuse.geometry import PADDING_MODES, ceil_div
+
+
+class Convolution:
+    """A call's addresses are the weight's, x's, the operands' and the outputs'."""
+
+    def __init__(self, problem: Problem, machine: Machine, allows_winograd: bool) -> None:
+        work = lower(problem)
+        layer, spec = layer_of(work, machine), work.spec
+        scheme = layer.best_scheme if allows_winograd else None
+        # They are compiled even if this call is too short for them, so that a longer one compiles nothing.
+        matrices = (winograd.spread(scheme), winograd.collect(scheme)) if scheme else ()
+        transforms = [address_of(transform, machine, matrix) for matrix in matrices]
+        if scheme and not (problem.weight_is_snapshot or layer.repays_packing(scheme, work.batch, work.rows_per_phase)):
+            scheme = None
+        self.scheme, self._packing = scheme, Packing.of(work, layer, scheme)
+        self.weight_format: Hashable | None = self._packing
+
+        geometry, products, scratch_floats, depth_step = lay_out(layer, scheme)
+        skipped, crop = divmod(spec.left, spec.stride) if spec.transposed else (-spec.left, 0)
+        blocks = ceil_div(work.output_rows + crop, geometry.block_rows * geometry.phases)
+        bands = ceil_div(layer.columns, geometry.band_columns)
+        is_sum = [view is None for view in work.outputs]
+        self._outputs = Outputs(problem.outputs, is_sum, slots=blocks if work.is_convolution else bands)
+        stages = _bind_stages(work, machine, self._outputs.slot_stride)
+        item_floats = geometry.groups * ceil_div(layer.columns, geometry.width) * geometry.strip_floats
+        plan = Plan(
+            *(work.batch, work.input_rows, work.output_rows, skipped - layer.lead, crop),
+            *(PADDING_MODES.index(spec.padding_mode), spec.left, spec.right),
+            item_floats if work.weight.batch else 0,
+            int(work.is_convolution),
+            *(each.address for each in stages),
+            address_of(transpose, machine),
+            address_of(multiply, machine, layer.tile, geometry.pitch * layer.stride, depth_step),
+            *(transforms if scheme else (0, 0)),
+        )
+        self._launch = Launcher(
+            address_of(convolution, machine),
+            Record([*plan, *geometry, *chain(*products)], keeps=stages),
+            scratch_floats,
+            units=work.batch * blocks * geometry.groups * bands,
+            operations=work.batch
+            * work.rows_per_phase
+            * geometry.groups
+            * layer.columns
+            * (layer.depth * work.taps + 32),
+        )
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return self._packing.pack(weight)
+
+    def run(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
+    ) -> list[Tensor]:
+        outputs = self._outputs.allocate(ragged)
+        addresses = addresses_of(weight, x, *with_bias(operands, bias), *outputs)
+        self._launch(addresses, (ragged.lengths, ragged.input_lengths) if ragged else ())
+        return self._outputs.finish(outputs, ragged)
+
+    def write(self, outputs: Sequence[Tensor], weight: Tensor, x: Tensor, operands: Sequence[Tensor]) -> None:
+        """Into tensors that are laid out as the problem's, whatever their shapes and dtypes say."""
+        self._launch(addresses_of(weight, x, *operands, *outputs))
+
+
+def _bind_stages(work: Contraction, machine: Machine, slot_stride: int) -> list[Record]:
+    """The prologue, the epilogue, and the zeros past a ragged item's end."""
+    x, *operands = (Strided(1 + index, view) for index, view in enumerate((work.x, *work.operands)))
+    kept = slot_stride // work.batch
+    partial_sums = View(kept, 0, 1, torch.float32) if work.is_convolution else View(kept, 1, 0, torch.float32)
+    outputs = [
+        Strided(index, view) if view else Strided(index, partial_sums, slot_stride)
+        for index, view in enumerate(work.outputs, 2 + len(operands))
+    ]
+    split, is_turned = work.prologue.operand_count, runs_in_time(next(filter(None, work.outputs), work.x))
+    # As on the other back ends, a prologue's result is rounded to x's dtype.
+    rounded = Panel(dtype=work.x.dtype)
+    prologue = bind_stage(machine, work.prologue, [x, *operands[:split]], [rounded], runs_in_time(work.x))
+    epilogue = bind_stage(machine, work.epilogue, [Panel(), *operands[split:]], outputs, is_turned, work.is_convolution)
+    return [prologue, epilogue, bind_fill(machine, 0, outputs, is_turned) if work.is_ragged else NO_STAGE]

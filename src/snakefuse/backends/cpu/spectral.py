@@ -1,0 +1,121 @@
+"""stft, istft and their gradients as convolutions, whose weight is the windowed matrix of the transform.
+
+That is n_fft² work for a frame, which beats an FFT and its passes over memory only for the short frames of iSTFTNet.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.cpu.convolution import Convolution
+from snakefuse.backends.cpu.launch import CPU
+from snakefuse.backends.cpu.machine import Machine
+from snakefuse.backends.protocol import AudioProblem, Problem, Ragged, TensorInfo
+from snakefuse.expr.program import IDENTITY, parse
+from snakefuse.geometry import ConvSpec, ceil_div
+from snakefuse.reference.contraction import Operation
+from snakefuse.reference.padding import Pad
+from snakefuse.reference.spectral import Framing, Istft, Stft
+
+_FLOAT = torch.float32
+_DIVIDED = "v1;input;load 0;div 0 1;store 2 same"
+_SELECTED = "v1;input;load 0;const 0.0;where 1 0 2;store 3 same"
+
+
+class Analysis:
+    """One channel, to a column for the real and for the imaginary part of each bin."""
+
+    def __init__(self, operation: Stft, problem: AudioProblem, machine: Machine) -> None:
+        self._operation, (self._output,) = operation, problem.outputs
+        framing, pad, x = operation.framing, operation.pad, problem.x
+        batch, length, frames, parts = math.prod(x.shape[:-1]), x.shape[-1], self._output.shape[-2], 2 * framing.bins
+        spec = ConvSpec(framing.hop, pad.left, pad.right, padding_mode=pad.mode)
+        # What is not fp32 yet is copied, and then dense.
+        item, step = x.broadcast_strides(2) if x.dtype == _FLOAT else (length, 1)
+        self._kernel = _bind(
+            machine,
+            Operation("conv1d", spec, parse(_DIVIDED if operation.is_gradient else IDENTITY), parse(IDENTITY)),
+            x=TensorInfo((batch, 1, length), (item, 0, step), _FLOAT),
+            operands=(TensorInfo((length,), (1,), _FLOAT),) * operation.is_gradient,
+            output=TensorInfo((batch, parts, frames), (frames * parts, 1, parts), _FLOAT),
+            framing=framing,
+        )
+
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        operation, framing, pad = self._operation, self._operation.framing, self._operation.pad
+        window = framing.full_window(operands, _FLOAT, CPU).detach()
+        matrix = _matrix(framing, operation.scale, is_mirrored=operation.is_gradient) * window
+        envelope = [_envelope(framing, window, self._output.shape[-2], pad)] if operation.is_gradient else []
+        signal = x.to(_FLOAT, memory_format=torch.contiguous_format) if x.dtype != _FLOAT else x
+        output = self._output.allocate(CPU)
+        self._kernel.write([output], self._kernel.pack(matrix), signal, envelope)
+        return [output]
+
+
+class Synthesis:
+    """The transpose of that, over the window's envelope."""
+
+    def __init__(self, operation: Istft, problem: AudioProblem, machine: Machine) -> None:
+        self._operation, (self._output,) = operation, problem.outputs
+        framing, length = operation.framing, self._output.shape[-1]
+        batch, frames, parts = math.prod(problem.x.shape[:-2]), problem.x.shape[-1], 2 * framing.bins
+        self._margins = Pad(operation.start, framing.span(frames) - operation.start - length, "zeros")
+        spec = ConvSpec(framing.hop, self._margins.left, self._margins.right, transposed=True)
+        envelope = (TensorInfo((length,), (1,), _FLOAT),) * (not operation.is_gradient)
+        self._kernel = _bind(
+            machine,
+            Operation("conv_transpose1d", spec, parse(_SELECTED), parse(_DIVIDED if envelope else IDENTITY)),
+            x=TensorInfo((batch, parts, frames), (frames * parts, 1, parts), _FLOAT),
+            operands=(TensorInfo((parts, 1), (1, 1), torch.bool), *envelope),
+            output=TensorInfo((batch, 1, length), (length, 0, 1), self._output.dtype),
+            framing=framing,
+        )
+
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        operation, framing = self._operation, self._operation.framing
+        window = framing.full_window(operands, _FLOAT, CPU).detach()
+        matrix = _matrix(framing, operation.scale, is_mirrored=not operation.is_gradient)
+        # A model may put anything, even NaN, in the imaginary parts that no sample depends on.
+        tensors = [matrix.any(1)]
+        tensors += [] if operation.is_gradient else [_envelope(framing, window, x.shape[-1], self._margins)]
+        spectra = x.detach().mT.to(torch.complex64).resolve_conj().contiguous()
+        output = self._output.allocate(CPU)
+        self._kernel.write([output], self._kernel.pack(matrix * window), spectra, tensors)
+        return [output]
+
+
+def _bind(
+    machine: Machine,
+    operation: Operation,
+    x: TensorInfo,
+    operands: tuple[TensorInfo, ...],
+    output: TensorInfo,
+    framing: Framing,
+) -> Convolution:
+    weight = TensorInfo((2 * framing.bins, 1, framing.n_fft), (framing.n_fft, 0, 1), _FLOAT)
+    problem = Problem(operation, CPU, x, weight, None, operands, output.shape, (output,), False, False)
+    return Convolution(problem, machine, allows_winograd=False)
+
+
+@lru_cache(maxsize=8)
+def _matrix(framing: Framing, scale: float, is_mirrored: bool) -> Tensor:
+    """(bins × 2, n_fft). With `is_mirrored`, a bin that has a mirror image counts twice."""
+    bins, samples = (torch.arange(count, dtype=torch.float64, device=CPU) for count in (framing.bins, framing.n_fft))
+    angles = torch.outer(bins, samples) % framing.n_fft * (-2 * math.pi / framing.n_fft)
+    waves = torch.stack([angles.cos(), angles.sin()], 1).round(decimals=12)  # so that the zeros are exact
+    waves[framing.mirrored_bins] *= 2 if is_mirrored else 1
+    return (waves * scale).flatten(0, 1).to(_FLOAT)
+
+
+def _envelope(framing: Framing, window: Tensor, frames: int, margins: Pad) -> Tensor:
+    """Without its margins, and 1 past the last frame. Between its two ends it repeats, so few frames are summed."""
+    overlaps = ceil_div(framing.n_fft, framing.hop)
+    envelope = framing.envelope(window, min(frames, overlaps))
+    if frames > overlaps:
+        cut = (overlaps - 1) * framing.hop
+        middle = envelope[cut : cut + framing.hop].repeat(frames - overlaps)
+        envelope = torch.cat([envelope[:cut], middle, envelope[cut:]])
+    return Pad(-margins.left, -margins.right, "zeros", 1.0).apply(envelope)
