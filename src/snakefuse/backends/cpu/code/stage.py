@@ -52,7 +52,7 @@ class Block(NamedTuple):
     panel: Index = 0
     pitch: Index = 0
     slot: Index = 0  # of partial sums
-    shift: Index = 0  # from the block's rows to the input's
+    shift: Index = 0  # from the block's rows to those of the tensors that it reads
 
 
 def stage(machine: Machine, form: Form) -> Function:
@@ -112,7 +112,7 @@ class _Writer:
                 start = Pointer.to(f.index(block.panel)) + place
                 tensors.append(_Tensor(access, start, f.index(block.pitch), f.index(1)))
                 continue
-            first_row = f.index(block.row) + (block.shift if number == 0 else 0)
+            first_row = f.index(block.row) + (block.shift if number < len(form.sources) else 0)
             start = Pointer.to(addresses[place], ELEMENTS[access.dtype])
             start += item * block.item + row * first_row + column * block.column + slot * block.slot
             tensors.append(_Tensor(access, start, *((column, row) if form.is_turned else (row, column))))
