@@ -101,7 +101,10 @@ def layer(workload: Workload) -> dict[str, Maker]:
         "onnxruntime": partial(exported, module, inputs.x),
     }
     if workload.op == "conv1d":
-        makers |= {"eager-last": partial(eager_channels_last, workload, inputs), "direct": lambda: partial(direct, fused)}
+        makers |= {
+            "eager-last": partial(eager_channels_last, workload, inputs),
+            "direct": lambda: partial(direct, fused),
+        }
     return makers
 
 
@@ -148,8 +151,9 @@ def compare(cases: Iterator[tuple[str, dict[str, Maker]]], options: argparse.Nam
         for threads in options.threads:
             torch.set_num_threads(threads)
             calls = {(threads, key): make() for key, make in makers.items() if key not in options.skip}
+            results = {key: call() for (_, key), call in calls.items()}
             with sf.record() as launches:
-                results = {key: call() for (_, key), call in calls.items()}
+                calls[threads, "snakefuse"]()
             assert {each.backend for each in launches} == {"cpu"}
             assert all(decibels(each, results["eager"]) > 50 for each in results.values())
             # Ours at the fewest threads joins every round, so that the gain from threads is one round's too.
@@ -164,7 +168,9 @@ def compare(cases: Iterator[tuple[str, dict[str, Maker]]], options: argparse.Nam
             figures.append(f"{threads} thread(s): {ours:.1f} ms, {shown}")
         print(f"{name:16} {decibels(results['snakefuse'], results['eager']):.0f} dB", *figures, sep=" | ", flush=True)
     for (threads, key), each in ratios.items():
-        print(f"{threads} thread(s), {key}: geometric mean {statistics.geometric_mean(each):.2f}×, least {min(each):.2f}×")
+        print(
+            f"{threads} thread(s), {key}: geometric mean {statistics.geometric_mean(each):.2f}×, least {min(each):.2f}×"
+        )
 
 
 def scaling(options: argparse.Namespace) -> None:
@@ -188,16 +194,19 @@ def compiling(options: argparse.Namespace) -> None:
         times.append(time.perf_counter() - start)
         return code
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, SNAKEFUSE_CACHE_DIR=folder):
-        with mock.patch.object(compiler, "compile_object", timed):
-            for workload in (*HEADLINE[::3], MATMULS[0]):
-                call, start = workload.fused(workload.inputs(torch.device("cpu"), torch.float32)), len(times)
-                call()
-                print(f"{workload.name}: {len(times) - start} new function(s), {sum(times[start:]):.3f} s")
-            for name in options.models:
-                start = len(times)
-                model(name)
-                print(f"{name}: {len(times) - start} new function(s), {sum(times[start:]):.2f} s")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, SNAKEFUSE_CACHE_DIR=folder),
+        mock.patch.object(compiler, "compile_object", timed),
+    ):
+        for workload in (*HEADLINE[::3], MATMULS[0]):
+            call, start = workload.fused(workload.inputs(torch.device("cpu"), torch.float32)), len(times)
+            call()
+            print(f"{workload.name}: {len(times) - start} new function(s), {sum(times[start:]):.3f} s")
+        for name in options.models:
+            start = len(times)
+            model(name)
+            print(f"{name}: {len(times) - start} new function(s), {sum(times[start:]):.2f} s")
     print(f"one function: median {statistics.median(times):.3f} s, longest {max(times):.3f} s")
 
 

@@ -17,7 +17,7 @@ def accelerate(on, model, example, **options):
     """In the finest precision that the back end has. The launches must be its own, or for hopper its helper's."""
     getattr(model, "__self__", model).to(on.device)
     options = {"precision": "fp32" if on.finest == FLOAT else "fp16"} | options
-    fast = sf.accelerate(model, moved(on, example), backend=on.backend, **options)
+    fast = sf.accelerate(model, moved(on, example), backend=on.backend, **options)  # on `cpu`, with Winograd
     report = fast.report()
     assert report.precision == options["precision"]
     backends = {launch.backend for launch in report.launches}

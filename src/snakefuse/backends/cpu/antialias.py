@@ -68,11 +68,11 @@ class Resampler:
         blocks, is_sum = ceil_div(frames, _BLOCK_FRAMES), [output.is_sum for output in operation.program.outputs]
         self._outputs = Outputs(problem.outputs, is_sum, slots=blocks, spare_slots=blocks)
         stages = _bind_stages(operation, problem, machine, Panel(gradient - upsampled) if is_backward else None)
+        read, read_gradient, activate, write, zeros = (each.address for each in stages)
         plan = Plan(
             *(batch, frames, channels, ratio, _BLOCK_FRAMES, pitch, margin, down_margin),
             *(upsampled, gradient, spare, blocks, int(not all(is_sum))),
-            *(each.address for each in stages),
-            address_of(transpose, machine),
+            *(read, read_gradient, activate, write, zeros, address_of(transpose, machine)),
         )
         passes = [Pass(address_of(resample, machine, each.filter, pitch), *each[1:]) for each in reaches]
         self._launch = Launcher(

@@ -48,11 +48,13 @@ def compile_object(text: str, machine: Machine, triple: str) -> bytes:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = triple, str(target.target_data)
     module.verify()
-    # The code is already vectorised and unrolled.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
-    builder = llvm.create_pass_builder(target, tuning)
-    builder.getModulePassManager().run(module, builder)
+    # The code comes vectorised, unrolled and hoisted. LLVM's standard pipelines take longer and gain nothing on it.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
     return bytes(target.emit_object(module))
 
 

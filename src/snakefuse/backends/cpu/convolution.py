@@ -1,5 +1,6 @@
 """A convolution or a product, bound to the driver in code/convolution.py."""
 
+import math
 from collections.abc import Hashable, Sequence
 from itertools import chain
 
@@ -44,28 +45,34 @@ class Convolution:
         bands = ceil_div(layer.columns, geometry.band_columns)
         is_sum = [view is None for view in work.outputs]
         self._outputs = Outputs(problem.outputs, is_sum, slots=blocks if work.is_convolution else bands)
-        stages = _bind_stages(work, machine, self._outputs.slot_stride)
-        item_floats = geometry.groups * ceil_div(layer.columns, geometry.width) * geometry.strip_floats
+        prologue, epilogue, zeros = stages = _bind_stages(work, machine, self._outputs.slot_stride)
+        spread, collect = transforms if scheme else (0, 0)
         plan = Plan(
-            *(work.batch, work.input_rows, work.output_rows, skipped - layer.lead, crop),
-            *(PADDING_MODES.index(spec.padding_mode), spec.left, spec.right),
-            item_floats if work.weight.batch else 0,
-            int(work.is_convolution),
-            *(each.address for each in stages),
-            address_of(transpose, machine),
-            address_of(multiply, machine, layer.tile, geometry.pitch * layer.stride, depth_step),
-            *(transforms if scheme else (0, 0)),
+            batch=work.batch,
+            input_rows=work.input_rows,
+            output_rows=work.output_rows,
+            origin=skipped - layer.lead,
+            crop=crop,
+            mode=PADDING_MODES.index(spec.padding_mode),
+            before=spec.left,
+            after=spec.right,
+            item_floats=math.prod(self._packing.shape[1:]) if work.weight.batch else 0,
+            sums_rows=int(work.is_convolution),
+            prologue=prologue.address,
+            epilogue=epilogue.address,
+            zeros=zeros.address,
+            transpose=address_of(transpose, machine),
+            multiply=address_of(multiply, machine, layer.tile, geometry.pitch * layer.stride, depth_step),
+            spread=spread,
+            collect=collect,
         )
+        rows = work.batch * work.rows_per_phase * geometry.groups
         self._launch = Launcher(
             address_of(convolution, machine),
             Record([*plan, *geometry, *chain(*products)], keeps=stages),
             scratch_floats,
             units=work.batch * blocks * geometry.groups * bands,
-            operations=work.batch
-            * work.rows_per_phase
-            * geometry.groups
-            * layer.columns
-            * (layer.depth * work.taps + 32),
+            operations=rows * layer.columns * (layer.depth * work.taps + 32),
         )
 
     def pack(self, weight: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A driver bound to its plan, and the memory that a call needs: outputs, partial sums and scratch."""
 
 import math
+import struct
 import threading
 from array import array
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,11 @@ class Record:
     def __init__(self, words: Iterable[int], keeps: Sequence["Record"] = ()) -> None:
         self._words, self._kept = array("q", words), keeps
         self.address = self._words.buffer_info()[0]
+
+
+def word_of(number: float) -> int:
+    """The bits of a float64."""
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
 
 
 class Scratch:

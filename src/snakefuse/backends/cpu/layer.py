@@ -17,7 +17,7 @@ _TILES = {32: ((6, 4), (8, 3), (12, 2), (12, 1)), 16: ((6, 2), (4, 3), (12, 1))}
 # Costs, in the time of one vector multiply-add, as measured on Zen 5.
 _START_SUM = 4  # to start a sum and store it
 _SPREAD, _COLLECT = 12, 8  # one vector of one point
-_PACK, _PACK_MIXED = 4, 16  # one number of a packed weight
+_PACK, _PACK_MIXED = 3, 10  # one number of a packed weight
 _LEAST_GAIN = 1.15  # for which Winograd's larger error is accepted
 # Short inputs take as long as their weights take to read, so those that overflow the caches may not grow by much.
 _CACHED_FLOATS, _MOST_GROWTH = 2**21, 2

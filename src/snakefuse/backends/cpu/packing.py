@@ -1,64 +1,85 @@
-"""A weight in the order that `multiply` reads it: fp32 (item, group, strip, term, channel, column of the strip)."""
+"""A weight in the order that `multiply` reads it: fp32 (item or group, strip, term, channel, column of the strip)."""
 
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from snakefuse.backends.contraction import Contraction
+from snakefuse.backends.contraction import Contraction, View
 from snakefuse.backends.cpu import winograd
+from snakefuse.backends.cpu.code.packing import Plan, packing
+from snakefuse.backends.cpu.code.panels import spare_floats, transpose
+from snakefuse.backends.cpu.compiler import address_of
+from snakefuse.backends.cpu.launch import CPU, Launcher, Record, Scratch, addresses_of, word_of
 from snakefuse.backends.cpu.layer import Layer
+from snakefuse.backends.cpu.stages import COPY, Panel, Strided, bind_stage, runs_in_time
 from snakefuse.backends.cpu.winograd import Scheme
-from snakefuse.geometry import ceil_div
+from snakefuse.geometry import ceil_div, round_up
 
-_MIXED_AT_ONCE = 2**17  # numbers, so that their float64 copies stay in the cache
+_BLOCK_ROWS = 128  # taps of channels
 
 
 class Packing(NamedTuple):
     layer: Layer
     scheme: Scheme | None
-    items: int
-    strides: tuple[int, int, int, int, int]  # of the weight, by item, group, tap, channel and column
-    dtype: torch.dtype  # x's, which the weight is rounded to
+    matrices: int
+    strides: tuple[int, int, int, int]  # of the weight, by matrix, channel, tap and column
+    stored: torch.dtype
+    rounded: torch.dtype  # x's, as on the other back ends
 
     @staticmethod
     def of(work: Contraction, layer: Layer, scheme: Scheme | None) -> "Packing":
         weight = work.weight
-        group, column = (0, weight.group) if layer.is_depthwise else (weight.group, weight.column)
-        strides = weight.batch, group, weight.tap, weight.channel, column
-        return Packing(layer, scheme, work.batch if weight.batch else 1, strides, work.x.dtype)
+        matrices, matrix = (work.batch, weight.batch) if weight.batch else (layer.spec.groups, weight.group)
+        strides = matrix, weight.channel, weight.tap, weight.group if layer.is_depthwise else weight.column
+        return Packing(layer, scheme, matrices, strides, weight.dtype, work.x.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        layer, width = self.layer, self.layer.tile.width
+        return self.matrices, ceil_div(layer.columns, width), layer.terms(self.scheme), layer.depth, width
 
     def pack(self, weight: Tensor) -> Tensor:
-        layer, width = self.layer, self.layer.tile.width
-        shape = self.items, layer.spec.groups, layer.taps, layer.depth, layer.columns
-        source = weight.detach().as_strided(shape, self.strides).to(self.dtype)
-        whole, rest = divmod(layer.columns, width)
-        strips = ceil_div(layer.columns, width)
-        packed = source.new_empty(*shape[:2], strips, layer.terms(self.scheme), layer.depth, width, dtype=torch.float32)
-        self._fill(packed[:, :, :whole], source[..., : whole * width].unflatten(-1, (whole, width)).movedim(-2, 2))
-        if rest:
-            packed[:, :, whole, ..., rest:].zero_()
-            self._fill(packed[:, :, whole:, ..., :rest], source[:, :, None, ..., whole * width :])
+        packed = torch.empty(self.shape, dtype=torch.float32, device=CPU)
+        _launcher(self)(addresses_of(packed, weight))
         return packed
 
-    def _fill(self, packed: Tensor, taps: Tensor) -> None:
-        """`taps` has the packed axes, with the taps in place of the terms."""
-        if self.scheme:
-            mix = self._mix(self.scheme)
-            step = max(1, _MIXED_AT_ONCE // max(1, packed[:, :, :1].numel()))
-            for target, source in zip(packed.split(step, 2), taps.split(step, 2), strict=True):
-                exact = source.to(torch.float64, memory_format=torch.contiguous_format)
-                target.copy_((mix @ exact.flatten(-2)).view(target.shape))
-        elif self.layer.spec.transposed:
-            packed.copy_(taps[:, :, :, [tap.index for phase in self.layer.phases for tap in phase]])
-        else:
-            packed.copy_(taps)
 
-    def _mix(self, scheme: Scheme) -> Tensor:
-        """Terms by taps."""
-        lines = []
-        for phase in self.layer.phases:
-            places = {tap.index: tap.row // self.layer.row_step for tap in phase}
-            for term in winograd.terms(scheme, self.layer.places):
-                lines.append([term.mix[places[tap]] if tap in places else 0 for tap in range(self.layer.taps)])
-        return torch.tensor(lines, dtype=torch.float64, device="cpu")
+@lru_cache(maxsize=1024)
+def _launcher(form: Packing) -> Launcher:
+    layer, machine, (matrix, channel, tap, column) = form.layer, form.layer.machine, form.strides
+    _, strips, terms, depth, width = form.shape
+    block_channels, pitch = max(1, _BLOCK_ROWS // layer.taps), round_up(width, machine.lanes)
+    is_one_run = layer.taps == 1 or channel == layer.taps * tap
+    view = View(matrix, channel if layer.taps == 1 else tap, column, form.stored)
+    read = bind_stage(machine, COPY, [Strided(1, view, channel)], [Panel(dtype=form.rounded)], runs_in_time(view))
+    scratch, rows = Scratch(), block_channels * layer.taps
+    scratch.take((rows + machine.lanes) * pitch)
+    mixes = _mixes(layer, form.scheme)
+    plan = Plan(
+        *(form.matrices, depth, layer.columns, layer.taps, width, terms, len(mixes[0])),
+        *(block_channels, block_channels if is_one_run else 1, pitch, scratch.take(spare_floats(rows))),
+        *(read.address, address_of(transpose, machine)),
+    )
+    pairs = [(tap, word_of(factor)) for mix in mixes for tap, factor in mix]
+    return Launcher(
+        address_of(packing, machine),
+        Record([*plan, *chain(*pairs)], keeps=[read]),
+        scratch.floats,
+        units=form.matrices * strips * ceil_div(depth, block_channels),
+        operations=form.matrices * strips * terms * depth * width * 32,
+    )
+
+
+def _mixes(layer: Layer, scheme: Scheme | None) -> list[list[tuple[int, float]]]:
+    """For each term, its taps and their factors. All are as long as the longest."""
+    if scheme is None:
+        return [[(tap.index, 1)] for phase in layer.phases for tap in phase]
+    mixes = [
+        [(tap.index, factor) for tap in phase if (factor := term.mix[tap.row // layer.row_step])]
+        for phase in layer.phases
+        for term in winograd.terms(scheme, layer.places)
+    ]
+    return [mix + [(0, 0)] * (max(map(len, mixes)) - len(mix)) for mix in mixes]

@@ -39,9 +39,9 @@ class Analysis:
             machine,
             Operation("conv1d", spec, parse(_DIVIDED if operation.is_gradient else IDENTITY), parse(IDENTITY)),
             x=TensorInfo((batch, 1, length), (item, 0, step), _FLOAT),
+            weight=TensorInfo((parts, 1, framing.n_fft), (framing.n_fft, 0, 1), _FLOAT),
             operands=(TensorInfo((length,), (1,), _FLOAT),) * operation.is_gradient,
             output=TensorInfo((batch, parts, frames), (frames * parts, 1, parts), _FLOAT),
-            framing=framing,
         )
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
@@ -56,22 +56,29 @@ class Analysis:
 
 
 class Synthesis:
-    """The transpose of that, over the window's envelope."""
+    """The transpose of that, over the window's envelope.
+
+    Where a frame is a whole number of hops, a row of the result is a hop, whose samples fill the vectors as columns.
+    """
 
     def __init__(self, operation: Istft, problem: AudioProblem, machine: Machine) -> None:
         self._operation, (self._output,) = operation, problem.outputs
-        framing, length = operation.framing, self._output.shape[-1]
+        framing, start, length = operation.framing, operation.start, self._output.shape[-1]
         batch, frames, parts = math.prod(problem.x.shape[:-2]), problem.x.shape[-1], 2 * framing.bins
-        self._margins = Pad(operation.start, framing.span(frames) - operation.start - length, "zeros")
-        spec = ConvSpec(framing.hop, self._margins.left, self._margins.right, transposed=True)
-        envelope = (TensorInfo((length,), (1,), _FLOAT),) * (not operation.is_gradient)
+        width = 1 if framing.n_fft % framing.hop else framing.hop
+        first, self._skipped = divmod(start, width)
+        rows = ceil_div(self._skipped + length, width)
+        self._margins = Pad(first * width, framing.span(frames) - (first + rows) * width, "zeros")
+        self._whole_rows = (*self._output.shape[:-1], rows * width)
+        spec = ConvSpec(framing.hop // width, first, self._margins.right // width, transposed=True)
+        envelope = (TensorInfo((width, rows), (1, width), _FLOAT),) * (not operation.is_gradient)
         self._kernel = _bind(
             machine,
             Operation("conv_transpose1d", spec, parse(_SELECTED), parse(_DIVIDED if envelope else IDENTITY)),
             x=TensorInfo((batch, parts, frames), (frames * parts, 1, parts), _FLOAT),
+            weight=TensorInfo((parts, width, framing.n_fft // width), (framing.n_fft, 1, width), _FLOAT),
             operands=(TensorInfo((parts, 1), (1, 1), torch.bool), *envelope),
-            output=TensorInfo((batch, 1, length), (length, 0, 1), self._output.dtype),
-            framing=framing,
+            output=TensorInfo((batch, width, rows), (rows * width, 1, width), self._output.dtype),
         )
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
@@ -82,20 +89,21 @@ class Synthesis:
         tensors = [matrix.any(1)]
         tensors += [] if operation.is_gradient else [_envelope(framing, window, x.shape[-1], self._margins)]
         spectra = x.detach().mT.to(torch.complex64).resolve_conj().contiguous()
-        output = self._output.allocate(CPU)
-        self._kernel.write([output], self._kernel.pack(matrix * window), spectra, tensors)
-        return [output]
+        signal = torch.empty(self._whole_rows, dtype=self._output.dtype, device=CPU)
+        self._kernel.write([signal], self._kernel.pack(matrix * window), spectra, tensors)
+        if signal.shape == self._output.shape:
+            return [signal]
+        return [self._output.allocate(CPU).copy_(signal.narrow(-1, self._skipped, self._output.shape[-1]))]
 
 
 def _bind(
     machine: Machine,
     operation: Operation,
     x: TensorInfo,
+    weight: TensorInfo,
     operands: tuple[TensorInfo, ...],
     output: TensorInfo,
-    framing: Framing,
 ) -> Convolution:
-    weight = TensorInfo((2 * framing.bins, 1, framing.n_fft), (framing.n_fft, 0, 1), _FLOAT)
     problem = Problem(operation, CPU, x, weight, None, operands, output.shape, (output,), False, False)
     return Convolution(problem, machine, allows_winograd=False)
 

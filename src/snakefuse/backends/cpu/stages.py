@@ -1,7 +1,6 @@
 """Binds a program to the tensors and panels that it reads and writes. Only their kinds decide what is compiled."""
 
 import ctypes
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from snakefuse.backends.contraction import View
 from snakefuse.backends.cpu import compiler
 from snakefuse.backends.cpu.code.stage import TENSOR_WORDS, Access, Form, stage
-from snakefuse.backends.cpu.launch import Record
+from snakefuse.backends.cpu.launch import Record, word_of
 from snakefuse.backends.cpu.machine import Machine
 from snakefuse.expr.program import IDENTITY, Node, Output, Program, parse
 
@@ -59,9 +58,7 @@ def bind_stage(
             words += [each.offset, *[0] * (len(TENSOR_WORDS) - 1)]
         else:
             words += [each.index, each.view.batch, each.view.row, each.view.column, each.slot_stride]
-    for constant in program.constants:
-        words += struct.unpack("q", struct.pack("d", ctypes.c_float(constant).value))
-    return Record(words)
+    return Record([*words, *(word_of(ctypes.c_float(constant).value) for constant in program.constants)])
 
 
 def bind_fill(machine: Machine, value: float, targets: Sequence[Strided], is_turned: bool) -> Record:

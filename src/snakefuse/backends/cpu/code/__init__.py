@@ -7,5 +7,5 @@ A driver takes one block after another through small functions, which are compil
     stage                    a program over a block of any strided tensors, into a panel or out of one
     panels, worker           what every driver uses: padding and transposing; its arguments and its share of the work
     multiply, transforms     the arithmetic on panels: register tiles; Winograd's transforms and resampling filters
-    convolution, antialias, elementwise     the drivers
+    convolution, packing, antialias, elementwise      the drivers
 """
