@@ -33,13 +33,14 @@ def eager_antialias(x: Tensor, alpha: Tensor, taps: Tensor) -> Tensor:
 
 
 def operators(alpha: Tensor, taps: Tensor) -> dict[str, tuple[Operator, Operator]]:
-    """Ours, and eager torch's. The filter is a tensor, as a model holds it."""
+    """Ours, and eager torch's."""
     snake = sf.FusedActivation.snake(alpha)
     return {
         "snake": (snake, lambda x: eager_snake(x, alpha[:, None])),
         "clamp": (lambda x: sf.clamp(x, -1, 1), lambda x: x.clamp(-1, 1)),
         "pad1d": (lambda x: sf.pad1d(x, (3, 3), "reflect"), lambda x: F.pad(x, (3, 3), "reflect")),
-        "antialias": (
+        "antialias": (lambda x: sf.antialias(x, snake), lambda x: eager_antialias(x, alpha, taps)),
+        "antialias, filters as tensors": (
             lambda x: sf.antialias(x, snake, up_filter=taps, down_filter=taps),
             lambda x: eager_antialias(x, alpha, taps),
         ),

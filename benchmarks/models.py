@@ -203,7 +203,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `timeout` too should end the jobs and get the tables
     start, received = time.monotonic(), []
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:  # the tables do not wait for it to be emptied
         running = turns.run(list(jobs_for(arguments, Path(scratch))), arguments.limit)
         with contextlib.closing(running):
             try:
@@ -213,10 +213,10 @@ def main() -> None:
             except KeyboardInterrupt:
                 received.append(turns.Unfinished("The run", "interrupted"))
 
-    print_tables([each for each in received if isinstance(each, Result)], arguments)
-    for each in received:
-        if isinstance(each, turns.Unfinished):
-            print(f"\n{progress(each)}")
+        print_tables([each for each in received if isinstance(each, Result)], arguments)
+        for each in received:
+            if isinstance(each, turns.Unfinished):
+                print(f"\n{progress(each)}")
     sys.exit(any(isinstance(each, Failure | turns.Unfinished) for each in received))
 
 

@@ -48,6 +48,8 @@ class Ragged(NamedTuple):
     then every item's length. A kernel writes zeros from an item's end up to the extent, and need not write past it.
     Those zeros are the next convolution's padding, so the extent lies as far past the longest item as that reads.
     Other operators read nothing past an item's end, and sums leave it out.
+
+    A convolution's output of 8 or more channels may lie where an operand does that it is computed from.
     """
 
     outputs: Sequence[Tensor]

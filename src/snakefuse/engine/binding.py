@@ -55,7 +55,7 @@ class Binding:
         self._binder, self.plan, self.size = binder, binder.plan, size
         # One row would read as no time axis, and compile other kernels.
         self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in self.plan.margins}
-        self._infos = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in binder.lives}
+        self._infos = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in binder.lives.moments}
         self._offsets, self.bytes = memory.place(self._infos, binder.lives)
         self._places: dict[Window, tuple[TensorInfo, int]] = {}
         self._problems = [[self._problem(step) for step in stage.steps] for stage in self.plan.stages]

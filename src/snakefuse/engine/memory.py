@@ -1,26 +1,55 @@
 """Where each buffer lies in the arena. Buffers that are never alive together share their bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from snakefuse.backends.protocol import TensorInfo
 from snakefuse.engine.plan import Stage
 from snakefuse.geometry import round_up
-from snakefuse.graph.steps import Buffer
+from snakefuse.graph.steps import Buffer, Step, Window
+from snakefuse.reference.contraction import Operation
 
 _ALIGNMENT = 256
 
 
-def lifetimes(stages: Sequence[Stage]) -> dict[Buffer, range]:
-    moments = []
+class Lives(NamedTuple):
+    moments: dict[Buffer, range]
+    heirs: dict[Buffer, Buffer]  # those that take over another's bytes, with the first to have had them
+
+
+def lifetimes(stages: Sequence[Stage]) -> Lives:
+    moments: list[tuple[list[Window], Step | None]] = []
     for stage in stages:
-        moments.append([port.window for port in stage.imports])
-        moments += [step.windows for step in stage.steps]
-        moments.append([port.window for port in stage.exports])
+        moments.append(([port.window for port in stage.imports], None))
+        moments += [(step.windows, step) for step in stage.steps]
+        moments.append(([port.window for port in stage.exports], None))
     lives: dict[Buffer, range] = {}
-    for moment, windows in enumerate(moments):
+    for moment, (windows, _) in enumerate(moments):
         for window in windows:
             lives[window.buffer] = range(lives.get(window.buffer, [moment])[0], moment + 1)
-    return lives
+
+    heirs: dict[Buffer, Buffer] = {}
+    for moment, (_, step) in enumerate(moments):
+        ending = ((skip, output) for skip, output in (_skips(step) if step else ()) if lives[skip][-1] == moment)
+        for skip, output in islice(ending, 1):
+            heirs[output] = heirs.get(skip, skip)
+    for heir, first in heirs.items():
+        lives[first] = range(lives[first][0], lives[heir][-1] + 1)
+    return Lives(lives, heirs)
+
+
+def _skips(step: Step) -> Iterator[tuple[Buffer, Buffer]]:
+    """Each operand of a convolution's epilogue, with an output that may be written over it: see protocol.Ragged."""
+    if not isinstance(step.operation, Operation):
+        return
+    program, buffers = step.operation.epilogue, [each.buffer for each in step.windows]
+    for index, node in enumerate(program.nodes):
+        if node.op == "load" and isinstance(skip := step.operands[node.slot], Window):
+            for output, (buffer, *_) in zip(program.outputs, step.outputs, strict=True):
+                is_alike = vars(buffer) == vars(skip.buffer) and skip.channels == buffer.channels >= 8
+                if is_alike and buffers.count(skip.buffer) == 1 and output.node in program.dependents([index]):
+                    yield skip.buffer, buffer
 
 
 def lay_out(buffer: Buffer, batch: int, rows: int) -> TensorInfo:
@@ -29,21 +58,23 @@ def lay_out(buffer: Buffer, batch: int, rows: int) -> TensorInfo:
     return TensorInfo((batch, buffer.channels, rows), (rows * row, 1, row), buffer.dtype)
 
 
-def place(infos: Mapping[Buffer, TensorInfo], lives: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+def place(infos: Mapping[Buffer, TensorInfo], lives: Lives) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset in bytes, and the arena's size. The largest go first, each into the lowest gap."""
     sizes = {
         buffer: round_up(info.shape[0] * info.strides[0] * info.dtype.itemsize, _ALIGNMENT)
         for buffer, info in infos.items()
+        if buffer not in lives.heirs
     }
     offsets: dict[Buffer, int] = {}
     alive: dict[int, list[tuple[int, int]]] = {}  # by moment, the bytes that are taken
     for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True):
         offset = 0
-        for start, end in sorted({taken for moment in lives[buffer] for taken in alive.get(moment, ())}):
+        for start, end in sorted({taken for moment in lives.moments[buffer] for taken in alive.get(moment, ())}):
             if offset + sizes[buffer] <= start:
                 break
             offset = max(offset, end)
         offsets[buffer] = offset
-        for moment in lives[buffer]:
+        for moment in lives.moments[buffer]:
             alive.setdefault(moment, []).append((offset, offset + sizes[buffer]))
+    offsets |= {heir: offsets[first] for heir, first in lives.heirs.items()}
     return offsets, max((offsets[buffer] + sizes[buffer] for buffer in sizes), default=0)

@@ -14,17 +14,18 @@ from torch import Tensor
 from snakefuse.engine.binding import Binder, Binding
 from snakefuse.engine.plan import Plan
 from snakefuse.engine.replay import GraphMaker, Replay
+from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
 
-MAX_BINDINGS = 64
+MAX_BINDINGS = 128
 _SMALLEST_CAPACITY = 16
-_BOUND_AHEAD = 32  # from the example's length over this, to that times this
+_BOUND_AHEAD = 16  # from the example's length over this, to that times this
 
 
 def capacity_for(frames: int) -> int:
-    """16, 24, 32, 48, 64, ..."""
-    power = 1 << (max(frames, _SMALLEST_CAPACITY) - 1).bit_length()
-    return power * 3 // 4 if power > _SMALLEST_CAPACITY and frames <= power * 3 // 4 else power
+    """Four to each doubling: 16, 20, 24, 28, 32, 40, ..."""
+    frames = max(frames, _SMALLEST_CAPACITY)
+    return round_up(frames, 1 << (frames.bit_length() - 3))
 
 
 class Workspace:

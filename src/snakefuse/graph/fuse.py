@@ -19,6 +19,7 @@ from snakefuse.graph import ir
 from snakefuse.graph.ir import Signal
 from snakefuse.graph.length import ONE
 from snakefuse.graph.programs import program_of, stretch_of
+from snakefuse.graph.siblings import merge_siblings
 from snakefuse.graph.steps import Buffer, Operand, Step, Window
 from snakefuse.reference.antialias import Antialias, Resampling
 from snakefuse.reference.contraction import Operation
@@ -39,7 +40,11 @@ class Fused(NamedTuple):
 
 def fuse(stages: dict[Signal, int], exports: Sequence[Signal], dtype: torch.dtype) -> Fused:
     """Convolutions read `dtype`, and skip connections are kept in it. Whatever else is stored is fp32."""
-    return _Fuser(stages, dtype).run(exports)
+    after = merge_siblings(list(stages))
+    known = {after[signal]: stage for signal, stage in stages.items()}
+    merged = {each: known[each if each in known else each.inputs[0]] for each in ir.ancestry(known)}
+    steps, windows = _Fuser(merged, dtype).run([after[each] for each in exports])
+    return Fused(steps, {signal: windows[each] for signal, each in after.items() if each in windows})
 
 
 class _Fuser:

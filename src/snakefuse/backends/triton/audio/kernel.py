@@ -10,7 +10,7 @@ from snakefuse.backends.protocol import AudioKernel, AudioProblem, Ragged
 from snakefuse.backends.triton.audio.antialias import plan_antialias
 from snakefuse.backends.triton.audio.padding import plan_padding
 from snakefuse.backends.triton.audio.plan import AudioPlan
-from snakefuse.backends.triton.audio.pointwise import plan_pointwise
+from snakefuse.backends.triton.audio.pointwise import plan_adding_up, plan_pointwise
 from snakefuse.backends.triton.audio.spectral import plan_spectral
 from snakefuse.backends.triton.audio.spectral_kernel import SpectralKernel
 from snakefuse.backends.triton.blocks import Target
@@ -38,17 +38,14 @@ def bind(problem: AudioProblem) -> AudioKernel:
     plan = make_audio_plan(problem, target_of(problem.device))
     if isinstance(problem.operation, (Stft, Istft)):
         return SpectralKernel(problem.operation, plan, problem.device)
-    return TritonAudioKernel(plan, problem.device)
+    return (RaggedAudioKernel if problem.is_ragged else TritonAudioKernel)(plan, problem.device)
 
 
 class TritonAudioKernel:
     def __init__(self, plan: AudioPlan, device: torch.device) -> None:
-        self._plan, self._device = plan, device
-        self._launch = Launcher(plan.text, plan.grid, plan.warps, 1, device, plan.registers)
+        self._plan, self._device, self._launch = plan, device, _launcher(plan, device)
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
-        if ragged:
-            return self._run_ragged(x, operands, ragged)
         plan = self._plan
         written = [buffer.info.allocate(self._device) for buffer in plan.buffers]
         self._launch(x, *operands, *written, *plan.scalars)
@@ -57,11 +54,23 @@ class TritonAudioKernel:
             for tensor, buffer in zip(written, plan.buffers, strict=True)
         ]
 
-    def _run_ragged(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged) -> list[Tensor]:
-        pairs = list(zip(self._plan.buffers, ragged.outputs, strict=True))
-        written = [output if axis is None else info.allocate(self._device) for (info, axis), output in pairs]
+
+class RaggedAudioKernel:
+    def __init__(self, plan: AudioPlan, device: torch.device) -> None:
+        self._plan, self._device, self._launch = plan, device, _launcher(plan, device)
+        sums = {index: plan_adding_up(info) for index, (info, axis) in enumerate(plan.buffers) if axis is not None}
+        self._sums = {index: (_launcher(each, device), each.scalars) for index, each in sums.items()}
+
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        assert ragged
+        written = [*ragged.outputs]
+        for index in self._sums:
+            written[index] = self._plan.buffers[index].info.allocate(self._device)
         self._launch(x, *operands, *written, ragged.lengths, ragged.input_lengths, *self._plan.scalars)
-        for ((_, axis), output), partials in zip(pairs, written, strict=True):
-            if axis is not None:
-                torch.sum(partials, axis, out=output)
+        for index, (add_up, scalars) in self._sums.items():
+            add_up(written[index], ragged.outputs[index], *scalars)
         return [*ragged.outputs]
+
+
+def _launcher(plan: AudioPlan, device: torch.device) -> Launcher:
+    return Launcher(plan.text, plan.grid, plan.warps, 1, device, plan.registers)

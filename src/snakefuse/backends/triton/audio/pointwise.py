@@ -11,6 +11,7 @@ from snakefuse.backends.triton.audio.tiling import Tiling
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.source import Signature, as_tuple, language_for, print_epilogue
 from snakefuse.expr.program import Program
+from snakefuse.geometry import ceil_div
 from snakefuse.reference.pointwise import Pointwise
 
 
@@ -57,6 +58,16 @@ def plan_pointwise(operation: Pointwise, problem: AudioProblem, target: Target) 
         *print_epilogue(language, program, views, tiling.has_time_in_rows, problem.is_ragged),
     ]
     return AudioPlan(signature.module("fused_pointwise", definitions, body), tiling.grid, signature.values, buffers)
+
+
+def plan_adding_up(partials: TensorInfo) -> AudioPlan:
+    """The partial sums' total. torch's sum takes two launches for it, and twice as long."""
+    signature, size = Signature(is_wide=False), math.prod(partials.shape[1:])
+    tensors = signature.tensor("partials"), signature.tensor("total")
+    arguments = [*tensors, signature.integer(partials.shape[0]), signature.integer(size), "1024", "8"]
+    body = [f"tiles.add_up({', '.join(arguments)})"]
+    text = signature.module("fused_sum", ["from snakefuse.backends.triton.device import tiles"], body)
+    return AudioPlan(text, ceil_div(size, 8), signature.values, [], warps=8)
 
 
 def _tile_elements(program: Program, inputs: Sequence[TensorInfo]) -> int:

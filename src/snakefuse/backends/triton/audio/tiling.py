@@ -43,7 +43,7 @@ class Tiling:
         if is_flat:
             self._width = elements
         elif self._columns.has_time and (keeps_time or not is_per_column):
-            self._width = 512  # whatever the length
+            self._width = 256  # whatever the length
         else:
             size = self._columns.size
             self._width = cover(size, 128) if size <= 128 else least_padding(size, (256, 128, 64))

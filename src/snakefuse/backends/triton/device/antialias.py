@@ -73,7 +73,9 @@ def antialias(
     program: tl.constexpr,
     options: Options,
 ) -> None:
-    block = program_index(options.is_wide)
+    # The last blocks are at an edge and take longer, so they start first.
+    block = program_index(options.is_wide) - tl.minimum(8, tl.num_programs(0))
+    block += tl.where(block < 0, tl.num_programs(0), 0)
     # Spare threads repeat the last one's work.
     lanes = tl.arange(0, options.lanes)[:, None]
     if options.is_time_fastest:

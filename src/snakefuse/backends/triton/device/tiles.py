@@ -56,3 +56,18 @@ def pad(
     if lengths is not None:
         samples = zero_tail(lengths, at, samples)
     tl.store(address(y, at), samples, is_inside)
+
+
+@triton.jit
+def add_up(
+    partials: tl.tensor, total: tl.tensor, shares: tl.tensor, size: tl.tensor, height: tl.constexpr, width: tl.constexpr
+) -> None:
+    """(shares, size) to (size,)"""
+    columns = tl.program_id(0) * width + tl.arange(0, width)
+    sums = tl.zeros((height, width), tl.float32)
+    first = 0
+    while first < shares:
+        rows = first + tl.arange(0, height)[:, None]
+        sums += tl.load(partials + rows.to(tl.int64) * size + columns, (rows < shares) & (columns < size), other=0)
+        first += height
+    tl.store(total + columns, tl.sum(sums, 0), columns < size)
