@@ -21,4 +21,4 @@ def assert_fails_in_one_line(result, message):
 
 
 def fastest_backend(device):
-    return "reference" if device == "cpu" else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    return "cpu" if device == "cpu" else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"

@@ -26,7 +26,7 @@ def decibels(output):
 def assert_fastest_backend_ran(output, device):
     backends = re.findall(r"(\w+) \(\d+ of \d+ launches\)", output)
     assert backends[0] == fastest_backend(device)
-    assert device == "cpu" or "reference" not in backends
+    assert "reference" not in backends
     assert re.search(f"Device: .*, {'fp32' if device == 'cpu' else 'fp16'}\n", output)
     assert "warning" not in output
     assert len(re.findall(r"ms, eager torch [\d.]+ ms", output)) == (1 if device == "cpu" else 2)
@@ -137,6 +137,6 @@ def test_a_trained_voice_speaks(name, in_fp32, in_fp16, tmp_path, monkeypatch):
     demo("--from", saved, "--out", tmp_path / "b.wav", "--device", "cpu")
     assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()
 
-    # The reference back end rounds where the kernels do.
+    # The CPU's kernels round where a GPU's do.
     in_half = demo("--from", saved, "--out", tmp_path / "c.wav", "--device", "cpu", "--precision", "fp16").output
     assert in_fp16 <= decibels(in_half) < in_fp32

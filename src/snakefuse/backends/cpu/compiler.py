@@ -44,9 +44,15 @@ def address_of(write: Callable[..., Function], machine: Machine, *arguments: Has
 
 
 def compile_object(text: str, machine: Machine, triple: str) -> bytes:
+    module, target = optimised(text, machine, triple)
+    return bytes(target.emit_object(module))
+
+
+def optimised(text: str, machine: Machine, triple: str) -> tuple[Any, Any]:
+    """LLVM's module, and the target that emits it."""
     llvm, target = _llvm(), _target(triple, machine.processor)
     module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = triple, str(target.target_data)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
     # The code comes vectorised, unrolled and hoisted. LLVM's standard pipelines take longer and gain nothing on it.
     passes = llvm.create_new_module_pass_manager()
@@ -55,7 +61,7 @@ def compile_object(text: str, machine: Machine, triple: str) -> bytes:
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-    return bytes(target.emit_object(module))
+    return module, target
 
 
 @cache
