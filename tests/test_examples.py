@@ -37,7 +37,7 @@ def test_the_vocoder_learns(device, tmp_path, monkeypatch, capsys):
     with sf.record() as launches:
         example.main()
     backends = {launch.backend for launch in launches if launch.op in ("conv1d", "antialias")}
-    assert backends == {"reference"} if device == "cpu" else "triton" in backends
+    assert ("cpu" if device == "cpu" else "triton") in backends
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
     assert last < first / 3
 

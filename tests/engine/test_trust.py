@@ -249,7 +249,7 @@ def test_bad_calls(x, lengths, error, message):
 def test_the_report():
     report = accelerate(REFERENCE, Noisy(), example()).report()
     assert report.activation_bytes > 0
-    for words in ("first: conv1d 8→16 k3", "randn_like: it may draw", "4 on reference", "fp32", f"{report.snr:.1f} dB"):
+    for words in ("first: conv1d 8→16 k3", "randn_like: it may draw", "4 on cpu", "fp32", f"{report.snr:.1f} dB"):
         assert words in str(report)
 
 

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from harness import TRITON_BACKENDS
+from harness import AUDIO_BACKENDS
 from models.makers import CONFIGS, assert_same_audio, assert_same_gradients, inputs_for, randomise, seeded
 
 import snakefuse as sf
@@ -29,7 +29,7 @@ def with_fixed_source(model, inputs):
     return model
 
 
-@pytest.mark.parametrize("target", TRITON_BACKENDS)
+@pytest.mark.parametrize("target", AUDIO_BACKENDS[1:])
 @each_model
 def test_on_the_kernels(model_type, target):
     on, inputs = target.or_skip(), inputs_for(model_type, frames=4)
@@ -61,7 +61,7 @@ def test_training_under_autocast(model_type, device):
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
     with torch.autocast(device, torch.float16), hooks, sf.record() as launches:
         got = model(*[each.to(device) for each in inputs])
-    assert {launch.backend for launch in launches} <= ({"reference"} if device == "cpu" else {"hopper", "triton"})
+    assert {launch.backend for launch in launches} <= ({"cpu", "reference"} if device == "cpu" else {"hopper", "triton"})
     assert got.dtype == torch.float32
     assert_same_audio(got, expected, 1e-2)
     # The first stage is 16 channels by 36 samples. ISTFTNet alone keeps one tensor there in fp32.
