@@ -61,7 +61,7 @@ def assert_agrees(fast, model, *args):
 
 def poison(fast):
     """All ones is NaN in every float type."""
-    fast._verified.runner.workspace._arena.fill_(255)
+    fast._captured.runner.workspace._arena.fill_(255)
 
 
 def ops_of(fast):

@@ -71,6 +71,8 @@ POINTWISE = {
     "in place": in_place_snake,
     "accumulated": accumulated,
     "prelu": lambda m, x: F.prelu(F.dropout(x, 0.5, training=False), m.alpha[:, 0]),
+    "like": lambda m, x: x * m.alpha.double().to(x) + x.new_ones(1),
+    "data": lambda m, x: x.data.clamp_(-1, 1),
     "ours": lambda m, x: sf.snake(x, m.alpha[:, 0]),
     "batch norm": lambda m, x: F.batch_norm(x, m.alpha[:, 0], m.alpha[:, 0] + 1),
 }
@@ -220,6 +222,8 @@ UNKNOWN = {
     "loop": (lambda x: torch.stack([x[..., t] * t for t in range(x.shape[-1])], -1), "depends on the input"),
     "data": (lambda x: x if x.abs().max() < 50 else x / x.abs().max(), "depends on the input"),
     "long inputs": (lambda x: x if x.shape[-1] < 200 else x.flip(-1), "depends on the input"),
+    "pooling": (lambda x: F.avg_pool1d(x, 4, 2), "avg_pool1d: there is no kernel"),
+    "steps": (lambda x: x[..., ::2], "it takes steps"),
     "view": (through_a_view, "changed through another view"),
     "autocast": (under_autocast, "it turns autocast on"),
 }
@@ -235,7 +239,8 @@ def test_what_is_unknown_runs_in_torch_between_the_kernels(name):
     for x in (torch.randn(2, C, 9), 100 * torch.randn(1, C, 211)):
         assert_agrees(fast, model, x)
     x = torch.randn(2, C, 9)
-    assert_close(fast(x, lengths=[6, 9])[0][:1, :, :6], seeded(model, x[:1, :, :6]), "fp32")
+    y, counts = fast(x, lengths=[6, 9])
+    assert_close(y[:1, :, : counts[0]], seeded(model, x[:1, :, :6]), "fp32")
     with pytest.raises(RuntimeError, match="strict=True") as raised:
         sf.accelerate(model, x, strict=True)
     assert reason in str(raised.value)
@@ -248,9 +253,44 @@ def test_a_scripted_module_runs_whole():
     assert_agrees(fast, model, torch.randn(2, C, 31))
 
 
-def test_a_wrong_guess_of_a_length_is_found_out():
-    model = Around(Through(lambda x: x[..., :100].cumsum(-1)))
+LOOK_ALIKE_WHEN_SHORT = {
+    "a length": lambda m, x: x[..., :100].cumsum(-1),
+    "a size in arithmetic": lambda m, x: x / x[..., :100].tanh().shape[-1],
+    "a size in an if": lambda m, x: x if F.pad(x.cumsum(-1), (0, 0, 0, 1))[..., ::100].shape[-1] == 1 else -x,
+    "a number of results": lambda m, x: torch.cat([each.flip(-1) for each in x.split(100, -1)], -1),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKE_WHEN_SHORT)
+def test_a_wrong_guess_is_found_out(name):
+    model = Around(LOOK_ALIKE_WHEN_SHORT[name])
     fast = accelerate(REFERENCE, model, torch.randn(1, C, 20))
+    assert_agrees(fast, model, torch.randn(1, C, 57))
     x = torch.randn(1, C, 101)
     with pytest.warns(UserWarning, match="the original model ran"):
         assert torch.equal(fast(x), seeded(model, x))
+
+
+def test_the_path_of_long_inputs_is_the_one_captured():
+    model = Around(lambda m, x: x.tanh() if x.shape[-1] > 60 else x)
+    fast = accelerate(REFERENCE, model, torch.randn(1, C, 100), strict=True)
+    for frames in (61, 100, 900):
+        assert_agrees(fast, model, torch.randn(1, C, frames))
+
+
+def test_a_model_with_a_path_for_one_item_runs_other_batches_in_the_original():
+    model = Around(lambda m, x: x.tanh() if len(x) == 1 else x)
+    fast, x = accelerate(REFERENCE, model, torch.randn(1, C, 20), strict=True), torch.randn(2, C, 9)
+    assert_agrees(fast, model, x[:1])
+    with pytest.warns(UserWarning, match="another batch size"):
+        assert torch.equal(fast(x), seeded(model, x))
+
+
+def test_an_argument_may_be_a_multiple_of_the_first_plus_a_constant():
+    conv = nn.Conv1d(C, C, 3)
+
+    def model(x, source):
+        return conv(source[..., 1:] * x.repeat_interleave(6, -1))
+
+    fast = sf.accelerate(model, (torch.randn(1, C, 20), torch.randn(1, C, 121)), strict=True)
+    assert_agrees(fast, model, torch.randn(2, C, 7), torch.randn(2, C, 43))

@@ -160,6 +160,22 @@ def test_fp16_overflow_moves_to_a_safer_precision(on):
     assert_agrees(fast, model, x)
 
 
+def test_an_example_of_zeros_still_shows_an_overflow():
+    model = nn.Sequential(nn.Conv1d(C, C, 3), nn.Conv1d(C, C, 3))
+    model[0].weight.data *= 2e5
+    with pytest.warns(UserWarning, match="overflows"):
+        sf.accelerate(model, torch.zeros(1, C, 20), precision="fp16")
+
+
+def test_eval_after_accelerate_turns_dropout_off():
+    model, x = nn.Sequential(Decoder(), nn.Dropout(0.5)), example()
+    fast = accelerate(REFERENCE, model, x)
+    assert_agrees(fast, model, x)
+    assert fast.eval().report().in_torch == ()
+    assert not model.training
+    assert_agrees(fast, model, x)
+
+
 def test_losing_too_much_moves_to_a_safer_precision():
     model = nn.Sequential(nn.Conv1d(C, C, 3), nn.Conv1d(C, C, 2, bias=False))
     model[0].bias.data += 200  # which the second layer's difference cancels
@@ -193,11 +209,14 @@ def test_models_that_cannot_be_accelerated_are_refused():
         sf.accelerate(Forgetful(), example())
     with pytest.raises(RuntimeError, match=r"cannot be captured.*test_trust\.py:\d+"):
         sf.accelerate(Looping(), example())
-    training = nn.Sequential(Decoder(), nn.BatchNorm1d(C))
-    before = copy.deepcopy(training.state_dict())
-    with pytest.raises(ValueError, match=r"changes one of its own tensors.*model\.eval"):
-        sf.accelerate(training, example())
-    assert all(torch.equal(value, before[key]) for key, value in training.state_dict().items())
+    with pytest.raises(RuntimeError, match="it returns a Random"):
+        sf.accelerate(lambda x: (x, random.Random()), example())
+    for norm in (nn.BatchNorm1d(C), nn.InstanceNorm1d(C, track_running_stats=True)):
+        training = nn.Sequential(Decoder(), norm)
+        before = copy.deepcopy(training.state_dict())
+        with pytest.raises(ValueError, match=r"changes one of its own tensors.*model\.eval"):
+            sf.accelerate(training, example())
+        assert all(torch.equal(value, before[key]) for key, value in training.state_dict().items())
     with pytest.warns(UserWarning, match="the whole model stays in torch"):
         assert "float64" in str(sf.accelerate(Decoder().double(), example().double()).report())
 
@@ -279,7 +298,7 @@ def test_the_cache_is_bounded(monkeypatch):
     fast = accelerate(REFERENCE, model, example())
     for batch in (1, 2, 3, 4, 5, 1):
         assert_agrees(fast, model, example(batch))
-    kept = fast._verified.runner.workspace
+    kept = fast._captured.runner.workspace
     assert len(kept._replays) <= len(kept._bindings) == 3
 
 
@@ -301,7 +320,7 @@ def test_no_length_or_batch_compiles_a_kernel_and_graphs_give_the_same_bits(monk
         assert torch.equal(launched, captured)
         assert torch.equal(launched, replayed)
     assert fetched == []
-    assert all(replay._graphs for replay in fast._verified.runner.workspace._replays.values())
+    assert all(replay._graphs for replay in fast._captured.runner.workspace._replays.values())
 
 
 @pytest.mark.parametrize("target", GPU_BACKENDS)

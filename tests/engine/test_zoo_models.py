@@ -91,7 +91,7 @@ def test_two_frames(name):
 def test_an_input_that_takes_another_path_runs_in_the_original():
     entry, model, fast = build(REFERENCE, "encodec")
     (short,) = entry.inputs(1, 3)
-    with pytest.warns(UserWarning, match=r"original model ran this input of 3 frames.*modeling_encodec\.py"):
+    with pytest.warns(UserWarning, match=r"original model ran this input of shape \(1, \d+, 3\).*modeling_encodec\.py"):
         assert torch.equal(fast(short), seeded(model, short))
 
     (x,) = entry.inputs(2, 12)

@@ -1,6 +1,7 @@
 """Runs a captured model.
 
 accelerate  the public function, and the module that it returns
+model       one capture, and the ways to run it, with calling and ragged
 verify      checks a plan against the original, and picks the precision
 report      what `report()` returns
 plan        a model's stages at one precision, at no length in particular
@@ -9,4 +10,5 @@ workspace   the arena, and the cache of what is bound to it
 binding     a plan's kernels for one batch size and capacity
 replay      a binding on an arena, and its CUDA graphs
 memory      where each buffer lies in the arena
+streaming/  streams, on a plan derived from the model's
 """

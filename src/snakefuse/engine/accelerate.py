@@ -1,32 +1,37 @@
 """`accelerate`, and the module that it returns."""
 
-import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from snakefuse.backends import BACKENDS
-from snakefuse.engine import ragged
+from snakefuse.engine.calling import as_positional, plain_torch
+from snakefuse.engine.model import CapturedModel
 from snakefuse.engine.plan import PRECISIONS
-from snakefuse.engine.replay import upload
 from snakefuse.engine.report import Report
-from snakefuse.engine.runner import Runner
-from snakefuse.engine.verify import Verified, verified_runner
+from snakefuse.engine.streaming.streams import Stream, Streams
+from snakefuse.engine.verify import verified_runner
 from snakefuse.graph.analyse import analyse
-from snakefuse.graph.arguments import Arguments, Size
+from snakefuse.graph.arguments import Arguments
 from snakefuse.graph.recorder import is_recording
-from snakefuse.graph.trace import OtherPathError
 from snakefuse.ops.context import Context, check_backend_name, forced_backend, switched_to
-from snakefuse.ops.fusion import autocast_dtype
-from snakefuse.reference import without_autocast
 
 _building = threading.RLock()  # a build seeds torch's generators, and sets its TF32 switches
+_SHARED = (
+    "_parameters",
+    "_buffers",
+    "_non_persistent_buffers_set",
+    "_modules",
+    "training",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 
 def accelerate(
@@ -80,21 +85,22 @@ class Accelerated(nn.Module):
         self.__dict__["_model"] = model  # not as a child, which would put its name into the state dict's keys
         self._example, self._time_dim = example, time_dim
         self._precision, self._backend, self._is_strict = precision, backend, strict
-        self._warned: set[str] = set()
-        self._verified: Verified | None = None
+        self._captured: CapturedModel | None = None
+        self._retired: list[CapturedModel] = []  # those whose weights a caller's CUDA graph still reads
         self.refresh()
         if isinstance(model, nn.Module):
-            for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training"):
-                self.__dict__[name] = model.__dict__[name]
+            self.__dict__.update({name: model.__dict__[name] for name in _SHARED})
 
     def refresh(self) -> None:
         """Capture the model again, after its weights or its code have changed."""
         device = Arguments(self._example, self._time_dim).device
         precision = self._precision or ("fp16" if device.type == "cuda" else "fp32")
         _check_backend(self._backend, device, precision)
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("the model has to be captured again: call it once before the CUDA graph's capture")
         devices = [] if device.type == "cpu" else [device]
         generators = torch.random.fork_rng(devices, device_type="cuda" if device.type == "cpu" else device.type)
-        with _building, generators, torch.inference_mode(False), _plain_torch(device), switched_to(Context(None, ())):
+        with _building, generators, torch.inference_mode(False), plain_torch(device), switched_to(Context(None, ())):
             analysis = analyse(self._model, self._example, self._time_dim)
             in_torch = analysis.partition.in_torch
             if self._is_strict and in_torch:
@@ -102,15 +108,10 @@ class Accelerated(nn.Module):
                 raise RuntimeError(f"strict=True, but {len(in_torch)} call(s) would stay in torch:\n  {calls}")
             if not analysis.partition.exports:
                 warnings.warn("snakefuse: the whole model stays in torch; report() says why", stacklevel=4)
-            verified = verified_runner(self._model, analysis, precision, self._backend)
-            verified.runner.get_ready()
-        self._verified = verified
-
-    def report(self) -> Report:
-        runner, snr = self._current()
-        steps = [each for stage in runner.workspace.binding(runner.plan.arguments.size).stages for each in stage]
-        launches, fused = tuple(each.launch for each in steps), tuple(each.step.description for each in steps)
-        return Report(runner.plan.precision, snr, launches, fused, tuple(runner.plan.in_torch), runner.workspace.bytes)
+            runner, snr = verified_runner(self._model, analysis, precision, self._backend)
+            runner.get_ready()
+            self._retire()
+            self._captured = CapturedModel(self._model, runner, snr)
 
     def forward(self, *args: Any, lengths: Tensor | Sequence[int] | None = None, **kwargs: Any) -> Any:
         """As the model. With `lengths`, each item's frames, it returns the padded result and its items' lengths."""
@@ -118,78 +119,45 @@ class Accelerated(nn.Module):
             return torch.compiler.disable(self.forward)(*args, lengths=lengths, **kwargs)
         if is_recording() and lengths is None:  # it is part of a larger model that is being accelerated
             return self._model(*args, **kwargs)
-        runner = self._current().runner
-        arguments = runner.plan.arguments
         if kwargs or len(args) != len(self._example):
-            args = self._as_positional(args, kwargs)
-        if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args):
-            raise RuntimeError(
-                "an accelerated model has no gradients, but its input requires them. "
-                "Call it under torch.no_grad(), or train the original model"
-            )
-        args = tuple(map(_without_autocast, args, self._example))
-        size = arguments.size_of(args)
-        with _plain_torch(arguments.device):
-            if lengths is not None:
-                return self._run_ragged(runner, args, size, ragged.checked_lengths(lengths, size))
-            return self._run(runner, args, size)
+            function = self._model.forward if isinstance(self._model, nn.Module) else self._model
+            args = as_positional(function, self._example, args, kwargs)
+        return self._current()(args, lengths)
 
-    def _run(self, runner: Runner, args: Sequence[Any], size: Size) -> Any:
-        try:
-            if 0 in size:
-                raise OtherPathError("it is empty")
-            return pytree.tree_unflatten(runner.run_batch(args, size), runner.plan.structure)
-        except OtherPathError as error:
-            reason = str(error)
-        result = self._model(*(each.clone() if isinstance(each, Tensor) else each for each in args))
-        if reason not in self._warned:
-            self._warned.add(reason)
-            message = f"snakefuse: the original model ran this input of {size.frames} frames, because {reason}"
-            warnings.warn(message, stacklevel=7)
-        return result
+    def report(self) -> Report:
+        """What was fused, what stayed in torch and why, the launches, the precision and the SNR. Print it."""
+        return self._current().report()
 
-    def _run_ragged(self, runner: Runner, args: Sequence[Any], size: Size, frames: list[int]) -> tuple[Any, Tensor]:
-        plan, timed = runner.plan, ragged.timed_result(runner.plan)
-        port = next(
-            (each for stage in plan.stages for each in stage.exports if plan.results[timed].index == each.index), None
-        )
-        try:
-            if port and not runner.has_calls:
-                longest = Size(size.batch, max(frames))
-                leaves = runner.run_batch(plan.arguments.cut(args, longest.frames), longest, frames)
-                counts = [port.window.buffer.length.at(each) for each in frames]
-            else:
-                leaves, counts = ragged.stacked(plan, runner.run_items(args, frames))
-        except OtherPathError:
-            alone = (
-                self._run(runner, plan.arguments.item(args, *each), Size(1, each[1])) for each in enumerate(frames)
-            )
-            leaves, counts = ragged.stacked(plan, [pytree.tree_leaves(each) for each in alone])
-        lengths = upload(counts, leaves[timed].new_empty(len(counts), dtype=torch.int64))
-        return pytree.tree_unflatten(leaves, plan.structure), lengths
+    def stream(self) -> Stream:
+        """A new stream. Raises RuntimeError, naming the cause, if the model cannot stream exactly."""
+        captured = self._current()
+        return Stream(captured.streamer, captured.only_tensor)
 
-    def _as_positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The arguments that the example had. The model's others must be left at their defaults."""
-        signature = inspect.signature(self._model.forward if isinstance(self._model, nn.Module) else self._model)
-        given, example = signature.bind(*args, **kwargs), signature.bind(*self._example)
-        given.apply_defaults()
-        for name, value in given.arguments.items():
-            default = signature.parameters[name].default
-            is_default = value is default or (not isinstance(value, Tensor) and value in (default, (), {}))
-            if name not in example.arguments and not is_default:
-                raise TypeError(f"the argument {name!r} was not in the example, so it cannot be given now")
-        if (
-            len(given.args) < len(self._example)
-            or signature.bind(*given.args).arguments.keys() < example.arguments.keys()
-        ):
-            raise TypeError(f"the model was accelerated for {len(self._example)} argument(s), got {len(args)}")
-        return given.args[: len(self._example)]
+    def streams(self) -> Streams:
+        """A new set of streams that advance together, for serving."""
+        captured = self._current()
+        return Streams(captured.streamer, captured.only_tensor)
 
-    def _current(self) -> Verified:
-        if self._verified is None:
-            self.refresh()
-        assert self._verified
-        return self._verified
+    def train(self, mode: bool = True) -> Self:
+        if isinstance(self._model, nn.Module):
+            if any(each.training != mode for each in self._model.modules()):
+                self._retire()
+            self._model.train(mode)
+        self.training = mode
+        return self
+
+    def _current(self) -> CapturedModel:
+        with _building if self._captured is None else nullcontext():
+            if self._captured is None:
+                self.refresh()
+            assert self._captured
+            return self._captured
+
+    def _retire(self) -> None:
+        """The next call captures the model again."""
+        if self._captured and self._captured.runner.workspace.is_in_a_callers_graph:
+            self._retired.append(self._captured)
+        self._captured = None
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -202,35 +170,22 @@ class Accelerated(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Kernels and graphs belong to a process, so a copy captures the model again at its first call."""
-        return {**super().__getstate__(), "_verified": None}
+        return {**super().__getstate__(), "_captured": None, "_retired": []}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to()` and its like, here or on a parent, move the model. The next call captures it again."""
+        """`.to()` and its like, here or on a parent, move the model."""
         if isinstance(self._model, nn.Module):
             self._model._apply(fn, recurse)
             moved = [fn(each) if isinstance(each, Tensor) else each for each in self._example]
             if any(new is not old for new, old in zip(moved, self._example, strict=True)):
-                self._example, self._verified = moved, None
+                self._example = moved
+                self._retire()
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if isinstance(self._model, nn.Module):
             self._model._load_from_state_dict(*args, **kwargs)
-            self._verified = None
-
-
-@contextmanager
-def _plain_torch(device: torch.device) -> Iterator[None]:
-    is_elsewhere = device.type != "cpu" and device.index != torch.accelerator.current_device_index()
-    on_device = torch.accelerator.device_index(device.index) if is_elsewhere else nullcontext()
-    with torch.no_grad(), without_autocast(device), on_device:
-        yield
-
-
-def _without_autocast(value: Any, example: Any) -> Any:
-    """Under autocast the layers before this one hand on half types."""
-    are_floats = all(isinstance(each, Tensor) and each.is_floating_point() for each in (value, example))
-    return value.to(example.dtype) if are_floats and value.dtype != example.dtype and autocast_dtype(value) else value
+            self._retire()
 
 
 def _check_backend(name: str | None, device: torch.device, precision: str) -> None:

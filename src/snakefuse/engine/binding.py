@@ -31,12 +31,12 @@ class Bound(NamedTuple):
 
 
 class Binder:
-    """Makes a plan's bindings, which share its packed weights."""
+    """Makes a plan's bindings. They share their packed weights, also with those of a plan that it is derived from."""
 
-    def __init__(self, plan: Plan, backend: str | None) -> None:
+    def __init__(self, plan: Plan, backend: str | None, parent: "Binder | None" = None) -> None:
         self.plan, self.lives = plan, memory.lifetimes(plan.stages)
         self._backend = with_helpers(backend)
-        self._packed: dict[tuple[int, Hashable], Tensor] = {}
+        self._packed: dict[tuple[int, Hashable], Tensor] = parent._packed if parent else {}
 
     def backend_for(self, problem: Problem | AudioProblem) -> Backend:
         return backends.choose(problem, self._backend)
@@ -85,10 +85,10 @@ class Binding:
     def locate(self, window: Window) -> tuple[TensorInfo, int]:
         """With its offset in the arena, in elements."""
         if window not in self._places:
-            (batch, _, rows), strides, dtype, _ = self._infos[window.buffer]
-            is_aligned = window.start * dtype.itemsize % 16 == 0
-            offset = self._offsets[window.buffer] // dtype.itemsize + window.start
-            self._places[window] = TensorInfo((batch, window.channels, rows), strides, dtype, is_aligned), offset
+            _, strides, dtype, _ = self._infos[window.buffer]
+            shape = self.size.batch, window.channels, self.rows[window.length]
+            offset = self._offsets[window.buffer] // dtype.itemsize + window.row * strides[2] + window.start
+            self._places[window] = TensorInfo(shape, strides, dtype, offset * dtype.itemsize % 16 == 0), offset
         return self._places[window]
 
     def _info(self, operand: Operand) -> TensorInfo:

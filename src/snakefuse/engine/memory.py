@@ -28,6 +28,7 @@ def lifetimes(stages: Sequence[Stage]) -> Lives:
     for moment, (windows, _) in enumerate(moments):
         for window in windows:
             lives[window.buffer] = range(lives.get(window.buffer, [moment])[0], moment + 1)
+    lives |= {buffer: range(len(moments)) for buffer in lives if buffer.history}
 
     heirs: dict[Buffer, Buffer] = {}
     for moment, (_, step) in enumerate(moments):
@@ -46,15 +47,15 @@ def _skips(step: Step) -> Iterator[tuple[Buffer, Buffer]]:
     program, buffers = step.operation.epilogue, [each.buffer for each in step.windows]
     for index, node in enumerate(program.nodes):
         if node.op == "load" and isinstance(skip := step.operands[node.slot], Window):
-            for output, (buffer, *_) in zip(program.outputs, step.outputs, strict=True):
-                is_alike = vars(buffer) == vars(skip.buffer) and skip.channels == buffer.channels >= 8
+            for output, (buffer, *part) in zip(program.outputs, step.outputs, strict=True):
+                is_alike = vars(buffer) == vars(skip.buffer) and part == [*skip[1:]] and skip.channels >= 8
                 if is_alike and buffers.count(skip.buffer) == 1 and output.node in program.dependents([index]):
                     yield skip.buffer, buffer
 
 
 def lay_out(buffer: Buffer, batch: int, rows: int) -> TensorInfo:
     """Channels-last. Rows start on 16 bytes, as TMA needs, unless that would be mostly padding."""
-    row = round_up(buffer.channels, 8) if buffer.channels > 4 and rows > 1 else buffer.channels
+    row = round_up(buffer.channels, 8) if (buffer.channels > 4 and rows > 1) or buffer.history else buffer.channels
     return TensorInfo((batch, buffer.channels, rows), (rows * row, 1, row), buffer.dtype)
 
 

@@ -56,6 +56,7 @@ class Plan(NamedTuple):
     arguments: Arguments
     stages: list[Stage]
     sizes: dict[int, Any]  # see graph.partition.Partition
+    guesses: dict[int, Any]
     conditions: dict[Condition, str]
     margins: dict[Length, int]  # every length that the kernels know, and how many zeros are read past it
     results: list[Any]
@@ -88,24 +89,30 @@ def make_plan(analysis: Analysis, precision: str) -> Plan:
         )
         for stage in range(max(parts.stages.values(), default=0) + 1)
     ]
-    steps = [step for stage in stages for step in stage.steps]
-    margins = {window.buffer.length: 0 for step in steps for window in step.windows}
-    margins |= {each: 0 for step in steps for each in step.operands if isinstance(each, Length)}
-    for step in steps:
-        margins[step.x.buffer.length] = max(margins[step.x.buffer.length], step.reach)
     result_axes = [_axes_of(capture, each) for each in trace.results]
     return Plan(
-        *(precision, capture.arguments, stages, parts.sizes, lowered.conditions, margins),
+        *(precision, capture.arguments, stages, parts.sizes, parts.guesses, lowered.conditions, margins_of(stages)),
         *(trace.results, trace.structure, result_axes, parts.in_torch),
     )
 
 
+def margins_of(stages: Sequence[Stage]) -> dict[Length, int]:
+    steps = [step for stage in stages for step in stage.steps]
+    windows = [window for step in steps for window in step.windows]
+    margins = {length: 0 for window in windows for length in (window.length, window.buffer.length)}
+    margins |= {each: 0 for step in steps for each in step.operands if isinstance(each, Length)}
+    margins |= {port.window.length: 0 for stage in stages for port in stage.imports}
+    for step in steps:
+        margins[step.x.length] = max(margins[step.x.length], step.reach)
+    return margins
+
+
 def _axes_of(capture: Capture, result: Ref | Tensor | object) -> str | None:
-    """From the sizes with several items, since a model may squeeze a batch of one away."""
     if not isinstance(result, Ref) or result.index not in capture.seen:
         return None
     seen = capture.seen[result.index]
     try:
-        return axes_of(seen._replace(shapes=seen.shapes[:2]), capture.sizes[:2])
+        count = 3 if len(seen.shapes[2]) == len(seen.shapes[0]) else 2  # a model may squeeze a batch of one away
+        return axes_of(seen._replace(shapes=seen.shapes[:count]), capture.sizes[:count])
     except UnknownError:
         return None

@@ -13,8 +13,10 @@ from snakefuse.backends.protocol import Problem, Ragged, TensorInfo
 from snakefuse.engine.binding import Binding, Bound
 from snakefuse.engine.plan import Port
 from snakefuse.geometry import round_up
+from snakefuse.graph.arguments import Size
 from snakefuse.graph.length import Length
 from snakefuse.graph.steps import Operand, Window
+from snakefuse.graph.trace import OtherPathError
 from snakefuse.ops.context import current_context, note_launch
 
 _GRAPH_LAUNCHES = 64  # which take about 3 ms to capture
@@ -71,19 +73,31 @@ class Replay:
         # Each row starts on 16 bytes, or Triton would compile for both alignments.
         self._table = arena.new_empty(len(binding.rows), round_up(width, 4), dtype=torch.int32)
         self._lengths: dict[Length, Tensor] = dict(zip(binding.rows, self._table[:, :width], strict=True))
+        self._own = [self._table]  # its memory outside the arena
         self._frames: Sequence[int] = ()
         self._stretches = [
-            [_Stretch([*map(self._launcher, stage[start : start + _GRAPH_LAUNCHES])]) for start in starts]
-            for stage in binding.stages
-            for starts in [range(0, len(stage), _GRAPH_LAUNCHES)]
+            [_Stretch(stage[start : start + _GRAPH_LAUNCHES]) for start in range(0, len(stage), _GRAPH_LAUNCHES)]
+            for stage in map(self._launchers, binding.stages)
         ]
 
-    def tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
-        """So many items from this one on, with the port's axes, as long as they are for an input of these frames."""
-        window = port.window
-        (_, strides, dtype, _), offset = self.binding.locate(window)
-        shape = port.arranged((count, window.channels, window.buffer.length.at(frames), 1))
-        return self._typed[dtype].as_strided(shape, port.arranged((*strides, 1)), offset + item * strides[0])
+    def write(self, port: Port, item: int, size: Size, value: Tensor) -> None:
+        """`size.batch` items from this one on. A value with one item stands for them all."""
+        target = self._tensor(port, item, *size)
+        if value.shape != target.shape and value.shape != self._tensor(port, item, 1, size.frames).shape:
+            raise OtherPathError(f"a tensor from torch has the shape {tuple(value.shape)}, not {tuple(target.shape)}")
+        target.copy_(value)
+        for other in range(item + 1, item + size.batch) if "b" not in port.axes else ():
+            self._tensor(port, other, 1, size.frames).copy_(value)
+
+    def read(self, port: Port, item: int, size: Size) -> Tensor:
+        """A fresh tensor, laid out as the model's own was, since `randn_like` fills in the order of memory."""
+        source = self._tensor(port, item, *size)
+        return torch.empty_permuted(source.shape, port.order, dtype=port.dtype, device=source.device).copy_(source)
+
+    def keep_for(self, stream: torch.cuda.Stream) -> None:
+        """So that torch reuses none of its memory while that stream may still read it."""
+        for tensor in self._own:
+            tensor.record_stream(stream)
 
     def set_lengths(self, frames: Sequence[int]) -> None:
         if frames == self._frames:
@@ -116,12 +130,21 @@ class Replay:
     def is_captured(self) -> bool:
         return not self._graph_maker or all(each.graph for stage in self._stretches for each in stage)
 
+    def _tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
+        window = port.window
+        (_, strides, dtype, _), offset = self.binding.locate(window)
+        shape = port.arranged((count, window.channels, window.length.at(frames), 1))
+        return self._typed[dtype].as_strided(shape, port.arranged((*strides, 1)), offset + item * strides[0])
+
+    def _launchers(self, stage: Sequence[Bound]) -> list[Callable[[], Any]]:
+        return [self._launcher(bound) for bound in stage]
+
     def _launcher(self, bound: Bound) -> Callable[[], Any]:
         step, problem = bound.step, bound.problem
         x = self._located(step.x, problem.x)
         operands = [self._operand(each) for each in step.operands]
         outputs = list(map(self._located, step.outputs, problem.outputs))
-        ragged = Ragged(outputs, self._lengths[step.length], self._lengths[step.x.buffer.length])
+        ragged = Ragged(outputs, self._lengths[step.length], self._lengths[step.x.length])
         weights = (bound.weight, step.bias) if isinstance(problem, Problem) else ()
         return partial(bound.kernel.run, x, *weights, operands, ragged)
 

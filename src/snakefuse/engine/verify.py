@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from snakefuse.engine.plan import make_plan
 from snakefuse.engine.runner import Runner
 from snakefuse.graph.analyse import Analysis
-from snakefuse.graph.arguments import Size
+from snakefuse.graph.arguments import Arguments, Size
 from snakefuse.graph.trace import OtherPathError
 
 _SAFER = {"fp16": "tf32", "bf16": "tf32", "tf32": "fp32"}
@@ -23,6 +23,7 @@ _FLOORS = {"fp16": 45, "bf16": 27, "tf32": 45, "fp32": 60}
 _JUDGES = {torch.float16: 35, torch.bfloat16: 17}
 # How far the worst sample's error may stand above the error that the floor allows on average, as a share of the peak.
 _WORST_SAMPLE = 3
+_SEED = 0x5EED_CAFE  # none that a model would set itself
 
 
 class Verified(NamedTuple):
@@ -44,7 +45,7 @@ def verified_runner(model: Callable[..., Any], analysis: Analysis, precision: st
     sizes = sizes if len(sizes) == 2 else list(dict.fromkeys([*sizes, first, second]))
     runner = _compiling(analysis, precision, backend)  # while the original runs
     with _without_tf32():
-        expected = [pytree.tree_leaves(_seeded(arguments.device, model, *arguments.resized(size))) for size in sizes]
+        expected = [pytree.tree_leaves(model(*_inputs(arguments, size))) for size in sizes]
     for size, leaves in zip(sizes, expected, strict=True):
         if not all(each.isfinite().all() for each in leaves if isinstance(each, Tensor)):
             raise ValueError(f"the model itself gives NaN or infinity for the example at {size.frames} frames")
@@ -79,7 +80,7 @@ def _agreement(runner: Runner, sizes: Sequence[Size], expected: Sequence[list[An
     for size, leaves in zip(sizes, expected, strict=True):
         try:
             with _without_tf32():
-                results = _seeded(arguments.device, runner.run_batch, arguments.resized(size), size)
+                results = runner.run_batch(_inputs(arguments, size), size)
         except OtherPathError as error:
             raise RuntimeError(f"the model cannot be captured: at {size.frames} frames {error}") from None
         found += map(_compare, results, leaves)
@@ -98,22 +99,34 @@ def _compare(got: Any, expected: Any) -> _Agreement:
     return _Agreement(20 * (signal.norm() / error.norm()).log10().item(), (error.max() / signal.max()).item())
 
 
-def _seeded(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
-    torch.default_generator.manual_seed(0)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(0)
-    return function(*args)
+def _inputs(arguments: Arguments, size: Size) -> list[Any]:
+    """Seeds torch's generators. An example of zeros would prove little, so at the second size it is noise."""
+    torch.default_generator.manual_seed(_SEED)
+    if arguments.device.type != "cpu":
+        torch.get_device_module(arguments.device).manual_seed(_SEED)
+    args = arguments.resized(size)
+    for each in args if size != arguments.size else ():
+        if isinstance(each, Tensor) and each.is_floating_point() and not each.any():
+            each.normal_()
+    return args
 
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """By default cuDNN's convolutions are no more exact than fp16's."""
-    switches: list[Any] = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
+    cudnn: Any = torch.backends.cudnn
+    switches = [each for each in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul) if each.fp32_precision == "tf32"]
+    was_allowed = False
+    with suppress(RuntimeError):  # torch's older switch must agree with these, unless it already does not
+        was_allowed = cudnn.allow_tf32
+    if was_allowed:
+        cudnn.allow_tf32 = False
     for switch in switches:
         switch.fp32_precision = "ieee"
     try:
         yield
     finally:
-        for switch, value in zip(switches, before, strict=True):
-            switch.fp32_precision = value
+        if was_allowed:
+            cudnn.allow_tf32 = True
+        for switch in switches:
+            switch.fp32_precision = "tf32"

@@ -18,19 +18,23 @@ from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
 
 MAX_BINDINGS = 128
-_SMALLEST_CAPACITY = 16
+_SMALLEST_CAPACITY = 4
 _BOUND_AHEAD = 16  # from the example's length over this, to that times this
 
 
 def capacity_for(frames: int) -> int:
-    """Four to each doubling: 16, 20, 24, 28, 32, 40, ..."""
+    """Four to each doubling: 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, ..."""
     frames = max(frames, _SMALLEST_CAPACITY)
     return round_up(frames, 1 << (frames.bit_length() - 3))
 
 
 class Workspace:
-    def __init__(self, plan: Plan, backend: str | None) -> None:
-        self._binder, self._device = Binder(plan, backend), plan.arguments.device
+    def __init__(
+        self, plan: Plan, backend: str | None, parent: "Workspace | None" = None, kind: type[Replay] = Replay
+    ) -> None:
+        self._binder: Binder = Binder(plan, backend, parent._binder if parent else None)
+        self._device, self._kind = plan.arguments.device, kind
+        self.is_in_a_callers_graph = False
         self._is_cuda = self._device.type == "cuda"
         # torch's composition would do the work of the whole capacity, and gains nothing from a graph on a CPU.
         self._has_ladder = self._is_cuda or backend not in (None, "reference")
@@ -73,13 +77,14 @@ class Workspace:
             binding = self.binding(size)
             if self._is_cuda and torch.cuda.is_current_stream_capturing():
                 # The caller's graph may be replayed at any time, so it gets memory from its own pool.
-                yield Replay(binding, self._allocate(binding.bytes), None)
+                self.is_in_a_callers_graph = True
+                yield self._kind(binding, self._allocate(binding.bytes), None)
             else:
                 self._follow_stream()
                 yield self._replays.get(binding.size) or self._place(binding)
 
     def _on_ladder(self, size: Size) -> Size:
-        return Size(size.batch, capacity_for(size.frames)) if self._has_ladder else size
+        return Size(size.batch, capacity_for(size.frames) if self._has_ladder else max(size.frames, 2))
 
     @torch.inference_mode(False)  # a tensor made in that mode could not be written to outside it
     def _place(self, binding: Binding) -> Replay:
@@ -87,7 +92,7 @@ class Workspace:
             self._replays.clear()
             self._arena = self._allocate(0)  # hand the old one back first
             self._arena = self._allocate(binding.bytes)
-        replay = self._replays[binding.size] = Replay(binding, self._arena, self._graph_maker)
+        replay = self._replays[binding.size] = self._kind(binding, self._arena, self._graph_maker)
         return replay
 
     def _follow_stream(self) -> None:
@@ -95,6 +100,8 @@ class Workspace:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_stream(self._stream)
             self._arena.record_stream(stream)
+            for replay in self._replays.values():
+                replay.keep_for(stream)
             self._stream = stream
 
     def _allocate(self, size: int) -> Tensor:

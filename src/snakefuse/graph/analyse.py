@@ -1,11 +1,13 @@
 """From a model to its partition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from snakefuse.graph import ir
 from snakefuse.graph.capture import Capture, capture, has_convolutions
 from snakefuse.graph.lower import Lowered, lower
 from snakefuse.graph.partition import Partition, partition
+from snakefuse.graph.recorder import kind_of
 
 
 class Analysis(NamedTuple):
@@ -15,15 +17,35 @@ class Analysis(NamedTuple):
 
 
 def analyse(model: Callable[..., Any], example: Sequence[Any], time_dim: int | Sequence[int | None]) -> Analysis:
+    """Short inputs are quick to capture, but may all take a path that longer ones do not. Then both are tried."""
+    short = _analyse(model, example, time_dim, tries_short=True)
+    if all(condition.is_met_when_long for condition in short.lowered.conditions):
+        return short
+    try:
+        return max(_analyse(model, example, time_dim, tries_short=False), short, key=_merit)
+    except RuntimeError:
+        return short
+
+
+def _merit(analysis: Analysis) -> tuple[bool, int, bool]:
+    conditions, frames = analysis.lowered.conditions, analysis.capture.arguments.size.frames
+    convolutions = sum(isinstance(each, ir.Conv) for each in analysis.partition.signals)
+    is_general = all(each.is_met_when_long for each in conditions)
+    return is_general or all(each.is_met(frames) for each in conditions), convolutions, is_general
+
+
+def _analyse(
+    model: Callable[..., Any], example: Sequence[Any], time_dim: int | Sequence[int | None], tries_short: bool
+) -> Analysis:
     """An input that takes another path than the trace needs the whole original model. So where an `if` may well go
     either way, as in attention past its window, and its module has no convolutions to lose, that module runs whole."""
-    opaque: dict[type, str] = {}
+    opaque: dict[Hashable, str] = {}
     while True:
-        captured = capture(model, example, time_dim, opaque)
+        captured = capture(model, example, time_dim, opaque, tries_short)
         lowered = lower(captured)
         modules = ((captured.modules[index], where) for index, where in lowered.forks.items())
         more = {
-            type(module): f"the code at {where} depends on the input"
+            kind_of(module): f"the code at {where} depends on the input"
             for module, where in modules
             if module is not None and not has_convolutions(module)
         }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snakefuse.graph.length import FRAMES, Length
+from snakefuse.graph.trace import OtherPathError, leaves, tensors_in
 
 
 class Size(NamedTuple):
@@ -36,6 +37,7 @@ class Arguments:
         self._leader = next(index for index, axis in enumerate(axes) if axis is not None)
         leader, leading_axis = example[self._leader], axes[self._leader]
         self.is_batched = is_batched and leading_axis != 0
+        self.has_fixed_batch = not is_batched and leading_axis != 0
         self.device: torch.device = leader.device
         self.size = Size(leader.shape[0] if self.is_batched else 1, leader.shape[leading_axis])
 
@@ -66,6 +68,8 @@ class Arguments:
         for index, (value, argument) in enumerate(zip(args, self.each, strict=True)):
             _check_kind(index, value, argument.example)
         leader = args[self._leader]
+        if self.has_fixed_batch and len(leader) != len(self.each[self._leader].example):
+            raise OtherPathError("its code takes another path for another batch size")
         size = Size(leader.shape[0] if self.is_batched else 1, leader.shape[self.each[self._leader].time_axis])
         for index, (value, argument) in enumerate(zip(args, self.each, strict=True)):
             if isinstance(value, Tensor) and value.shape != (expected := argument.shape_at(size)):
@@ -79,10 +83,10 @@ class Arguments:
         pairs = zip(self.cut(args, frames), self.each, strict=True)
         return [value[index : index + 1] if each.is_batched and len(value) > 1 else value for value, each in pairs]
 
-    def cut(self, args: Sequence[Any], frames: int) -> list[Any]:
-        pairs = zip(args, self.each, strict=True)
+    def cut(self, args: Sequence[Any], frames: int, start: int = 0) -> list[Any]:
         return [
-            value.narrow(each.time_axis, 0, each.length.at(frames)) if each.length else value for value, each in pairs
+            value.narrow(each.time_axis, start * each.length.slope, each.length.at(frames)) if each.length else value
+            for value, each in zip(args, self.each, strict=True)
         ]
 
     def _length(self, count: int) -> Length:
@@ -94,7 +98,9 @@ class Arguments:
 
 def _time_axes(example: Sequence[Any], time_dim: int | Sequence[int | None]) -> list[int | None]:
     if isinstance(time_dim, int):
-        time_dim = [time_dim if isinstance(value, Tensor) and value.dim() else None for value in example]
+        extents = [each.shape[time_dim:][:1] if isinstance(each, Tensor) and each.dim() else None for each in example]
+        is_long = any(each and each > (1,) for each in extents)  # then one of a single frame is a condition
+        time_dim = [None if each is None or (is_long and each == (1,)) else time_dim for each in extents]
     elif not isinstance(time_dim, (tuple, list)) or len(time_dim) != len(example):
         raise ValueError(f"time_dim must be an axis, or a tuple with one for each of the {len(example)} argument(s)")
     axes: list[int | None] = []
@@ -102,8 +108,10 @@ def _time_axes(example: Sequence[Any], time_dim: int | Sequence[int | None]) -> 
         if isinstance(value, Tensor):
             if value.numel() == 0:
                 raise ValueError(f"argument {index} of the example is empty: its shape is {tuple(value.shape)}")
-        elif not isinstance(value, (bool, int, float, str, type(None))):
-            raise TypeError(f"the example holds tensors, numbers, strings and None, got {type(value).__name__}")
+        elif not all(isinstance(each, (int, float, str, type(None))) for each in leaves(value)):
+            raise TypeError(
+                f"the example holds tensors, or constants made of numbers, strings and None, got {value!r:.60}"
+            )
         rank = value.dim() if isinstance(value, Tensor) else 0
         if axis is not None and not -rank <= axis < rank:
             raise ValueError(f"time_dim is {axis}, but argument {index} of the example has {rank} axes")
@@ -115,7 +123,7 @@ def _time_axes(example: Sequence[Any], time_dim: int | Sequence[int | None]) -> 
 
 def _check_kind(index: int, value: Any, example: Any) -> None:
     if not isinstance(example, Tensor):
-        if isinstance(value, Tensor) or value != example:
+        if tensors_in(value) or value != example:
             given = "a tensor" if isinstance(value, Tensor) else repr(value)
             raise ValueError(f"argument {index} was {example!r} in the example and cannot change, got {given}")
     elif not isinstance(value, Tensor):

@@ -104,6 +104,8 @@ class Builder:
         right = length - x.length - left
         if x.length == ONE or right.slope:
             raise UnknownError("it changes the length by more than a bounded amount")
+        if mode == "circular" and min(left, right.bounds[0]) < 0:
+            raise UnknownError("it both crops and wraps")
         self.require(length - 1)
         if mode in ("reflect", "circular"):
             longest = x.length - (mode == "reflect")

@@ -4,7 +4,7 @@ torch.export would do this too, but takes up to 22 s where this takes one, and g
 one module stays in torch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Arguments, Size
-from snakefuse.graph.recorder import Recording, StatefulError, UnrecordableError, record
+from snakefuse.graph.recorder import Recording, StatefulError, UnrecordableError, kind_of, record
 from snakefuse.graph.trace import OtherPathError, Trace, with_last_uses
 
 
@@ -31,18 +31,22 @@ class Capture(NamedTuple):
     sizes: Sequence[Size]
     seen: dict[int, Seen]
     modules: dict[int, nn.Module | None]  # that made each call; None is the model itself
-    opaque: dict[type, str]  # the modules that run whole, and why
+    opaque: dict[Hashable, str]  # the modules that run whole, and why
 
 
 def capture(
-    model: Callable[..., Any], example: Sequence[Any], time_dim: int | Sequence[int | None], opaque: dict[type, str]
+    model: Callable[..., Any],
+    example: Sequence[Any],
+    time_dim: int | Sequence[int | None],
+    opaque: dict[Hashable, str],
+    tries_short: bool,
 ) -> Capture:
     """Draws random numbers if the model does."""
     failures: list[Exception] = []
     for is_batched in (True, False):
         arguments = Arguments(example, time_dim, is_batched)
         short, *others = _sizes_to_try(arguments)
-        for sizes in (short, *others):
+        for sizes in (short, *others) if tries_short else others:
             try:
                 return _capture(model, arguments, sizes, dict(opaque), is_short=sizes is short)
             except StatefulError as error:
@@ -56,9 +60,9 @@ def capture(
                 failures.append(error)
     model(*arguments.resized(arguments.size))  # if the example itself is wrong, this says how
     raise RuntimeError(
-        f"the model cannot be captured for other lengths than the example's: {failures[1]}. "
+        f"the model cannot be captured for other lengths than the example's: {failures[tries_short]}. "
         "Check time_dim, or accelerate the part of the model that holds its convolutions"
-    ) from failures[1]
+    ) from failures[tries_short]
 
 
 def _sizes_to_try(arguments: Arguments) -> Iterator[list[Size]]:
@@ -77,7 +81,7 @@ def has_convolutions(module: nn.Module) -> bool:
 
 
 def _capture(
-    model: Callable[..., Any], arguments: Arguments, sizes: Sequence[Size], opaque: dict[type, str], is_short: bool
+    model: Callable[..., Any], arguments: Arguments, sizes: Sequence[Size], opaque: dict[Hashable, str], is_short: bool
 ) -> Capture:
     while True:
         recording = None
@@ -88,11 +92,11 @@ def _capture(
                 _replay(recording, arguments.resized(size), seen)
             break
         except UnrecordableError as error:
-            if error.module is None or type(error.module) in opaque:
+            if error.module is None or kind_of(error.module) in opaque:
                 raise
             if is_short and recording and has_convolutions(error.module):
                 raise  # short inputs are quick, but a layer may have a path of its own for them
-            opaque[type(error.module)] = str(error)
+            opaque[kind_of(error.module)] = str(error)
 
     convolved = (index for index, call in recording.trace.calls.items() if call.name == "conv1d")
     if is_short and any(len({shape[-1] for shape in seen[each].shapes}) < len(sizes) for each in convolved):

@@ -95,7 +95,7 @@ class _Fuser:
         def window() -> Window:
             chosen = dtype or max(self._dtypes(stored), key=lambda each: each.itemsize)
             buffer = self._buffers.setdefault((stored, chosen), Buffer(stored.channels, stored.length, chosen))
-            return Window(buffer, start, signal.channels)
+            return Window(buffer, start, signal.channels, signal.length)
 
         return window
 
@@ -198,7 +198,7 @@ def _can_host(anchor: Signal, signal: Signal) -> bool:
 
 
 def _part_of(whole: Later, start: int, channels: int) -> Window:
-    return Window(whole().buffer, start, channels)
+    return whole()._replace(start=start, channels=channels)
 
 
 def _describe(signal: Signal, name: str, program: Program | None = None) -> str:

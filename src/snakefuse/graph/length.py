@@ -52,6 +52,11 @@ class Length:
         """A bound for every input up to this long."""
         return (self.slope * frames + max(self.offsets)) // self.divisor
 
+    def minimum(self, other: Length) -> Length:
+        """With one of the same slope."""
+        excess = self - other
+        return self - _reduced(0, [max(each, 0) for each in excess.offsets], excess.divisor)
+
     def __add__(self, other: Length | Rational) -> Length:
         other = Length.of(other)
         period = _checked(math.lcm(len(self.offsets), len(other.offsets)))

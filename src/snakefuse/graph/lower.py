@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from snakefuse.graph.builder import Builder, Condition
 from snakefuse.graph.capture import Capture
 from snakefuse.graph.ir import Signal, UnknownError
 from snakefuse.graph.length import FRAMES, ONE, Length
+from snakefuse.graph.recorder import kind_of
 from snakefuse.graph.rules import apply_rule
 from snakefuse.graph.trace import Call, expect, filled, leaves, pick
 from snakefuse.graph.views import Complex, View, axes_of
@@ -53,20 +56,21 @@ class _Lowering:
             if index in self._capture.seen:
                 self._values[index] = self._imported(index, [argument.length or FRAMES])
         for index, call in self._capture.trace.calls.items():
-            self._build.scope = call.scope
+            self._build.scope, conditions = call.scope, len(self._build.conditions)
             try:
                 value = self._lower(index, call, filled(call.args, self._values), filled(call.kwargs, self._values))
             except UnknownError as error:
                 self._result.reasons[index] = str(error)
-                known = [self._lengths[ref] for ref in self._sources(call) if ref in self._lengths]
-                value = self._imported(index, [*known, FRAMES])
+                while len(self._build.conditions) > conditions:  # of a rule that gave up halfway
+                    self._build.conditions.popitem()
+                value = self._imported(index, [*self._likely_lengths(call), FRAMES])
             self._values[index] = value
         return self._result
 
     def _lower(self, index: int, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, seen = leaves((args, kwargs)), self._capture.seen.get(index)
         if isinstance(call.function, torch.nn.Module):
-            raise UnknownError(self._capture.opaque[type(call.function)])
+            raise UnknownError(self._capture.opaque[kind_of(call.function)])
         if call.function is expect:
             return self._expect(index, *args)
         if call.function is Tensor.size:
@@ -143,8 +147,15 @@ class _Lowering:
                 if factor > 0 and len(offsets) == 1:
                     yield length * factor + offsets.pop()
 
-    def _sources(self, call: Call) -> list[int]:
-        return self._capture.trace.calls[call.refs[0]].refs if call.function is pick else call.refs
+    def _likely_lengths(self, call: Call) -> Iterator[Length]:
+        """Its arguments' lengths, and those in steps of any number that it was given, as pooling and STFTs have."""
+        call = self._capture.trace.calls[call.refs[0]] if call.function is pick else call
+        lengths = [self._lengths[ref] for ref in call.refs if ref in self._lengths]
+        yield from lengths
+        numbers = sorted({each for each in leaves((call.args, call.kwargs)) if type(each) is int and 1 < each <= 4096})
+        for length, step in product(lengths[:1], numbers):
+            with suppress(ArithmeticError):
+                yield from ((length - window) // step for window in (0, 1, *numbers))
 
     def _size(self, index: int, axis: Any) -> Any:
         shapes = self._capture.seen[index].shapes

@@ -12,7 +12,7 @@ from torch import Tensor
 from snakefuse.graph import ir
 from snakefuse.graph.capture import Capture
 from snakefuse.graph.lower import Lowered
-from snakefuse.graph.trace import Call, expect, pick, refs_in
+from snakefuse.graph.trace import Call, Trace, expect, pick, refs_in
 from snakefuse.graph.views import View
 
 
@@ -22,6 +22,7 @@ class Partition(NamedTuple):
     calls: dict[int, Call]  # that run in torch, in order
     exports: dict[int, View]  # what torch takes from the kernels
     sizes: dict[int, Any]  # those of signals that torch asks for: an int, a Length or the batch
+    guesses: dict[int, Any]  # sizes of torch's tensors that the signals count on, to be checked
     stages: dict[int, int]  # of each value that torch has
     signals: dict[ir.Signal, int]  # that the exports need, in order, with their stages
     in_torch: list[str]  # for the report
@@ -36,24 +37,37 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     def is_ours(index: int) -> bool:
         return index in views and views[index].value in (after_any if index in results else after_conv)
 
-    checks = [index for index, call in trace.calls.items() if call.function is expect and index not in lowered.settled]
-    pending = [*results, *checks, *(index for index, call in trace.calls.items() if call.is_random)]
     needed: set[int] = set()
     exports: dict[int, View] = {}
     sizes: dict[int, Any] = {}
-    while pending:
-        index = pending.pop()
-        if index in needed:
-            continue
-        needed.add(index)
-        if is_ours(index):
-            exports[index] = views[index]
-            pending += [each.index for each in ir.ancestry([views[index].signal]) if isinstance(each, ir.Imported)]
-        elif call := trace.calls.get(index):
-            if call.function is Tensor.size and index in lowered.numbers and is_ours(call.refs[0]):
-                sizes[index] = lowered.numbers[index]
-            else:
-                pending += call.refs
+
+    def need(*pending: int) -> None:
+        for index in (queue := [*pending]):
+            if index in needed:
+                continue
+            needed.add(index)
+            if is_ours(index):
+                exports[index] = views[index]
+                queue += _imports(views[index])
+            elif call := trace.calls.get(index):
+                if call.function is Tensor.size and index in lowered.numbers and is_ours(call.refs[0]):
+                    sizes[index] = lowered.numbers[index]
+                else:
+                    queue += call.refs
+
+    need(*results, *(index for index, call in trace.calls.items() if call.is_random))
+    need(*(index for index, call in trace.calls.items() if call.function is expect and index not in lowered.settled))
+    imported = {index for view in exports.values() for index in _imports(view)}  # whose shapes are checked anyway
+
+    def is_guessed(tensor: int) -> bool:
+        if tensor not in views:
+            return tensor in lowered.reasons
+        sources = _imports(views[tensor])
+        return any(each in lowered.reasons and each not in imported for each in sources)
+
+    relied_on = _relied_on(trace, lowered)
+    guesses = {i: each for i, each in lowered.numbers.items() if i in relied_on and is_guessed(trace.calls[i].refs[0])}
+    need(*guesses)
 
     calls = {index: call for index, call in trace.calls.items() if index in needed - exports.keys() - sizes.keys()}
     stages, signals = _stages(sorted(needed), calls, exports)
@@ -64,7 +78,20 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
         for index, call in calls.items()
         if call.function is not pick and index in with_tensors
     ]
-    return Partition(calls, exports, sizes, stages, signals, in_torch)
+    return Partition(calls, exports, sizes, guesses, stages, signals, in_torch)
+
+
+def _imports(view: View) -> list[int]:
+    return [each.index for each in ir.ancestry([view.signal]) if isinstance(each, ir.Imported)]
+
+
+def _relied_on(trace: Trace, lowered: Lowered) -> set[int]:
+    """The calls that have signals or were settled, and the arithmetic that went into them."""
+    found = (lowered.views.keys() - lowered.reasons.keys()) | lowered.settled
+    for index, call in reversed(trace.calls.items()):
+        if index in found:
+            found.update(ref for ref in call.refs if ref not in lowered.reasons)
+    return found
 
 
 def _descendants(views: dict[int, View]) -> tuple[set[ir.Signal], set[ir.Signal]]:

@@ -6,7 +6,7 @@ Calls that depend on nothing else, such as weight norm, simply run, and their re
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from unittest import mock
@@ -26,6 +26,8 @@ _FIXED_FACTS = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type"
 _FIXED_FACTS |= {"get_device", "element_size", "itemsize", "__repr__", "__hash__", "_version", "stride", "names"}
 _IN_PLACE_OPERATORS = {f"__{name}__" for name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem")}
 _IN_PLACE_OPERATORS |= {f"__{name}__" for name in ("imod", "ifloordiv", "iand", "ior", "ixor")}
+# These want only the dtype and device of the argument in this place.
+_TAKE_A_KIND = {"to": 1, "type_as": 1} | dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_tensor"), 0)
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 # Module calls are intercepted by patching their class, which is everyone's.
@@ -56,12 +58,18 @@ class _Binding(NamedTuple):
     stack: tuple[nn.Module, ...]
 
 
+def kind_of(module: nn.Module) -> Any:
+    """Trouble in one module is likely in all of its class, unless the class is torch's: then a hook made it."""
+    kind = type(module)
+    return module if kind.__module__.startswith("torch.nn.") else kind
+
+
 def is_recording() -> bool:
     return getattr(_here, "recorder", None) is not None
 
 
-def record(model: Callable[..., Any], args: Sequence[Any], opaque: Collection[type]) -> Recording:
-    """A module of an `opaque` class is recorded as one call."""
+def record(model: Callable[..., Any], args: Sequence[Any], opaque: Collection[Hashable]) -> Recording:
+    """A module of an `opaque` kind is recorded as one call."""
     recorder = _Recorder(getattr(model, "__self__", model), len(args), opaque)
     for index, arg in enumerate(args):
         if isinstance(arg, Tensor):
@@ -71,9 +79,17 @@ def record(model: Callable[..., Any], args: Sequence[Any], opaque: Collection[ty
             returned = model(*args)
         except Exception as error:
             raise recorder.failure or error from None
+        finally:
+            for module in recorder.paths:  # a size that one of them kept
+                vars(module).update(
+                    {name: _plain(each) for name, each in vars(module).items() if isinstance(each, Symbol)}
+                )
     if recorder.failure:  # the model caught it
         raise recorder.failure
     results, structure = pytree.tree_flatten(returned)
+    for each in results:
+        if not isinstance(each, (Tensor, Symbol, int, float, str, type(None))):
+            raise TypeError(f"it returns a {type(each).__name__}, not tensors in tuples, lists, dicts or model outputs")
     return Recording(Trace(recorder.calls, recorder.referenced(results), structure), recorder.modules)
 
 
@@ -101,10 +117,10 @@ def _intercepting(recorder: "_Recorder") -> Iterator[None]:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, root: Any, argument_count: int, opaque: Collection[type]) -> None:
+    def __init__(self, root: Any, argument_count: int, opaque: Collection[Hashable]) -> None:
         super().__init__()
         self.root, self._opaque, self._first = root, opaque, argument_count
-        self._paths = {each: path for path, each in root.named_modules()} if isinstance(root, nn.Module) else {}
+        self.paths = {each: path for path, each in root.named_modules()} if isinstance(root, nn.Module) else {}
         self.calls: dict[int, Call] = {}
         self.modules: dict[int, nn.Module | None] = {}
         self.failure: Exception | None = None
@@ -120,6 +136,14 @@ class _Recorder(TorchFunctionMode):
         if self.is_busy or not all(issubclass(each, Tensor) for each in types):
             return func(*args, **kwargs)
         name = _name_of(func)
+        if name == "data":  # whose edits would not count as its tensor's
+            name, func = "detach", Tensor.detach
+        if name in _TAKE_A_KIND and len(args) > (place := _TAKE_A_KIND[name]) and isinstance(args[place], Tensor):
+            with self.busy():
+                args = (*args[:place], args[place].new_empty(0), *args[place + 1 :])
+        is_tracking = kwargs.get("running_mean", args[1] if name == "batch_norm" else None) is not None
+        if is_tracking and (kwargs.get("use_input_stats") or kwargs.get("training")):
+            self._refuse_state()
         if args and isinstance(args[0], Tensor) and args[0] in self.bindings:
             with self.busy():
                 answer = self._answer(name, func, args, kwargs)
@@ -132,7 +156,7 @@ class _Recorder(TorchFunctionMode):
     def enter(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, self._stack = self._stack, (*self._stack, module)
         try:
-            if type(module) in self._opaque:
+            if kind_of(module) in self._opaque:
                 return self._call(module, f"{type(module).__name__}()", args, kwargs, writes=False, is_opaque=True)
             return call(module, *args, **kwargs)
         except Exception as error:
@@ -141,7 +165,7 @@ class _Recorder(TorchFunctionMode):
             self._stack = outer
 
     def refuse(self, reason: str, stack: Sequence[nn.Module] | None = None) -> NoReturn:
-        stack = [each for each in (self._stack if stack is None else stack) if type(each) not in self._opaque]
+        stack = [each for each in (self._stack if stack is None else stack) if kind_of(each) not in self._opaque]
         self.failure = self.failure or UnrecordableError(stack[-1] if stack else None, reason)
         raise self.failure
 
@@ -182,7 +206,7 @@ class _Recorder(TorchFunctionMode):
             return self.compute(getattr(Tensor, name), tensor)
         if name == "__len__":
             return self.settle(Tensor.size, tensor, 0)
-        if name in ("__bool__", "__int__", "__float__", "__index__"):
+        if name in ("__bool__", "is_nonzero", "__int__", "__float__", "__index__"):
             return self.settle(func, tensor)
         if (name in _FIXED_FACTS or name.startswith("is_")) and (name != "type" or len(args) + len(kwargs) == 1):
             return func(*mapped(_plain, args), **kwargs)
@@ -216,23 +240,26 @@ class _Recorder(TorchFunctionMode):
             else:
                 for index, each in enumerate(results):
                     if isinstance(each, Tensor):
-                        self.bind(each, self._append(pick, "pick", (ref, index)))
+                        self.bind(each, self._append(pick, "pick", (ref, index, len(results))))
             return result
 
     def _set_aside(self, constant: Tensor) -> Tensor:
         """Earlier calls keep a copy of a constant that is about to be written to."""
         if constant.untyped_storage() not in self._own_storages:
-            self.failure = self.failure or StatefulError(_source_line())
-            raise self.failure
+            self._refuse_state()
         copy = constant.clone()
         for index, call in self.calls.items():
             args, kwargs = mapped(lambda leaf: copy if leaf is constant else leaf, (call.args, call.kwargs))
             self.calls[index] = call._replace(args=args, kwargs=kwargs)
         return copy
 
+    def _refuse_state(self) -> NoReturn:
+        self.failure = self.failure or StatefulError(_source_line())
+        raise self.failure
+
     def _append(self, function: Any, name: str, args: Any, kwargs: Any = None, **traits: bool) -> Ref:
         index, module = self._first + len(self.calls), self._stack[-1] if self._stack else None
-        self.calls[index] = Call(function, name, args, kwargs or {}, self._paths.get(module, ""), **traits)
+        self.calls[index] = Call(function, name, args, kwargs or {}, self.paths.get(module, ""), **traits)
         self.modules[index] = module
         return Ref(index)
 

@@ -16,14 +16,17 @@ class Buffer:
     channels: int
     length: Length
     dtype: torch.dtype
+    history: int = 0  # its first rows, which a stream carries over from the last rows of the call before
 
 
 class Window(NamedTuple):
-    """Some of a buffer's channels."""
+    """Some of a buffer's channels, and in a stream some of its rows."""
 
     buffer: Buffer
     start: int
     channels: int
+    length: Length
+    row: int = 0
 
 
 # A Length stands for each item's, as a number.

@@ -60,9 +60,12 @@ def expect(value: Any, expected: Any, where: str) -> None:
         raise OtherPathError(f"the code at {where} depends on the input")
 
 
-def pick(results: Any, index: int) -> Any:
+def pick(results: Any, index: int, count: int) -> Any:
     """The function of a call that takes one of several results."""
-    return pytree.tree_leaves(results)[index]
+    found = pytree.tree_leaves(results)
+    if len(found) != count:
+        raise OtherPathError("the number of a call's results depends on the input")
+    return found[index]
 
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:

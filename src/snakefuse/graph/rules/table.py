@@ -43,6 +43,8 @@ def single(value: Any) -> Any:
 
 def operand(build: Builder, value: View | Tensor | Length | float) -> Signal:
     if isinstance(value, Length):
+        if value.divisor > 64:
+            raise UnknownError("it computes with a fraction of a length")
         whole = build.count(value * value.divisor)
         return whole if value.divisor == 1 else build.apply("div", whole, value.divisor)
     if isinstance(value, View):

@@ -1,0 +1,54 @@
+"""What every call of an accelerated model or of a stream begins with."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.graph.arguments import Arguments, Size
+from snakefuse.ops.fusion import autocast_dtype
+from snakefuse.reference import without_autocast
+
+
+def checked_arguments(arguments: Arguments, args: Sequence[Any]) -> tuple[Sequence[Any], Size]:
+    if len(args) != len(arguments.each):
+        raise TypeError(f"the model was accelerated for {len(arguments.each)} argument(s), got {len(args)}")
+    if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args):
+        raise RuntimeError(
+            "an accelerated model has no gradients, but its input requires them. "
+            "Call it under torch.no_grad(), or train the original model"
+        )
+    args = [_without_autocast(value, each.example) for value, each in zip(args, arguments.each, strict=True)]
+    return args, arguments.size_of(args)
+
+
+def as_positional(function: Callable[..., Any], example: Sequence[Any], args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """The arguments that the example had. The function's others must be left at their defaults."""
+    signature = inspect.signature(function)
+    given, known = signature.bind(*args, **kwargs), signature.bind(*example).arguments
+    given.apply_defaults()
+    for name, value in given.arguments.items():
+        default = signature.parameters[name].default
+        is_default = value is default or (not isinstance(value, Tensor) and value in (default, (), {}))
+        if name not in known and not is_default:
+            raise TypeError(f"the argument {name!r} was not in the example, so it cannot be given now")
+    return given.args[: len(example)]
+
+
+@contextmanager
+def plain_torch(device: torch.device) -> Iterator[None]:
+    is_elsewhere = device.type != "cpu" and device.index != torch.accelerator.current_device_index()
+    on_device = torch.accelerator.device_index(device.index) if is_elsewhere else nullcontext()
+    with torch.no_grad(), without_autocast(device), on_device:
+        yield
+
+
+def _without_autocast(value: Any, example: Any) -> Any:
+    """Under autocast the layers before this one hand on half types."""
+    if isinstance(value, Tensor) and isinstance(example, Tensor) and value.dtype != example.dtype:
+        are_floats = value.is_floating_point() and example.is_floating_point()
+        return value.to(example.dtype) if are_floats and autocast_dtype(value) else value
+    return value
