@@ -18,6 +18,9 @@ class Layer(nn.Module):
         super().__init__()
         self.function, self.parts = function, nn.ModuleList(children)
 
+    def extra_repr(self):
+        return repr(self.function)
+
     def forward(self, x):
         return self.function(x, *self.parts)
 

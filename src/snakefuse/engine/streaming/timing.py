@@ -89,7 +89,10 @@ def _through(step: Step, ready: Length, settled: int) -> tuple[Length, int]:
             return ready * stride - left, (settled - 1) * stride + span - left
         return (ready + left - span) // stride + 1, ceil_div(settled + left, stride)
     if isinstance(operation, Pad):
-        return ready + operation.left, settled + operation.left
+        # At the signal's end, the padding copies rows from before the last that was ready.
+        right = int((step.length - step.x.length - operation.left).bounds[1])
+        copied = right + 1 if right > 0 and operation.mode != "zeros" else 0
+        return ready + operation.left, settled + operation.left + copied
     before, after = antialias_reach(step) if isinstance(operation, Antialias) else (0, 0)
     return ready - after, settled + before
 
