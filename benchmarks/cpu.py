@@ -181,7 +181,7 @@ def scaling(options: argparse.Namespace) -> None:
         call, key = partial(fast, *entry.inputs(1, factor * frames, True)), (options.threads[-1], "snakefuse")
         call()
         taken = milliseconds({key: call}, turns=3)[key]
-        print(f"dac, {factor * SECONDS} s: {taken:.0f} ms, arena {fast._verified.runner.workspace.bytes / 1e6:.0f} MB")
+        print(f"dac, {factor * SECONDS} s: {taken:.0f} ms, arena {fast._captured.runner.workspace.bytes / 1e6:.0f} MB")
 
 
 def compiling(options: argparse.Namespace) -> None:

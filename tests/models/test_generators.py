@@ -61,7 +61,9 @@ def test_training_under_autocast(model_type, device):
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
     with torch.autocast(device, torch.float16), hooks, sf.record() as launches:
         got = model(*[each.to(device) for each in inputs])
-    assert {launch.backend for launch in launches} <= ({"cpu", "reference"} if device == "cpu" else {"hopper", "triton"})
+    assert {launch.backend for launch in launches} <= (
+        {"cpu", "reference"} if device == "cpu" else {"hopper", "triton"}
+    )
     assert got.dtype == torch.float32
     assert_same_audio(got, expected, 1e-2)
     # The first stage is 16 channels by 36 samples. ISTFTNet alone keeps one tensor there in fp32.

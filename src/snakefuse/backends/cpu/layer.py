@@ -22,6 +22,9 @@ _LEAST_GAIN = 1.15  # for which Winograd's larger error is accepted
 # Short inputs take as long as their weights take to read, so those that overflow the caches may not grow by much.
 _CACHED_FLOATS, _MOST_GROWTH = 2**21, 2
 
+# A tile spans its outputs times the dilation, and short inputs would pay for all of it.
+_MOST_TAPS, _MOST_DILATION = 64, 32
+
 
 class Tap(NamedTuple):
     row: int  # of the input, from the first that is read
@@ -94,7 +97,8 @@ class Layer:
         """Those that can do this layer."""
         is_even = self.stride == 1 and (self.spec.dilation == 1 or not self.spec.transposed)
         is_wide = self.tile.kind == "dense" and self.channels > 1
-        return [each for each in winograd.SCHEMES if is_even and is_wide and each.fits(self.places)]
+        is_compact = self.places <= _MOST_TAPS and self.row_step <= _MOST_DILATION
+        return [each for each in winograd.SCHEMES if is_even and is_wide and is_compact and each.fits(self.places)]
 
     def terms(self, scheme: Scheme | None) -> int:
         """The matrices of the packed weight."""

@@ -41,7 +41,9 @@ def lay_out(layer: Layer, scheme: Scheme | None) -> Layout:
         outputs, points, dilation, halo, span = 1, 0, 1, 0, layer.span
 
     # A plane has a row for each of Winograd's tiles. On the direct path the input's panel is the only plane.
-    plane_rows = _plane_rows(_INPUT_FLOATS // (pitch * (points or layer.stride)), tile.rows, dilation)
+    fitting = min(max(_INPUT_FLOATS // (pitch * (points or layer.stride)), _FEWEST_ROWS), _MOST_ROWS)
+    # Every block gathers its halo again, so a long halo needs long blocks.
+    plane_rows = _in_whole_tiles(max(fitting, span // (4 * outputs * layer.stride)), tile.rows, dilation)
     block_rows, multiplied = plane_rows * outputs, round_up(plane_rows, tile.rows)
     strips = ceil_div(layer.columns, tile.width)
     bands = ceil_div(strips, max(1, _BAND_FLOATS // (block_rows * phases * tile.width)))
@@ -89,9 +91,9 @@ def lay_out(layer: Layer, scheme: Scheme | None) -> Layout:
     return Layout(geometry, products, scratch.floats, depth_step)
 
 
-def _plane_rows(fitting: int, tile_rows: int, dilation: int) -> int:
+def _in_whole_tiles(wanted: int, tile_rows: int, dilation: int) -> int:
     """A multiple of the dilation, and of the register tile's rows as far as can be."""
-    wanted, step = min(max(fitting, _FEWEST_ROWS), _MOST_ROWS), math.lcm(tile_rows, dilation)
+    step = math.lcm(tile_rows, dilation)
     return round_up(wanted, step if step <= 2 * wanted else dilation)
 
 
@@ -116,8 +118,9 @@ def _products(layer: Layer, places: list[tuple[int, int]], depth_step: int) -> l
 
 
 def _pitch(floats: int, lanes: int) -> int:
-    """Rows that lie a large power of two apart would compete for the same few places in the cache."""
-    pitch = round_up(floats, lanes)
+    """`multiply` is compiled for its pitch, so there are only four to each doubling."""
+    pitch = round_up(floats, max(lanes, 1 << floats.bit_length() >> 3))
+    # Rows that lie a large power of two apart would compete for the same few places in the cache.
     return pitch + 16 if pitch % 256 == 0 else pitch
 
 

@@ -63,12 +63,8 @@ def is_worthwhile(problem: Problem | AudioProblem) -> bool:
 def _beats_torch(problem: Problem) -> bool:
     work, operation = lower(problem), problem.operation
     rows = work.rows_per_phase * (1 if work.weight.batch else work.batch)  # that share a weight
-    if (
-        work.batch * work.rows_per_phase * work.spec.groups * work.columns * work.channels * work.taps
-        < _FEWEST_PRODUCTS
-    ):
-        return False
-    if rows < _FEWEST_ROWS and not problem.weight_is_snapshot:
+    products = work.batch * work.rows_per_phase * work.spec.groups * work.columns * work.channels * work.taps
+    if products < _FEWEST_PRODUCTS or (rows < _FEWEST_ROWS and not problem.weight_is_snapshot):
         return False
     if not work.is_convolution and sys.platform == "darwin":  # torch multiplies on Apple's matrix unit
         return False
