@@ -65,6 +65,14 @@ def test_primitives_on_every_instruction_set(each_machine):
         test_primitives.test_accuracy(CPU, name)
 
 
+@pytest.mark.parametrize("function", [torch.sin, torch.cos, lambda v: torch.sin(v) ** 2], ids=["sin", "cos", "sin²"])
+def test_large_angles_are_reduced(each_machine, function):
+    angles = torch.linspace(-1, 1, 200_000)[:, None] * (1e7 if each_machine.is_modern else 2e4)
+    with CPU.only():
+        got = sf.matmul(angles, torch.ones(1, 1), function)
+    assert (got - function(angles.double())).abs().max() < 1e-6
+
+
 @pytest.mark.parametrize("dtype", [HALF, BFLOAT], ids=str)
 def test_every_half_number_and_every_tie_is_converted_as_torch_does(each_machine, dtype):
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)

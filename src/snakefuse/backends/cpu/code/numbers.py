@@ -1,6 +1,6 @@
 """Each primitive on a vector of fp32, with no branch and no library.
 
-Coefficients that are not a Taylor series' are minimax fits on the range that is given beside them.
+Coefficients that are not a Taylor series' are minimax fits.
 """
 
 import math
@@ -16,7 +16,10 @@ _SHIFTER = 1.5 * 2**23  # added to a number below 2²², it leaves the nearest i
 _LN2 = (0.693359375, -2.12194440e-4)
 _PI = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
 _SHORT_PI = (3.140625, 0.0009670257568359375, 6.277114152908325e-07, 1.2154188766544394e-10)  # exact with no FMA
-_WIDEST_ANGLE = math.sqrt(3)
+
+# Near 1e7 the count of half turns is inexact, so the fits reach past π/2: to 2.4 for the sine, and 2 for its square.
+_SINE = (-0.166666632, 0.00833325857, -0.000198357976, 2.7378397e-06, -2.23351574e-08)
+_SINE_SQUARED = (1, -0.333333259, 0.0444441299, -0.00317414446, 0.000140777745, -4.16303923e-06, 7.36097449e-08)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -58,16 +61,15 @@ def _sine(x: Value, lead: float = 0) -> Value:
     """sin(x + lead π)"""
     shifted = x.fma(1 / math.pi, lead) + _SHIFTER
     # Where the angle is too large to be reduced, the result is at least bounded.
-    angle = _reduced(x, shifted - _SHIFTER - lead).at_most(_WIDEST_ANGLE).at_least(-_WIDEST_ANGLE)
+    angle = _reduced(x, shifted - _SHIFTER - lead).at_most(2.4).at_least(-2.4)
     square = angle * angle
-    tail = _polynomial(square, (-0.166666508, 0.00833284763, -0.000197942674, 2.57351617e-06))  # to the widest angle
-    return _float(_bits((angle * square).fma(tail, angle)) ^ _bits(shifted) << 31)
+    return _float(_bits((angle * square).fma(_polynomial(square, _SINE), angle)) ^ _bits(shifted) << 31)
 
 
 def _sine_squared(x: Value) -> Value:
     angle = _reduced(x, x.fma(1 / math.pi, _SHIFTER) - _SHIFTER)
-    square = (angle * angle).at_most(_WIDEST_ANGLE**2)
-    return square * _polynomial(square, (1, -0.333332646, 0.0444415248, -0.00317044666, 0.000138444916, -3.48662197e-6))
+    square = (angle * angle).at_most(4.0)
+    return square * _polynomial(square, _SINE_SQUARED)
 
 
 def _expm1_near_zero(x: Value) -> Value:
