@@ -1,7 +1,7 @@
 """CPU kernels, written as LLVM IR and compiled by llvmlite, so that nobody needs a compiler.
 
 scope                    what it cannot do, and where torch is faster
-convolution              a product's kernel, from its `layout`, `packing` and `winograd` scheme
+convolution              a product's kernel, from its `layer`, `layout`, `packing` and `winograd` scheme
 elementwise, antialias, spectral      the operators with no weight
 stages, launch           what those are put together from, and how they are called
 machine, compiler, threads

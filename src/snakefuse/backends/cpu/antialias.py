@@ -99,7 +99,8 @@ def _bind_stages(
     program, (batch, channels, _) = operation.program, problem.x.shape
     inputs = [problem.x, *operation.resampling.split(problem.operands)[2]]
     x, *operands = (Strided(index, signal_view(info)) for index, info in enumerate(inputs, 2))
-    result, targets = None, list[Strided | Panel]()
+    result: Strided | None = None
+    targets: list[Strided | Panel] = []
     for index, (output, info) in enumerate(zip(program.outputs, problem.outputs, strict=True), 2 + len(inputs)):
         if output.is_sum:
             targets.append(Strided(index, View(channels, 0, 1, torch.float32), batch * channels))

@@ -14,7 +14,7 @@ from snakefuse.geometry import ConvSpec, ceil_div, polyphase, round_up
 # Rows by vectors, by the number of registers. The first of those that waste the fewest columns is taken.
 _TILES = {32: ((6, 4), (8, 3), (12, 2), (12, 1)), 16: ((6, 2), (4, 3), (12, 1))}
 
-# Costs, in the time of one vector multiply-add, as measured on Zen 5.
+# Costs, in the time of one vector multiply-add, roughly as on Zen 5.
 _START_SUM = 4  # to start a sum and store it
 _SPREAD, _COLLECT = 12, 8  # one vector of one point
 _PACK, _PACK_MIXED = 3, 10  # one number of a packed weight

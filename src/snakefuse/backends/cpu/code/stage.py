@@ -5,6 +5,7 @@ whose time steps are adjacent; its panels are then turned too.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -131,42 +132,36 @@ class _Writer:
         form = self._form
         known = self._evaluate({}, lambda access: access.along == "broadcast" and not access.varies_across, 0, 0)
         has_parameters = any(each.along != "broadcast" and not each.varies_across for each in form.sources)
-        if not form.sums_along if self._sums else has_parameters:
-            self._down_columns(known)
+        goes_down_columns = not form.sums_along if self._sums else has_parameters
+        if goes_down_columns:
+            for band in self._f.range(0, self._height, _BAND_ROWS):
+                self._for_vectors(partial(self._down_column, known, band))
         else:
-            self._along_rows(known)
+            for across in self._f.range(0, self._height):
+                self._along_row(known, across)
 
-    def _along_rows(self, known: dict[int, Value]) -> None:
-        f = self._f
-        for across in f.range(0, self._height):
-            of_row = self._evaluate(known, lambda access: access.along == "broadcast", across, 0)
-            totals = [f.variable(f.filled(0)) for _ in self._sums]
+    def _along_row(self, known: dict[int, Value], across: Value) -> None:
+        of_row = self._evaluate(known, lambda access: access.along == "broadcast", across, 0)
+        totals = [self._f.variable(self._f.filled(0)) for _ in self._sums]
 
-            def step(along: Value, mask: Value | None) -> None:
-                terms = self._element(of_row, across, along, mask, rows_ahead=4)  # noqa: B023 - it is called at once
-                for total, term in zip(totals, terms, strict=True):  # noqa: B023
-                    total.set(total.get() + (term if mask is None else mask.select(term, 0)))
+        def step(along: Value, mask: Value | None) -> None:
+            for total, term in zip(totals, self._element(of_row, across, along, mask, rows_ahead=4), strict=True):
+                total.set(total.get() + (term if mask is None else mask.select(term, 0)))
 
-            self._for_vectors(step)
-            for total, (_, target) in zip(totals, self._sums, strict=True):
-                place = target.at(across, 0)
-                place.store(place[0] + total.get().total())
+        self._for_vectors(step)
+        for total, (_, target) in zip(totals, self._sums, strict=True):
+            place = target.at(across, 0)
+            place.store(place[0] + total.get().total())
 
-    def _down_columns(self, known: dict[int, Value]) -> None:
-        f = self._f
-        for band in f.range(0, self._height, _BAND_ROWS):
-
-            def step(along: Value, mask: Value | None, band: Value = band) -> None:
-                of_column = self._evaluate(known, lambda access: not access.varies_across, 0, along, mask)
-                totals = [f.variable(f.filled(0)) for _ in self._sums]
-                for across in f.range(band, (band + _BAND_ROWS).at_most(self._height)):
-                    terms = self._element(of_column, across, along, mask, rows_ahead=_BAND_ROWS)
-                    for total, term in zip(totals, terms, strict=True):
-                        total.set(total.get() + term)
-                for total, (_, target) in zip(totals, self._sums, strict=True):
-                    target.write(target.read(0, along, mask) + total.get(), 0, along, mask)
-
-            self._for_vectors(step)
+    def _down_column(self, known: dict[int, Value], band: Value, along: Value, mask: Value | None) -> None:
+        of_column = self._evaluate(known, lambda access: not access.varies_across, 0, along, mask)
+        totals = [self._f.variable(self._f.filled(0)) for _ in self._sums]
+        for across in self._f.range(band, (band + _BAND_ROWS).at_most(self._height)):
+            terms = self._element(of_column, across, along, mask, rows_ahead=_BAND_ROWS)
+            for total, term in zip(totals, terms, strict=True):
+                total.set(total.get() + term)
+        for total, (_, target) in zip(totals, self._sums, strict=True):
+            target.write(target.read(0, along, mask) + total.get(), 0, along, mask)
 
     def _for_vectors(self, step: Callable[[Value, Value | None], None]) -> None:
         f = self._f
