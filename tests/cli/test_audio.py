@@ -1,11 +1,14 @@
 import io
 import math
+import os
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
+from cli.running import room_for
 
-from snakefuse.codecs import audio
+from snakefuse.codecs import audio, reading, writing
 
 soundfile = pytest.importorskip("soundfile")
 pytest.importorskip("soxr")
@@ -27,7 +30,10 @@ def encoded(samples, form, subtype=None, rate=16000):
 def read(tmp_path):
     def read(content):
         (tmp_path / "in.wav").write_bytes(content)  # whatever it holds
-        return audio.read(tmp_path / "in.wav")
+        with reading.read(tmp_path / "in.wav") as got:
+            samples = got.whole()
+        assert samples.shape == (got.channels, got.length)
+        return SimpleNamespace(samples=samples, rate=got.rate)
 
     return read
 
@@ -124,19 +130,58 @@ def test_floats_on_an_integer_scale_are_scaled_down(read):
         assert read(encoded(numpy.array([8000.0, -32000]), "WAV", "FLOAT")).samples.tolist() == [[0.25, -1]]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="opens a pipe by name")
+def test_a_pipe_is_read():
+    out, into = os.pipe()
+    with open(into, "wb") as file:
+        file.write(encoded(tones(seconds=0.01), "WAV", "FLOAT"))
+    with open(out), reading.read(f"/dev/fd/{out}") as got:
+        assert got.whole().T.tolist() == tones(seconds=0.01).tolist()
+
+
+def test_a_file_that_is_cut_after_its_check_is_refused(tmp_path):
+    (path := tmp_path / "in.raw").write_bytes(encoded(tones(), "WAV"))
+    with reading.read(path) as got:
+        os.truncate(path, 1000)
+        with pytest.raises(ValueError, match=r"in\.raw changed while"):
+            got.whole()
+
+
+def in_blocks(samples, rate, size=777):
+    return audio.Audio(samples.split(size, -1), *samples.shape, rate)
+
+
 @pytest.mark.parametrize("rate", [8000, 11025, 96000])
-def test_resampling_keeps_pitch_and_timing(rate):
-    got = audio.resample(audio.Audio(torch.tensor(tones(rate)).T, rate), 24000)
-    assert got.samples.shape == (2, 24000)
-    numpy.testing.assert_allclose(got.samples.T[500:-500], tones(24000)[500:-500], atol=1e-3)
+def test_resampling_keeps_pitch_and_timing_whatever_the_blocks(rate):
+    samples = torch.tensor(tones(rate)).T
+    got, at_once = (audio.resample(in_blocks(samples, rate, size), 24000).whole() for size in (777, rate))
+    assert got.shape == (2, 24000)
+    numpy.testing.assert_allclose(got.T[500:-500], tones(24000)[500:-500], atol=1e-3)
+    torch.testing.assert_close(got, at_once, atol=1e-6, rtol=0)
 
 
 def test_resampling_keeps_a_single_sample():
-    assert audio.resample(audio.Audio(torch.ones(1, 1), 192000), 16000).samples.shape == (1, 1)
+    assert audio.resample(in_blocks(torch.ones(1, 1), 192000), 16000).whole().shape == (1, 1)
 
 
-@pytest.mark.parametrize("suffix", [*audio.FORMATS, ".WAV"])
-def test_writing_clips(suffix, read):
+@pytest.mark.parametrize("suffix", [*writing.FORMATS, ".WAV"])
+def test_writing_clips(suffix, read, tmp_path):
     loud = torch.tensor(tones()).T * 2.2
-    got = read(audio.to_bytes(audio.Audio(loud, 16000), suffix))
+    writing.write(tmp_path / "out", in_blocks(loud, 16000), suffix)
+    got = read((tmp_path / "out").read_bytes())
     torch.testing.assert_close(got.samples[:, 400:-400], loud.clamp(-1, 1)[:, 400:-400], atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize("suffix", writing.FORMATS)
+def test_running_out_of_room_is_an_error_up_to_the_last_byte(suffix, tmp_path):
+    noise, path = in_blocks(0.1 * torch.randn(2, 64000), 16000), tmp_path / "out"
+    writing.write(path, noise, suffix)
+    size = path.stat().st_size
+    for room in (10, size // 2, size - 1):
+        with pytest.raises(OSError, match="too large"), room_for(room):
+            writing.write(path, noise, suffix)
+
+
+def test_what_is_too_long_for_a_wav_header_is_written_as_rf64(tmp_path):
+    writing.write(tmp_path / "out", audio.Audio([torch.zeros(2, 9)], 2, 2**30, 16000), ".wav")
+    assert soundfile.info(tmp_path / "out").format == "RF64"

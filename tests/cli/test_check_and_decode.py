@@ -1,4 +1,3 @@
-import errno
 import re
 import shutil
 from pathlib import Path
@@ -7,7 +6,7 @@ import numpy
 import pytest
 import torch
 from cli.published import RATE
-from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
+from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, room_for, run
 from harness import run_python
 
 import snakefuse as sf
@@ -127,15 +126,11 @@ def test_a_format_that_cannot_hold_the_audio_is_refused_early(saved, soundfile, 
 
 
 @pytest.mark.usefixtures("unaccelerated")
-def test_a_full_disk_leaves_the_old_output(saved, soundfile, monkeypatch):
-    def write_half(path, content):
-        with path.open("wb") as file:
-            file.write(content[: len(content) // 2])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+def test_a_full_disk_leaves_the_old_output(saved, soundfile):
     folder, before = saved("snac")[0], files()
-    monkeypatch.setattr(Path, "write_bytes", write_half)
-    assert_fails_in_one_line(run("decode", folder, "in.wav", "out.wav"), "cannot write out.wav: No space left")
+    with room_for(2000):
+        result = run("decode", folder, "in.wav", "out.wav")
+    assert_fails_in_one_line(result, "cannot write out.wav: File too large")
     assert files() == before
 
 

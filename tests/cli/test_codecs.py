@@ -68,7 +68,7 @@ def test_the_mel_spectrogram_is_bigvgans(entries):
     )
     audio = F.pad(0.2 * torch.randn(2, 5000), (3000, 0))
     expected = peer("bigvgan.meldataset").mel_spectrogram(audio, **config)
-    torch.testing.assert_close(LogMel(config)(audio), expected, atol=2e-6, rtol=0)
+    torch.testing.assert_close(LogMel(config)(audio[:, None]), expected, atol=2e-6, rtol=0)
 
 
 @pytest.mark.parametrize("root_config", [None, '{"model_type": "acestep"}'])

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +13,6 @@ from typing import Annotated, NoReturn
 import torch
 import typer
 
-from snakefuse.cache import publish
 from snakefuse.engine.plan import PRECISIONS
 
 DeviceOption = Annotated[
@@ -102,11 +103,24 @@ def check_writable(path: Path | None) -> None:
         fail(f"cannot write {path}: permission denied")
 
 
-def write_file(path: Path, content: bytes) -> None:
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` unless the block raises."""
     try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(content)  # a pipe or a device must not be replaced
-        else:
-            publish(Path(os.path.realpath(path)), content)
+        is_special = path.exists() and not path.is_file()  # a pipe or a device must not be replaced
+        target = Path(os.path.realpath(path))
+        with tempfile.TemporaryDirectory(dir=None if is_special else target.parent, prefix=".partial-") as folder:
+            draft = Path(folder, "draft")
+            yield draft
+            if is_special:
+                with draft.open("rb") as content, path.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+            else:
+                draft.replace(target)
     except OSError as error:
         fail(f"cannot write {path}: {error.strerror}")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with drafting(path) as draft:
+        draft.write_bytes(content)

@@ -1,18 +1,26 @@
 """snakefuse decode"""
 
 import os
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
 
 import snakefuse as sf
 from snakefuse.cli import common
-from snakefuse.codecs import audio
+from snakefuse.codecs import reading, writing
+from snakefuse.codecs.audio import Audio, resample
+from snakefuse.codecs.codec import EXAMPLE_SECONDS
 from snakefuse.codecs.load import load
-
-_EXAMPLE_SECONDS = 0.5
+from snakefuse.codecs.resynthesis import resynthesised
 
 
 def decode(
@@ -37,31 +45,44 @@ def decode(
     common.check_precision(precision)
     _check_output(source, out)
 
-    with common.in_one_line(), torch.no_grad():
-        original = audio.read(source)
+    with common.in_one_line(), torch.no_grad(), reading.read(source) as original:
         codec = load(model)
-        original = audio.resample(original, codec.sample_rate)
-        audio.to_bytes(audio.Audio(original.samples[:, :1], codec.sample_rate), out.suffix)  # can the format hold it?
+        audio = resample(original, codec.sample_rate)
+        writing.check_format(audio, out.suffix)
 
         codec.model.to(where)
         # Not the file's own audio: accelerate judges a precision on the example, and a file may start with silence.
-        fast = sf.accelerate(codec.decoder, codec.example(_EXAMPLE_SECONDS), precision=precision)
-        torch.manual_seed(0)  # SNAC draws noise
-        result = audio.Audio(codec.resynthesise(original.samples, fast), codec.sample_rate)
+        fast = sf.accelerate(codec.decoder, codec.example(EXAMPLE_SECONDS), precision=precision)
         used = fast.report().precision
-        if not result.samples.isfinite().all():
-            advice = "try --precision tf32" if used == "fp16" else "its weights may be damaged"
-            common.fail(f"{codec.name} gave NaN or infinite samples in {used}, so nothing was written: {advice}")
-        common.write_file(out, audio.to_bytes(result, out.suffix))
+        torch.manual_seed(0)  # SNAC draws noise
+        result = resynthesised(audio, codec, fast)
+        with common.drafting(out) as draft, closing(_watched(result, codec.name, used)) as blocks:
+            writing.write(draft, replace(result, blocks=blocks), out.suffix)
     typer.echo(
-        f"Wrote {out}: {result.seconds:.2f} s, {len(result.samples)} channel(s) at {result.rate} Hz, "
+        f"Wrote {out}: {result.seconds:.2f} s, {result.channels} channel(s) at {result.rate} Hz, "
         f"through {codec.name} in {used} on {common.device_name(where)}"
     )
+
+
+def _watched(result: Audio, name: str, precision: str) -> Generator[Tensor, None, None]:
+    """Its blocks, each checked, with a progress bar on a terminal."""
+    console = Console(stderr=True, quiet=not sys.stderr.isatty())
+    # No thread redraws it, since standard error is shut while the input is read.
+    with Progress(console=console, auto_refresh=False, transient=True, disable=console.quiet) as progress:
+        task = progress.add_task("Decoding", total=result.length)
+        for block in result.blocks:
+            if not block.isfinite().all():
+                advice = "try --precision tf32" if precision == "fp16" else "its weights may be damaged"
+                raise ValueError(
+                    f"{name} gave NaN or infinite samples in {precision}, so nothing was written: {advice}"
+                )
+            progress.update(task, advance=block.shape[-1], refresh=True)
+            yield block
 
 
 def _check_output(source: Path, out: Path) -> None:
     common.check_writable(out)
     if os.path.exists(source) and out.exists() and out.samefile(source):
         common.fail(f"writing {out} would overwrite the input: give OUT another name")
-    if out.suffix.lower() not in audio.FORMATS:
-        common.fail(f"cannot write {out}: its name must end in one of {', '.join(audio.FORMATS)}")
+    if out.suffix.lower() not in writing.FORMATS:
+        common.fail(f"cannot write {out}: its name must end in one of {', '.join(writing.FORMATS)}")

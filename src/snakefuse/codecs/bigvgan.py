@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snakefuse import models
-from snakefuse.codecs.codec import Codec
-from snakefuse.codecs.mel import LogMel
+from snakefuse.codecs.codec import Codec, Stream
+from snakefuse.codecs.mel import LogMel, MelStream
 
 
 class BigVGAN(Codec):
@@ -23,7 +23,7 @@ class BigVGAN(Codec):
     weight_names = ("bigvgan_generator.pt",)
 
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
-        self._mel = LogMel(config)
+        self.encoder = self._mel = LogMel(config)
         self.decoder = _PlainGenerator(models.BigVGAN.from_pretrained(weights.parent, filename=weights.name))
         self.model = torch.nn.ModuleList([self._mel, self.decoder]).eval().requires_grad_(False)
         self.sample_rate, self.hop = self._mel.sample_rate, self._mel.hop
@@ -34,8 +34,8 @@ class BigVGAN(Codec):
     def recognises(config: Mapping[str, Any]) -> bool:
         return "num_mels" in config and "snake_logscale" in config
 
-    def encode(self, audio: Tensor) -> Tensor:
-        return self._mel.forward(audio[:, 0])
+    def encoder_stream(self) -> Stream:
+        return MelStream(self._mel)
 
 
 class _PlainGenerator(torch.nn.Module):

@@ -1,6 +1,8 @@
 """Finds the faults that libsndfile passes over. It reads what it can of a cut file, and says nothing."""
 
+import os
 import re
+from typing import IO
 
 SEVERAL_RECORDINGS = "holds several recordings in a row, of which only the first can be read: convert it to WAV"
 
@@ -20,18 +22,21 @@ def in_log(log: str) -> str | None:
     return "is damaged: part of its stream is missing" if "reports a hole" in log else None
 
 
-def in_ogg(content: bytes) -> str | None:
-    """Walk the pages. The last must be whole, and marked as the end."""
-    position, has_ended = 0, False
-    while content.startswith(b"OggS", position) and position + 27 <= len(content):
-        flags, segments = content[position + 5], content[position + 26]
+def in_ogg(file: IO[bytes]) -> str | None:
+    """Walk the pages. The last must be whole, and marked as the end. A file of another format has no fault."""
+    size, position, has_ended = file.seek(0, os.SEEK_END), file.seek(0), False
+    if file.read(4) != b"OggS":
+        return None
+    file.seek(0)
+    while (header := file.read(27)).startswith(b"OggS") and len(header) == 27:
+        flags, segments = header[5], header[26]
         if has_ended and flags & 2:
             return SEVERAL_RECORDINGS
-        table = position + 27
-        position = table + segments + sum(content[table : table + segments])
-        has_ended = bool(flags & 4) and position <= len(content)
+        position = file.seek(position + 27 + segments + sum(file.read(segments)))
+        has_ended = bool(flags & 4) and position <= size
     if has_ended:
         return None
-    if content.find(b"OggS", position + 1) >= 0:
+    file.seek(position + 1)
+    if any(b"OggS" in block for block in iter(lambda: file.read(1 << 20), b"")):
         return f"is damaged at byte {position:,}"
     return "is truncated: its stream has no last page"

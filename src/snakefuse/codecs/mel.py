@@ -15,7 +15,7 @@ _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
 
 
 class LogMel(torch.nn.Module):
-    """(batch, samples) to (batch, num_mels, samples // hop_size), from the entries of BigVGAN's config.json."""
+    """(batch, 1, samples) to (batch, num_mels, samples // hop_size), from the entries of BigVGAN's config.json."""
 
     filters: Tensor
     window: Tensor
@@ -32,12 +32,32 @@ class LogMel(torch.nn.Module):
 
     def forward(self, audio: Tensor) -> Tensor:
         margin = (self.n_fft - self.hop) // 2
-        padded = F.pad(audio, (margin, margin), "reflect")
+        padded = F.pad(audio[:, 0], (margin, margin), "reflect")
         spectrum = torch.stft(
             padded, self.n_fft, self.hop, len(self.window), self.window, center=False, return_complex=True
         )
         magnitudes = (torch.view_as_real(spectrum).square().sum(-1) + 1e-9).sqrt()
         return (self.filters @ magnitudes).clamp(min=1e-5).log()
+
+
+class MelStream:
+    """Keeps enough audio on either side that the reflection at a chunk's ends reaches no frame that is handed out."""
+
+    def __init__(self, mel: LogMel) -> None:
+        self._mel, self._context = mel, math.ceil(mel.n_fft / mel.hop)  # in frames
+        self._held, self._handed = mel.window.new_empty(0), 0  # audio, and how many of its frames are out
+
+    def push(self, chunk: Tensor) -> Tensor:
+        held = self._held = torch.cat([self._held, chunk], -1)
+        ready = held.shape[-1] // self._mel.hop - self._context
+        if ready <= self._context:
+            return held.new_empty(len(held), len(self._mel.filters), 0)
+        frames = self._mel.forward(held)[..., self._handed : ready]
+        self._held, self._handed = held[..., (ready - self._context) * self._mel.hop :], self._context
+        return frames
+
+    def flush(self) -> Tensor:
+        return self._mel.forward(self._held)[..., self._handed :]
 
 
 def _evenly_in_mels(lowest: float, highest: float, count: int) -> Tensor:

@@ -28,15 +28,16 @@ class Dac(Codec):
         from transformers import DacConfig, DacModel
 
         self.model = _loaded(lambda: DacModel(_construct(DacConfig, config)), weights)
-        self.decoder, self.sample_rate = self.model.decoder, self.model.config.sampling_rate
+        self.encoder, self.decoder = self.model.encoder, self.model.decoder
+        self.sample_rate = self.model.config.sampling_rate
         self.hop = math.prod(self.model.config.downsampling_ratios)
 
     @staticmethod
     def recognises(config: Mapping[str, Any]) -> bool:
         return config.get("model_type") == "dac"
 
-    def encode(self, audio: Tensor) -> Tensor:
-        latents: Tensor = self.model.encode(audio, return_dict=True).quantized_representation
+    def quantise(self, features: Tensor) -> Tensor:
+        latents: Tensor = self.model.quantizer(features)[0]
         return latents
 
 
@@ -44,13 +45,15 @@ class Encodec(Codec):
     """At its highest bandwidth."""
 
     name, package = "EnCodec", "transformers"
+    may_stream = False  # it has LSTMs, and may scale the audio by its level
     weight_names = ("model.safetensors", "pytorch_model.bin")
 
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
         from transformers import EncodecConfig, EncodecModel
 
         self.model = _loaded(lambda: EncodecModel(_construct(EncodecConfig, config)), weights)
-        self.decoder, self.sample_rate = self.model.decoder, self.model.config.sampling_rate
+        self.encoder, self.decoder = self.model.encoder, self.model.decoder
+        self.sample_rate = self.model.config.sampling_rate
         self.hop, self.channels = self.model.config.hop_length, self.model.config.audio_channels
 
     @staticmethod
@@ -59,7 +62,7 @@ class Encodec(Codec):
 
     def encode(self, audio: Tensor) -> Tensor:
         quantizer = self.model.quantizer
-        latents: Tensor = quantizer.decode(quantizer.encode(self.model.encoder(audio / self._level(audio))))
+        latents: Tensor = quantizer.decode(quantizer.encode(self.encoder(audio / self._level(audio))))
         return latents
 
     def _round_trip(self, audio: Tensor, decoder: Decoder) -> Tensor:
@@ -94,7 +97,8 @@ class Snac(Codec):
         from snac import SNAC
 
         self.model = _loaded(lambda: _construct(SNAC, config), weights)
-        self.decoder, self.sample_rate = self.model.decoder, self.model.sampling_rate
+        self.encoder, self.decoder = self.model.encoder, self.model.decoder
+        self.sample_rate = self.model.sampling_rate
         self.hop = int(self.model.hop_length)
         self.frame_multiple = math.lcm(*self.model.vq_strides, self.model.attn_window_size or 1)
 
@@ -102,8 +106,8 @@ class Snac(Codec):
     def recognises(config: Mapping[str, Any]) -> bool:
         return "vq_strides" in config
 
-    def encode(self, audio: Tensor) -> Tensor:
-        latents: Tensor = self.model.quantizer.from_codes(self.model.encode(audio))
+    def quantise(self, features: Tensor) -> Tensor:
+        latents: Tensor = self.model.quantizer.from_codes(self.model.quantizer(features)[1])
         return latents
 
 
@@ -117,16 +121,16 @@ class Oobleck(Codec):
         from diffusers import AutoencoderOobleck
 
         self.model = _loaded(lambda: _construct(AutoencoderOobleck, config), weights)
-        self.decoder, self.sample_rate = self.model.decoder, self.model.sampling_rate
+        self.encoder, self.decoder = self.model.encoder, self.model.decoder
+        self.sample_rate = self.model.sampling_rate
         self.hop, self.channels = self.model.hop_length, self.model.config.audio_channels
 
     @staticmethod
     def recognises(config: Mapping[str, Any]) -> bool:
         return config.get("_class_name") == "AutoencoderOobleck"
 
-    def encode(self, audio: Tensor) -> Tensor:
-        latents: Tensor = self.model.encode(audio).latent_dist.mode()
-        return latents
+    def quantise(self, features: Tensor) -> Tensor:
+        return features.chunk(2, 1)[0]  # the other half is the scale
 
 
 def _construct(constructor: Callable[..., Any], config: Mapping[str, Any]) -> Any:
