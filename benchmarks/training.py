@@ -87,12 +87,12 @@ def main() -> None:
     config = json.loads(arguments.config.read_text()) if arguments.config else BIGVGAN_V2_24KHZ
 
     torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
     theirs, ours = makers_model(config).to(device), sf.models.BigVGAN(config).to(device)
     ours.load_state_dict(theirs.state_dict())
     mel = torch.randn(arguments.batch, config["num_mels"], arguments.frames, device=device)
     step_of(theirs, mel, torch.float32)()
     exact = gradient_of(theirs)
+    torch.backends.cudnn.benchmark = True
 
     models = {"`bigvgan`": theirs, "snakefuse": ours}
     steps = {name: step_of(model, mel, dtype) for name, model in models.items()}

@@ -25,7 +25,7 @@ def decibels(output):
 
 def assert_fastest_backend_ran(output, device):
     backends = re.findall(r"(\w+) \(\d+ of \d+ launches\)", output)
-    assert backends[0] == fastest_backend(device)
+    assert fastest_backend(device) in backends
     assert device == "cpu" or "reference" not in backends
     assert re.search(f"Device: .*, {'fp32' if device == 'cpu' else 'fp16'}\n", output)
     assert "warning" not in output

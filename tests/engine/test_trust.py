@@ -320,7 +320,7 @@ def test_no_length_or_batch_compiles_a_kernel_and_graphs_give_the_same_bits(monk
         assert torch.equal(launched, captured)
         assert torch.equal(launched, replayed)
     assert fetched == []
-    assert all(replay._graphs for replay in fast._captured.runner.workspace._replays.values())
+    assert all(replay.is_captured for replay in fast._captured.runner.workspace._replays.values())
 
 
 @pytest.mark.parametrize("target", GPU_BACKENDS)
