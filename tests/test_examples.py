@@ -1,13 +1,17 @@
 import re
 import runpy
 import sys
+import tempfile
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from harness import run_python
+from zoo import peer
 
 import snakefuse as sf
 
@@ -26,6 +30,23 @@ for seed in (1, 2):  # a parameter that got no gradient is noticed only in the n
     example["loss_of"](model, example["tones"](4, seed).chunk(2)[rank]).backward()
 torch.save({name: each.grad for name, each in vocoder.named_parameters()}, f"{folder}/gradients{rank}")
 dist.destroy_process_group()
+"""
+
+ON_LOCAL_RAY = """
+import runpy, sys, ray
+from unittest import mock
+_, folder, *sys.argv = sys.argv
+# Even with no dashboard and no statistics, Ray starts the dashboard's process, which asks each cloud's metadata server.
+with mock.patch("ray._private.node.Node.start_api_server"):
+    ray.init(
+        "local", num_cpus=2, num_gpus=0, object_store_memory=10**8,
+        include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder,
+    )
+try:
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+finally:
+    ray.shutdown()
 """
 
 
@@ -64,3 +85,33 @@ def test_two_ranks_get_the_gradients_of_one_process(tmp_path):
         gradients = torch.load(tmp_path / f"gradients{rank}")
         for name, parameter in model.named_parameters():
             assert (gradients[name] - parameter.grad).abs().max() < 1e-4 * parameter.grad.abs().max(), name
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray's sockets need a short path, such as /tmp")
+@torch.no_grad()
+def test_a_folder_is_decoded_on_ray(tmp_path):
+    peer("ray")
+    model = sf.models.BigVGAN(example.CONFIG | {"sampling_rate": 8000})
+    model.save_pretrained(tmp_path / "model")
+    mels = {f"take.{frames}": torch.randn(example.CONFIG["num_mels"], frames) for frames in (3, 40, 41, 300)}
+    for name, mel in mels.items():
+        numpy.save(tmp_path / f"{name}.npy", mel)
+    (tmp_path / "damaged.npy").write_bytes(b"")
+
+    arguments = SCRIPT.with_name("decode_on_ray.py"), tmp_path / "model", tmp_path, tmp_path / "out", "--cpu-actors", 2
+    # With clusters on, Ray swaps 127.0.0.1 for the machine's outward address, and listens there.
+    local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0}
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        result = run_python("-c", ON_LOCAL_RAY, folder, *arguments, OMP_NUM_THREADS=1, **local)
+    assert "Decoded 4 of 5 files on 2 CPU actor(s)" in result.stdout, result.stderr
+    assert "damaged.npy: " in result.stderr
+    assert result.returncode == 1
+
+    assert {path.stem for path in (tmp_path / "out").iterdir()} == mels.keys()
+    for name, mel in mels.items():
+        with wave.open(str(tmp_path / "out" / f"{name}.wav")) as file:
+            assert file.getframerate() == 8000
+            samples = numpy.frombuffer(file.readframes(file.getnframes()), numpy.int16) / 32767
+        expected = model(mel[None]).flatten()
+        assert expected.std() > 0.01
+        numpy.testing.assert_allclose(samples, expected, atol=3e-5)
