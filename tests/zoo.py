@@ -1,7 +1,7 @@
 """Other people's decoders, unmodified and built by their own packages, with random weights that carry a signal.
 
 Each is narrow enough to run in milliseconds on a CPU. Those in `FULL_SIZE` also come at their published size, which
-`benchmarks/models.py` times. A package is imported when its model is first built.
+the benchmarks time. A package is imported when its model is first built.
 """
 
 import importlib
@@ -172,14 +172,14 @@ def _audio(batch, samples, full):
     return (0.2 * torch.randn(batch, 1, samples),)
 
 
-def _dac(full):
+def _dac(full, strides=(2, 4, 5, 8), rate=24000):
     transformers = peer("transformers")
     config = transformers.DacConfig(
         encoder_hidden_size=64 if full else 8,
         decoder_hidden_size=1536 if full else 128,
-        downsampling_ratios=[2, 4, 5, 8],
+        downsampling_ratios=list(strides),
         n_codebooks=1,
-        sampling_rate=24000,
+        sampling_rate=rate,
     )
     return transformers.DacModel(config)
 
@@ -316,6 +316,9 @@ def _encodec(full):
 
 ZOO = {
     "dac": Entry(lambda full: _dac(full).decoder, _features(128, 1024), 75, has_full_size=True),
+    "dac_44k": Entry(
+        lambda full: _dac(full, (2, 4, 8, 8), 44100).decoder, _features(128, 1024), 44100 / 512, has_full_size=True
+    ),
     "dac_encoder": Entry(lambda full: _dac(full).encoder, _audio, 24000, hop=320),
     "dac_descript": Entry(_descript_dac, _features(32), 44100 / 512),
     "bigvgan": Entry(_bigvgan, _features(20, 100), 24000 / 256, has_full_size=True),
