@@ -19,7 +19,7 @@ def test_importing_loads_no_toolchain():
     script = "import sys, torch; before = set(sys.modules); import snakefuse; print(*set(sys.modules) - before)"
     loaded = {name.split(".")[0] for name in run_python("-c", script).stdout.split()}
     assert "snakefuse" in loaded
-    assert not loaded & {"triton", "cuda", "typer", "matplotlib", "onnx"}
+    assert not loaded & {"triton", "cuda", "llvmlite", "typer", "matplotlib", "onnx"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -32,9 +32,8 @@ def test_bench(device, tmp_path, monkeypatch):
     assert "200×32 d3" in table
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     for document in (printed, json.loads((tmp_path / "out.json").read_text())):
-        assert [(row["dilation"], row["backend"]) for row in document["rows"]] == [
-            (d, fastest_backend(device)) for d in (1, 3)
-        ]
+        backend = "reference" if device == "cpu" else fastest_backend(device)  # too small for the CPU's kernels
+        assert [(row["dilation"], row["backend"]) for row in document["rows"]] == [(1, backend), (3, backend)]
         for row in document["rows"]:
             assert 0 < row["snakefuse"]["max_error"] <= 2 * row["eager"]["max_error"]
             assert row["speedup"] == row["eager"]["microseconds"] / row["snakefuse"]["microseconds"]

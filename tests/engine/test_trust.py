@@ -268,7 +268,7 @@ def test_bad_calls(x, lengths, error, message):
 def test_the_report():
     report = accelerate(REFERENCE, Noisy(), example()).report()
     assert report.activation_bytes > 0
-    for words in ("first: conv1d 8→16 k3", "randn_like: it may draw", "4 on cpu", "fp32", f"{report.snr:.1f} dB"):
+    for words in ("first: conv1d 8→16 k3", "randn_like: it may draw", "4 on reference", "fp32", f"{report.snr:.1f} dB"):
         assert words in str(report)
 
 
@@ -320,7 +320,7 @@ def test_no_length_or_batch_compiles_a_kernel_and_graphs_give_the_same_bits(monk
         assert torch.equal(launched, captured)
         assert torch.equal(launched, replayed)
     assert fetched == []
-    assert all(replay._graphs for replay in fast._captured.runner.workspace._replays.values())
+    assert all(replay.is_captured for replay in fast._captured.runner.workspace._replays.values())
 
 
 @pytest.mark.parametrize("target", GPU_BACKENDS)
