@@ -118,12 +118,12 @@ def model(name: str) -> dict[str, Maker]:
         network, arguments = entry.build(full=True), entry.inputs(1, round(SECONDS * entry.frames_per_second), True)
         time_dim, peer = entry.time_dim, partial(exported, network, *arguments)
     fast = sf.accelerate(network, arguments, time_dim=time_dim)
-    return {
+    makers = {
         "snakefuse": lambda: partial(fast, *arguments),
         "eager": lambda: partial(network, *arguments),
         "compile": partial(compiled, network, *arguments),
-        "onnxruntime": peer,
     }
+    return makers if name == "bigvgan" else makers | {"onnxruntime": peer}  # the exporter refuses BigVGAN's filters
 
 
 def decibels(got: Tensor, expected: Tensor) -> float:
@@ -147,7 +147,7 @@ def compare(cases: Iterator[tuple[str, dict[str, Maker]]], options: argparse.Nam
     """Our time, and each other's as a multiple of it."""
     ratios: dict[tuple[int, str], list[float]] = {}
     for name, makers in cases:
-        times, figures = {}, []
+        figures = []
         for threads in options.threads:
             torch.set_num_threads(threads)
             calls = {(threads, key): make() for key, make in makers.items() if key not in options.skip}
@@ -159,13 +159,13 @@ def compare(cases: Iterator[tuple[str, dict[str, Maker]]], options: argparse.Nam
             # Ours at the fewest threads joins every round, so that the gain from threads is one round's too.
             fewest = options.threads[0], "snakefuse"
             times = milliseconds({fewest: calls[threads, "snakefuse"]} | calls, options.turns)
-            ours = times[threads, "snakefuse"]
+            ours, shown = times[threads, "snakefuse"], []
             for (count, key), each in times.items():
                 if (count, key) != (threads, "snakefuse"):
                     label = key if count == threads else f"{count} thread"
                     ratios.setdefault((threads, label), []).append(each / ours)
-            shown = ", ".join(f"{key} {each[-1]:.2f}×" for (count, key), each in ratios.items() if count == threads)
-            figures.append(f"{threads} thread(s): {ours:.1f} ms, {shown}")
+                    shown.append(f"{label} {each / ours:.2f}×")
+            figures.append(f"{threads} thread(s): {ours:.1f} ms, {', '.join(shown)}")
         print(f"{name:16} {decibels(results['snakefuse'], results['eager']):.0f} dB", *figures, sep=" | ", flush=True)
     for (threads, key), each in ratios.items():
         print(
