@@ -114,8 +114,11 @@ def test_it_can_be_assigned_back():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
 def test_a_copy_builds_itself_again(clone):
-    fast, x = accelerate(REFERENCE, Decoder(), example()), example(2, 7)
+    model = Decoder()
+    nn.utils.parametrizations.weight_norm(model.up)
+    fast, x = accelerate(REFERENCE, model, example()), example(2, 7)
     assert torch.equal(clone(fast)(x), fast(x))
+    assert clone(fast).state_dict().keys() == model.state_dict().keys()
 
 
 @pytest.mark.usefixtures("_fresh_dynamo")

@@ -1,6 +1,6 @@
 """Runs a captured model.
 
-accelerate  the public function, and the module that it returns
+accelerate  the public function, and the module that it returns, with pickling
 model       one capture, and the ways to run it, with calling and ragged
 verify      checks a plan against the original, and picks the precision
 report      what `report()` returns

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from snakefuse.backends import BACKENDS
 from snakefuse.engine.calling import as_positional, plain_torch
 from snakefuse.engine.model import CapturedModel
+from snakefuse.engine.pickling import allow_pickling
 from snakefuse.engine.plan import PRECISIONS
 from snakefuse.engine.report import Report
 from snakefuse.engine.streaming.streams import Stream, Streams
@@ -170,6 +171,7 @@ class Accelerated(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Kernels and graphs belong to a process, so a copy captures the model again at its first call."""
+        allow_pickling(self._model)
         return {**super().__getstate__(), "_captured": None, "_retired": []}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -17,7 +17,7 @@ from snakefuse.graph.arguments import Size
 from snakefuse.graph.length import ONE, Length
 
 # A longer chunk goes through in pieces whose activations take about this much for each item.
-_PIECE_BYTES = 640 * 2**20
+_PIECE_BYTES = 512 * 2**20
 
 
 @dataclass
@@ -56,6 +56,10 @@ class Streamer:
         small, large = (self._workspace.binding(Size(1, quanta)) for quanta in (4, 64))
         small.compile_ahead()
         self.piece = max(1, _PIECE_BYTES * 60 // (large.bytes - small.bytes + 1)) * timing.quantum  # in frames
+        if self.arguments.device.type == "cuda":
+            with self._workspace.borrow(small.size) as replay:  # or the first push would compile what is left
+                replay.set_lengths([small.size.frames])
+                replay.run(0)
 
     def begin(self, batch: int) -> State:
         return State(batch, self._timing.start)
