@@ -2,6 +2,7 @@
 
     protocol     what a back end is asked, and what it answers
     contraction  the one form of conv, transposed conv and matmul that kernels see
+    audio        what no kernel takes of the operators with no weight
     hopper, triton, cpu, reference
 
 Importing a back end loads no toolchain; that waits for its first kernel.

@@ -14,6 +14,7 @@ from snakefuse.engine.calling import as_positional, plain_torch
 from snakefuse.engine.model import CapturedModel
 from snakefuse.engine.pickling import allow_pickling
 from snakefuse.engine.plan import PRECISIONS
+from snakefuse.engine.replay import is_capturing
 from snakefuse.engine.report import Report
 from snakefuse.engine.streaming.streams import Stream, Streams
 from snakefuse.engine.verify import verified_runner
@@ -97,7 +98,7 @@ class Accelerated(nn.Module):
         device = Arguments(self._example, self._time_dim).device
         precision = self._precision or ("fp16" if device.type == "cuda" else "fp32")
         _check_backend(self._backend, device, precision)
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(device):
             raise RuntimeError("the model has to be captured again: call it once before the CUDA graph's capture")
         devices = [] if device.type == "cpu" else [device]
         generators = torch.random.fork_rng(devices, device_type="cuda" if device.type == "cpu" else device.type)

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from snakefuse.engine import ragged
 from snakefuse.engine.calling import checked_arguments, plain_torch
-from snakefuse.engine.replay import upload
+from snakefuse.engine.replay import is_capturing, upload
 from snakefuse.engine.report import Report
 from snakefuse.engine.runner import Runner
 from snakefuse.engine.streaming.streamer import Streamer
@@ -72,8 +72,8 @@ class CapturedModel:
 
     def _streamer_for_long_inputs(self) -> Streamer | None:
         """Not if it would draw other noise than the original."""
-        is_capturing = self._plan.arguments.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if not is_capturing and not any(call.is_random for stage in self._plan.stages for _, call, _ in stage.calls):
+        draws = any(call.is_random for stage in self._plan.stages for _, call, _ in stage.calls)
+        if not draws and not is_capturing(self._plan.arguments.device):
             with suppress(UnstreamableError):
                 return self.streamer
         return None

@@ -22,9 +22,14 @@ from snakefuse.ops.context import current_context, note_launch
 _GRAPH_LAUNCHES = 64  # which take about 3 ms to capture
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is going into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def upload(values: Sequence[int], target: Tensor) -> Tensor:
     """Without waiting for the device."""
-    if target.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(target.device):
         # A captured copy would read the host's memory at each replay. A fill has its value among its arguments.
         for value, places in groupby(range(len(values)), key=values.__getitem__):
             first, *others = places

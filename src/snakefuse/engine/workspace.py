@@ -14,7 +14,7 @@ from torch import Tensor
 from snakefuse.backends import BACKENDS
 from snakefuse.engine.binding import Binder, Binding
 from snakefuse.engine.plan import Plan
-from snakefuse.engine.replay import GraphMaker, Replay
+from snakefuse.engine.replay import GraphMaker, Replay, is_capturing
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
 
@@ -77,7 +77,7 @@ class Workspace:
         """The arena is the caller's until the block ends, and on the device until its work there has."""
         with self._lock:
             binding = self.binding(size)
-            if self._is_cuda and torch.cuda.is_current_stream_capturing():
+            if is_capturing(self._device):
                 # The caller's graph may be replayed at any time, so it gets memory from its own pool.
                 self.is_in_a_callers_graph = True
                 yield self._kind(binding, self._allocate(binding.bytes), None)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snakefuse.engine.calling import checked_arguments, plain_torch
+from snakefuse.engine.replay import is_capturing
 from snakefuse.engine.streaming.streamer import State, Streamer
 from snakefuse.graph.arguments import Size
 
@@ -37,7 +38,7 @@ class Streams:
         if not isinstance(chunks, Mapping):
             raise TypeError(f"chunks must map each stream's key to its chunk, got {type(chunks).__name__}")
         streamer, arguments = self._streamer, self._streamer.arguments
-        if arguments.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(arguments.device):
             raise RuntimeError("a stream keeps count on the host, so a CUDA graph cannot hold a push")
         checked = {key: self._checked(key, chunk) for key, chunk in chunks.items()}
         pieces: dict[Any, list[Tensor]] = {key: [] for key in checked}

@@ -1,0 +1,25 @@
+"""What no back end's kernels take of the operators with no weight."""
+
+import torch
+
+from snakefuse.backends.contraction import HALVES
+from snakefuse.backends.protocol import AudioProblem
+from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.padding import Pad
+from snakefuse.reference.spectral import Istft, Stft
+
+
+def unsupported_audio(problem: AudioProblem, max_filter_taps: int) -> str | None:
+    """Anti-aliasing filters are unrolled, so each back end has a longest one."""
+    operation, dtypes = problem.operation, [info.dtype for info in (problem.x, *problem.outputs)]
+    if torch.float64 in dtypes or torch.complex128 in dtypes:
+        return "float64 runs on the reference back end"
+    if isinstance(operation, Pad) and problem.x.dtype not in (*HALVES, torch.float32):
+        return f"it pads float16, bfloat16 and float32, got {problem.x.dtype}"
+    if isinstance(operation, (Stft, Istft)) and not operation.onesided:
+        return "complex signals and two-sided spectra run on the reference back end"
+    if isinstance(operation, (Antialias, AntialiasBackward)):
+        taps = max(operation.resampling.taps(problem.operands))
+        if taps > max_filter_taps:
+            return f"its filters have at most {max_filter_taps} taps, got {taps}"
+    return None
