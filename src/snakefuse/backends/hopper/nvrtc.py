@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from snakefuse import cache as disk_cache
+from snakefuse.backends.cuda_language import INCLUDE
 from snakefuse.backends.hopper.source import Source
 
+_PRIMITIVES = "snakefuse/primitives.hpp"
 _OPTIONS = (
     "--gpu-architecture=sm_90a",
     "--std=c++17",
@@ -53,7 +55,8 @@ def compile_now(source: Source) -> Compiled:
 @cache
 def _sources() -> dict[str, str]:
     files = sorted(resources.files(__package__).joinpath("cuda").iterdir(), key=lambda file: file.name)
-    return {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+    own = {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+    return own | {_PRIMITIVES: (INCLUDE / _PRIMITIVES).read_text(encoding="utf-8")}
 
 
 def _read(program: Any, get_size: Any, get_content: Any) -> bytes:

@@ -1,7 +1,6 @@
 """Prints the headers that specialise the kernels in cuda/: `config.h` and `programs.cuh`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from textwrap import indent
 from typing import NamedTuple
@@ -9,12 +8,13 @@ from typing import NamedTuple
 import torch
 
 from snakefuse.backends.contraction import HALVES, Contraction
+from snakefuse.backends.cuda_language import CUDA, CUDA_FOR_HALVES
 from snakefuse.backends.hopper.memory import SHARED_BYTES
 from snakefuse.backends.hopper.plan import MAX_RUNS, register_split
 from snakefuse.backends.hopper.tiles import Part
 from snakefuse.backends.hopper.variant import Access, FusedProgram, Reader, Variant, Weights
 from snakefuse.expr.program import Node
-from snakefuse.expr.render import Language, name_of
+from snakefuse.expr.render import name_of
 
 _TYPES = {
     torch.float16: "Half",
@@ -28,44 +28,6 @@ _TYPES = {
     torch.int32: "int",
     torch.int64: "i64",
 }
-
-CUDA = Language(
-    "const float {name} = {value};",
-    {
-        "neg": "-{0}",
-        "abs": "fabsf({0})",
-        "floor": "floorf({0})",
-        "round": "rintf({0})",
-        "sqrt": "square_root({0})",
-        "exp": "expf({0})",
-        "expm1": "expm1f({0})",
-        "log": "logf({0})",
-        "log1p": "log1pf({0})",
-        "sin": "sine({0})",
-        "cos": "cosine({0})",
-        "sin_squared": "sine_squared({0})",
-        "atan": "atanf({0})",
-        "tanh": "tanhf({0})",
-        "sigmoid": "divide(1.0f, 1.0f + expf(-{0}))",
-        "erf": "erff({0})",
-        "to_float16": "to_float(from_float<Half>({0}))",
-        "to_bfloat16": "to_float(from_float<BFloat>({0}))",
-        "detach": "{0}",
-        "add": "{0} + {1}",
-        "sub": "{0} - {1}",
-        "mul": "{0} * {1}",
-        "div": "divide({0}, {1})",
-        "pow": "powf({0}, {1})",
-        "min": "min_keeping_nan({0}, {1})",
-        "max": "max_keeping_nan({0}, {1})",
-        "lt": "{0} < {1}",
-        "le": "{0} <= {1}",
-        "eq": "{0} == {1}",
-        "where": "{0} != 0.0f ? {1} : {2}",
-    },
-)
-# For programs whose results are all rounded to 16-bit floats.
-CUDA_FOR_HALVES = replace(CUDA, primitives={**CUDA.primitives, "sin_squared": "fast_sine_squared({0})"})
 
 _FIRST_OPERAND = 2  # in Params::data
 

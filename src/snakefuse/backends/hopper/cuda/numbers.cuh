@@ -1,7 +1,10 @@
-// Element types, and the primitives that CUDA's own functions do not serve.
+// Element types, and the primitives that programs call.
 #pragma once
 
 #include "ptx.cuh"
+#include "snakefuse/primitives.hpp"
+
+using namespace snakefuse::primitives;
 
 struct Half {
   u16 bits;
@@ -60,63 +63,4 @@ inline Half from_float<Half>(float value) {
 template <>
 inline BFloat from_float<BFloat>(float value) {
   return {static_cast<u16>(round_pair<BFloat>(value, 0.0f))};
-}
-
-inline float min_keeping_nan(float a, float b) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-inline float max_keeping_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-// Good to 2 ulp over the whole range. The `/` operator would add a subroutine call to every element.
-inline float divide(float a, float b) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-inline float square_root(float x) {
-  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-inline float square(float x) { return x * x; }
-
-// Sines. sinf() is not used because its path for huge angles needs a stack frame.
-
-constexpr float kPi = 3.14159274f, kPiRemainder = -8.74227766e-8f, kInversePi = 0.318309886f;
-constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-
-// sin(x - half_turns * π), where that angle lies within about ±π/2. It keeps its relative accuracy near zero.
-inline float reduced_sine(float x, float half_turns) {
-  float r = fmaf(half_turns, -kPiRemainder, fmaf(half_turns, -kPi, x));
-  r = max_keeping_nan(min_keeping_nan(r, 2.0f), -2.0f);  // past 2^22 π the reduction fails; stay bounded
-  const float q = r * r;
-  return fmaf(r * q, fmaf(fmaf(fmaf(2.60387128e-6f, q, -1.98087815e-4f), q, 8.33305530e-3f), q, -0.166666597f), r);
-}
-
-inline float negate_if_odd(float value, float rounded) {
-  return __uint_as_float(__float_as_uint(value) ^ __float_as_uint(rounded) << 31);
-}
-
-inline float sine(float x) {
-  const float rounded = fmaf(x, kInversePi, kRounder);
-  return negate_if_odd(reduced_sine(x, rounded - kRounder), rounded);
-}
-
-inline float cosine(float x) {
-  const float rounded = fmaf(x, kInversePi, 0.5f) + kRounder;
-  return negate_if_odd(reduced_sine(x, rounded - kRounder - 0.5f), rounded);
-}
-
-inline float sine_squared(float x) { return square(reduced_sine(x, fmaf(x, kInversePi, kRounder) - kRounder)); }
-
-// For results that are rounded to 16 bits. On the reduced angle the hardware's sine is within 2^-20.5. π's own
-// rounding moves the angle by less than x's did.
-inline float fast_sine_squared(float x) {
-  const float half_turns = fmaf(x, kInversePi, kRounder) - kRounder;
-  return square(__sinf(fmaf(half_turns, -kPi, x)));
 }
