@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 torch.set_num_threads(1)  # the tests run side by side
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "cutlass_kit")
 from harness import AUDIO_BACKENDS, BACKENDS, KERNEL_BACKENDS  # noqa: E402
 
 settings.register_profile(

@@ -11,6 +11,7 @@ from snakefuse.ops.activation import FusedActivation, clamp, snake
 from snakefuse.ops.antialias import antialias
 from snakefuse.ops.context import record, use_backend
 from snakefuse.ops.convolution import conv1d, conv_transpose1d
+from snakefuse.ops.cutlass import get_include, to_cutlass
 from snakefuse.ops.layout import channels_last
 from snakefuse.ops.matmul import linear, matmul
 from snakefuse.ops.packing import pack
@@ -27,6 +28,7 @@ __all__ = [
     "clamp",
     "conv1d",
     "conv_transpose1d",
+    "get_include",
     "istft",
     "linear",
     "matmul",
@@ -37,5 +39,6 @@ __all__ = [
     "record",
     "snake",
     "stft",
+    "to_cutlass",
     "use_backend",
 ]

@@ -1,63 +1,14 @@
 import copy
-import math
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOAT, NAN, check, snake, through_identity
+from definitions import DEFINITIONS, POINTS
+from harness import FLOAT, check, snake, through_identity
 
 import snakefuse as sf
 from snakefuse import FusedActivation as Act
-
-SELU = 1.67326319, 1.05070102
-
-
-def elu(x, alpha):
-    return torch.where(x > 0, x, alpha * (x.exp() - 1))
-
-
-# Each factory with its defaults and with other arguments, beside its definition.
-DEFINITIONS = [
-    (Act.none(), lambda x: x),
-    (Act.identity(), lambda x: x),
-    (Act.relu(), lambda x: x * (x > 0)),
-    (Act.sigmoid(), lambda x: 1 / (1 + (-x).exp())),
-    (Act.tanh(), torch.tanh),
-    (Act.softsign(), lambda x: x / (1 + x.abs())),
-    (Act.elu(), lambda x: elu(x, 1)),
-    (Act.elu(0.3), lambda x: elu(x, 0.3)),
-    (Act.celu(), lambda x: elu(x, 1)),
-    (Act.celu(2), lambda x: 2 * elu(x / 2, 1)),
-    (Act.leaky_relu(), lambda x: torch.where(x > 0, x, 0.01 * x)),
-    (Act.leaky_relu(3), lambda x: torch.where(x > 0, x, 3 * x)),
-    (Act.thresholded_relu(), lambda x: x * (x > 1)),
-    (Act.thresholded_relu(-0.5), lambda x: x * (x > -0.5)),
-    (Act.hard_sigmoid(), lambda x: (0.2 * x + 0.5).clamp(0, 1)),
-    (Act.hard_sigmoid(-1, 0.25), lambda x: (0.25 - x).clamp(0, 1)),
-    (Act.linear(2, -3), lambda x: 2 * x - 3),
-    (Act.softplus(), lambda x: (1 + x.double().exp()).log().to(x.dtype)),
-    (Act.softplus(3), lambda x: F.softplus(3 * x) / 3),
-    (Act.parametric_softplus(0.5, -2), lambda x: 0.5 * F.softplus(-2 * x)),
-    (Act.scaled_elu(), lambda x: SELU[1] * elu(x, SELU[0])),
-    (Act.scaled_elu(2, 3), lambda x: 3 * elu(x, 2)),
-    (Act.scaled_tanh(), lambda x: torch.tanh(x / 2)),
-    (Act.scaled_tanh(2, 3), lambda x: 2 * torch.tanh(3 * x)),
-    (Act.shrink(), lambda x: x * (x.abs() > 0.5)),
-    (Act.shrink(0.25, 2), lambda x: (x - 0.25 * x.sign()) * (x.abs() > 2)),
-    (Act.gelu(), lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2),
-    (Act.gelu_tanh(), lambda x: F.gelu(x, approximate="tanh")),
-    (Act.silu(), F.silu),
-    (Act.mish(), F.mish),
-    (Act.hard_swish(), F.hardswish),
-    (Act.clamp(-1, 2), lambda x: x.clamp(-1, 2)),
-    (Act.clamp(None, 2), lambda x: x.clamp(max=2)),
-    (Act.prelu(0.25), lambda x: F.leaky_relu(x, 0.25)),
-    (Act.snake(0.75), lambda x: snake(x, 0.75)),
-    (Act.snake(0.5, -1.0, logscale=True), lambda x: snake(x, math.exp(0.5), math.exp(-1))),
-    (Act.snake(2.0, eps=0.5), lambda x: snake(x, 2.0, 2.5)),
-]
-POINTS = [*torch.arange(-4, 4.1, 0.125).tolist(), -30, 30, NAN]
 
 
 @pytest.mark.parametrize(("activation", "definition"), DEFINITIONS, ids=[repr(each) for each, _ in DEFINITIONS])

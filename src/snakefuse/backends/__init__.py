@@ -4,6 +4,7 @@
     contraction  the one form of conv, transposed conv and matmul that kernels see
     audio        what no kernel takes of the operators with no weight
     hopper, triton, cpu, reference
+    cutlass      prints an epilogue as C++; it shares `cuda_language` with hopper
 
 Importing a back end loads no toolchain; that waits for its first kernel.
 """

@@ -12,5 +12,5 @@ pointwise, padding, antialias, spectral
 
 shapes                what an op's tensors must satisfy, and what it returns
 gradients             what every backward pass shares
-activation, packing, layout, context
+activation, packing, layout, context, cutlass
 """
