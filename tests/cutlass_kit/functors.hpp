@@ -19,7 +19,8 @@ CUTLASS_HOST_DEVICE cutlass::Array<T, kWidth> read_array(float const* values) {
 template <template <class> class Functor, class T, class... Arguments>
 struct Applied {
   template <size_t... kRows>
-  CUTLASS_HOST_DEVICE static void to_array(float const* inputs, float* results, int count, std::index_sequence<kRows...>) {
+  CUTLASS_HOST_DEVICE static void to_array(float const* inputs, float* results, int count,
+                                           std::index_sequence<kRows...>) {
     const auto array = Functor<cutlass::Array<T, kWidth>>{}(read_array<Arguments>(inputs + kRows * count)...);
     for (int i = 0; i < kWidth; ++i) {
       results[i] = float(Functor<T>{}(Arguments(inputs[kRows * count + i])...));

@@ -24,11 +24,11 @@ int run_tree(Problem const& problem, typename Exported::Tensors const& tensors) 
   using MainLoop = typename gemm::collective::CollectiveBuilder<
       arch::Sm90, arch::OpClassTensorOp, half_t, layout::RowMajor, 8, half_t, layout::ColumnMajor, 8, float, Tile,
       Cluster, gemm::collective::StageCount<3>, gemm::KernelTmaWarpSpecializedPingpong>::CollectiveOp;
-  using Gemm =
-      gemm::device::GemmUniversalAdapter<gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, MainLoop, Epilogue>>;
+  using Gemm = gemm::device::GemmUniversalAdapter<
+      gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, MainLoop, Epilogue>>;
 
   const auto [m, n, k, l, a, b, d] = problem;
-  const auto dense = [](int64_t rows, int64_t columns) { return cute::make_stride(columns, cute::_1{}, rows * columns); };
+  const auto dense = [](int64_t rows, int64_t width) { return cute::make_stride(width, cute::_1{}, rows * width); };
   typename Gemm::Arguments arguments{
       gemm::GemmUniversalMode::kGemm,
       {int(m), int(n), int(k), int(l)},

@@ -55,7 +55,8 @@ CUTLASS_DEVICE void tile(Tree& tree, Problem const& problem, int m, int n, int l
   auto own = copy.get_slice(thread).partition_S(flat_divide(all, Subtile{}));
   auto no_source = make_tensor<float>(Int<kFragment>{});
 
-  auto callbacks = tree.template get_consumer_store_callbacks<true>(cutlass::epilogue::fusion::detail::ConsumerStoreArgs(
+  using cutlass::epilogue::fusion::detail::ConsumerStoreArgs;
+  auto callbacks = tree.template get_consumer_store_callbacks<true>(ConsumerStoreArgs(
       make_shape(rows, columns, int(problem.k), int(problem.l)), Tile{}, make_coord(m, n, _, l), mma, Subtile{}, copy,
       make_coord_tensor(all.layout()), make_coord(rows, columns) - all(_0{}), make_coord_tensor(own.layout()),
       make_coord(rows, columns) - own(_0{}), no_source, thread));

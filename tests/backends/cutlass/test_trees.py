@@ -44,7 +44,7 @@ def block(y, snake, gain, skip, envelope, scale, bias, alpha):
 
 def every_dtype(y, snake, mask, skip, steps, fine, coarse, gain):
     y = torch.where(mask, y + skip, (y - steps) * fine) + coarse
-    return y.float(), (y * gain).bfloat16(), (y * 16).short(), y > 0
+    return y.float(), (y * gain).bfloat16(), (y * 16).short(), (y > 0).bool()
 
 
 def by_hand(y, snake, first_alpha, second_alpha, beta):
