@@ -37,6 +37,10 @@ def wide(y, snake, first, second, third, fourth):
     return (((y - first) * second - third) * fourth,)
 
 
+def residual(y, snake, skip, alpha):
+    return y + skip, snake(y + skip, alpha)
+
+
 def block(y, snake, gain, skip, envelope, scale, bias, alpha):
     y = ((y + bias) * scale - envelope) * gain + skip
     return snake(y, alpha), y, y * envelope
@@ -56,6 +60,7 @@ CASES = {
     # CUTLASS holds the arguments of up to four nodes in a struct, and of more in a tuple.
     "ConvLayer": Case(conv_layer, {"alpha": ROW, "bias": ROW}, (HALF,), is_convolution=True),
     "Wide": Case(wide, dict.fromkeys(["first", "second", "third", "fourth"], ROW), (HALF,)),
+    "Residual": Case(residual, {"skip": ((L, M, N), HALF), "alpha": ROW}, (HALF, HALF)),
     "Block": Case(
         block,
         {
@@ -151,7 +156,7 @@ def test_on_the_host(toolchain, name):
 
 
 def test_they_compile_for_hopper(toolchain):
-    _, log = toolchain.nvcc(source(["Block", "ByHand"], "visit.hpp"), "-cubin", "-Xptxas=-v")
+    _, log = toolchain.nvcc(source(["Residual", "ByHand"], "visit.hpp"), "-cubin", "-Xptxas=-v")
     assert len(re.findall(r"Compiling entry function '\w+kernel\w+' for 'sm_90a'", log)) == 2
     assert "warning" not in log
 
