@@ -1,6 +1,7 @@
 """Accelerates a model on one back end, and judges it against the original."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ def accelerate(on, model, example, **options):
     """In the finest precision that the back end has. The launches must be its own, or for hopper its helper's."""
     getattr(model, "__self__", model).to(on.device)
     options = {"precision": "fp32" if on.finest == FLOAT else "fp16"} | options
-    fast = sf.accelerate(model, moved(on, example), backend=on.backend, **options)  # on `cpu`, with Winograd
+    with on.forced() if on.backend == "webgpu" else nullcontext():  # on `cpu`, with Winograd
+        fast = sf.accelerate(model, moved(on, example), backend=on.backend, **options)
     report = fast.report()
     assert report.precision == options["precision"]
     backends = {launch.backend for launch in report.launches}
@@ -61,7 +63,10 @@ def assert_agrees(fast, model, *args):
 
 def poison(fast):
     """All ones is NaN in every float type."""
-    fast._captured.runner.workspace._arena.fill_(255)
+    workspace = fast._captured.runner.workspace
+    workspace._arena.fill_(255)
+    for slot in getattr(workspace, "_slots", ()):
+        slot.write(torch.full((slot.size,), 255, dtype=torch.uint8))
 
 
 def ops_of(fast):

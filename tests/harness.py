@@ -18,6 +18,7 @@ from filelock import FileLock
 
 import snakefuse as sf
 from snakefuse import backends
+from snakefuse.backends.webgpu import Limits, WebGpuBackend
 from snakefuse.ops import dispatch
 
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
@@ -34,6 +35,10 @@ class Target:
     def finest(self):
         return FLOAT if FLOAT in self.dtypes else HALF
 
+    @property
+    def implementation(self):
+        return backends.FORCEABLE[backends.key_for(self.backend, dict(self.options))]
+
     def or_skip(self):
         if self.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
@@ -41,6 +46,8 @@ class Target:
             pytest.skip("needs Triton")
         if (self.backend, self.device) == ("triton", "cpu") and torch.cuda.is_available():
             pytest.skip("with a GPU, Triton compiles and does not interpret")
+        if self.backend == "webgpu" and (fault := self.implementation.toolchain_fault()):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs WebGPU: {fault}")
         return self
 
     def randn(self, *shape, dtype=HALF, scale=1.0):
@@ -86,11 +93,20 @@ class Target:
         assert recorded == [(op, self.backend if op in products else beside) for op in ops]
 
 
+def webgpu_within(name, **limits):
+    """On the adapter that SNAKEFUSE_TEST_ADAPTER names, or else the best. wgpu enforces the limits."""
+    adapter = os.environ.get("SNAKEFUSE_TEST_ADAPTER", "0")
+    backends.FORCEABLE.setdefault(f"webgpu:{name}", WebGpuBackend(adapter, Limits(**limits)))
+    return Target("webgpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("adapter", name),))
+
+
 HOPPER = Target("hopper", "cuda", (HALF, BFLOAT))
 TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))
 INTERPRETER = Target("triton", "cpu", (HALF, FLOAT))
 # Winograd has a bound and a reach for NaN of its own: see backends/test_cpu_winograd.py.
 CPU = Target("cpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("winograd", False),))
+WEBGPU = webgpu_within("default limits", buffer_bytes=2**28)
+CRAMPED = webgpu_within("low limits", binding_bytes=2**20, buffer_bytes=2**20, workgroups=2)
 REFERENCE = Target("reference", "cpu", (HALF, BFLOAT, FLOAT))
 
 TRITON_BACKENDS = [
@@ -98,9 +114,10 @@ TRITON_BACKENDS = [
     pytest.param(TRITON, id="triton", marks=pytest.mark.gpu),
 ]
 GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, TRITON)]
-KERNEL_BACKENDS = [pytest.param(CPU, id="cpu"), TRITON_BACKENDS[0], *GPU_BACKENDS]
+WEBGPU_BACKENDS = [pytest.param(WEBGPU, id="webgpu"), pytest.param(CRAMPED, id="cramped_webgpu")]
+KERNEL_BACKENDS = [pytest.param(CPU, id="cpu"), *WEBGPU_BACKENDS, TRITON_BACKENDS[0], *GPU_BACKENDS]
 BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]
-AUDIO_BACKENDS = [*BACKENDS[:2], *TRITON_BACKENDS]  # hopper has only convolutions and products
+AUDIO_BACKENDS = [*BACKENDS[:4], *TRITON_BACKENDS]  # hopper has only convolutions and products
 
 
 def snake(x, alpha, beta=None):

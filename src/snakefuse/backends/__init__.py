@@ -3,7 +3,7 @@
     protocol     what a back end is asked, and what it answers
     contraction  the one form of conv, transposed conv and matmul that kernels see
     audio        what no kernel takes of the operators with no weight
-    hopper, triton, cpu, reference
+    hopper, triton, cpu, webgpu, reference
 
 Importing a back end loads no toolchain; that waits for its first kernel.
 """
@@ -15,22 +15,36 @@ from snakefuse.backends.hopper import HopperBackend
 from snakefuse.backends.protocol import AudioProblem, Backend, Problem, WeighsItsUse
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.backends.triton import TritonBackend
+from snakefuse.backends.webgpu import WebGpuBackend
 
 # Fastest first.
 BACKENDS: dict[str, Backend] = {
-    each.name: each for each in (HopperBackend(), TritonBackend(), CpuBackend(), ReferenceBackend())
+    each.name: each for each in (HopperBackend(), TritonBackend(), CpuBackend(), WebGpuBackend(), ReferenceBackend())
 }
-# What can be forced. A key holds the options too, so whatever is remembered under it keeps them apart.
-FORCEABLE: dict[str, Backend] = BACKENDS | {"cpu:direct": CpuBackend(winograd=False)}
 
+
+class _Forceable(dict[str, Backend]):
+    def __missing__(self, key: str) -> Backend:
+        """Any adapter's name can follow "webgpu:", and an accelerated model takes its key to other processes."""
+        return self.setdefault(key, WebGpuBackend(adapter=key.removeprefix("webgpu:")))
+
+
+# What can be forced. A key holds the options too, so whatever is remembered under it keeps them apart.
+FORCEABLE = _Forceable(BACKENDS | {"cpu:direct": CpuBackend(winograd=False)})
+
+_OPTIONS = {"cpu": ["winograd"], "webgpu": ["adapter"]}
 _warned: set[str] = set()
 
 
 def key_for(name: str, options: dict[str, object]) -> str:
     """The key in FORCEABLE of a back end with these options."""
-    known = ["winograd"] if name == "cpu" else []
+    known = _OPTIONS.get(name, [])
     if unknown := [each for each in options if each not in known]:
         raise TypeError(f"the {name} back end takes {', '.join(known) or 'no options'}, got {', '.join(unknown)}")
+    if (adapter := options.get("adapter")) is not None:
+        if type(adapter) not in (int, str):
+            raise TypeError(f"adapter must be a number from `snakefuse info`, or part of a name, got {adapter!r}")
+        return f"webgpu:{adapter}"
     winograd = options.get("winograd", True)
     if not isinstance(winograd, bool):
         raise TypeError(f"winograd must be True or False, got {winograd!r}")

@@ -9,15 +9,18 @@ from snakefuse.reference.padding import Pad
 from snakefuse.reference.spectral import Istft, Stft
 
 
-def unsupported_audio(problem: AudioProblem, max_filter_taps: int) -> str | None:
-    """Anti-aliasing filters are unrolled, so each back end has a longest one."""
+def unsupported_audio(problem: AudioProblem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:
+    """Each back end has a longest anti-aliasing filter, and one that multiplies by the DFT's matrix a longest frame."""
     operation, dtypes = problem.operation, [info.dtype for info in (problem.x, *problem.outputs)]
     if torch.float64 in dtypes or torch.complex128 in dtypes:
         return "float64 runs on the reference back end"
     if isinstance(operation, Pad) and problem.x.dtype not in (*HALVES, torch.float32):
         return f"it pads float16, bfloat16 and float32, got {problem.x.dtype}"
-    if isinstance(operation, (Stft, Istft)) and not operation.onesided:
-        return "complex signals and two-sided spectra run on the reference back end"
+    if isinstance(operation, (Stft, Istft)):
+        if not operation.onesided:
+            return "complex signals and two-sided spectra run on the reference back end"
+        if max_n_fft and operation.framing.n_fft > max_n_fft:
+            return f"n_fft can be at most {max_n_fft}, got {operation.framing.n_fft}"
     if isinstance(operation, (Antialias, AntialiasBackward)):
         taps = max(operation.resampling.taps(problem.operands))
         if taps > max_filter_taps:

@@ -1,7 +1,7 @@
 """What a back end is asked, and what it answers. A problem is metadata only, so it can be planned with no device."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -63,11 +63,11 @@ class Kernel(Protocol):
     # Kernels of equal format share a packed weight. None: the kernel reads the weight as it is.
     weight_format: Hashable | None
 
-    def pack(self, weight: Tensor) -> Tensor:
-        """The weight in `weight_format`."""
+    def pack(self, weight: Tensor) -> Any:
+        """The weight in `weight_format`: a tensor, unless it lies where torch cannot reach."""
 
     def run(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
+        self, x: Tensor, weight: Any, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
     ) -> list[Tensor]:
         """Launch on the current stream, and return tensors laid out as the problem's outputs: fresh, or `ragged`'s.
 

@@ -26,7 +26,7 @@ class Bound(NamedTuple):
     step: Step
     problem: Problem | AudioProblem
     kernel: Any  # a Kernel or an AudioKernel, as the problem is
-    weight: Tensor | None  # packed for it
+    weight: Any  # packed for it
     launch: Launch
 
 
@@ -36,12 +36,12 @@ class Binder:
     def __init__(self, plan: Plan, backend: str | None, parent: "Binder | None" = None) -> None:
         self.plan, self.lives = plan, memory.lifetimes(plan.stages)
         self._backend = with_helpers(backend)
-        self._packed: dict[tuple[int, Hashable], Tensor] = parent._packed if parent else {}
+        self._packed: dict[tuple[int, Hashable], Any] = parent._packed if parent else {}
 
     def backend_for(self, problem: Problem | AudioProblem) -> Backend:
         return backends.choose(problem, self._backend)
 
-    def packed(self, weight: Tensor | None, kernel: Any) -> Tensor | None:
+    def packed(self, weight: Tensor | None, kernel: Any) -> Any:
         if weight is None or kernel.weight_format is None:
             return weight
         key = id(weight), kernel.weight_format
@@ -55,8 +55,8 @@ class Binding:
         self._binder, self.plan, self.size = binder, binder.plan, size
         # One row would read as no time axis, and compile other kernels.
         self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in self.plan.margins}
-        self._infos = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in binder.lives.moments}
-        self._offsets, self.bytes = memory.place(self._infos, binder.lives)
+        self.infos = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in binder.lives.moments}
+        self._offsets, self.bytes = memory.place(self.infos, binder.lives)
         self._places: dict[Window, tuple[TensorInfo, int]] = {}
         self._problems = [[self._problem(step) for step in stage.steps] for stage in self.plan.stages]
         self._backends = {problem: binder.backend_for(problem) for stage in self._problems for problem in stage}
@@ -85,7 +85,7 @@ class Binding:
     def locate(self, window: Window) -> tuple[TensorInfo, int]:
         """With its offset in the arena, in elements."""
         if window not in self._places:
-            _, strides, dtype, _ = self._infos[window.buffer]
+            _, strides, dtype, _ = self.infos[window.buffer]
             shape = self.size.batch, window.channels, self.rows[window.length]
             offset = self._offsets[window.buffer] // dtype.itemsize + window.row * strides[2] + window.start
             self._places[window] = TensorInfo(shape, strides, dtype, offset * dtype.itemsize % 16 == 0), offset

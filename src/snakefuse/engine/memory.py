@@ -18,7 +18,7 @@ class Lives(NamedTuple):
     heirs: dict[Buffer, Buffer]  # those that take over another's bytes, with the first to have had them
 
 
-def lifetimes(stages: Sequence[Stage]) -> Lives:
+def lifetimes(stages: Sequence[Stage], in_place: bool = True) -> Lives:
     moments: list[tuple[list[Window], Step | None]] = []
     for stage in stages:
         moments.append(([port.window for port in stage.imports], None))
@@ -31,7 +31,7 @@ def lifetimes(stages: Sequence[Stage]) -> Lives:
     lives |= {buffer: range(len(moments)) for buffer in lives if buffer.history}
 
     heirs: dict[Buffer, Buffer] = {}
-    for moment, (_, step) in enumerate(moments):
+    for moment, (_, step) in enumerate(moments if in_place else ()):
         ending = ((skip, output) for skip, output in (_skips(step) if step else ()) if lives[skip][-1] == moment)
         for skip, output in islice(ending, 1):
             heirs[output] = heirs.get(skip, skip)
@@ -59,13 +59,13 @@ def lay_out(buffer: Buffer, batch: int, rows: int) -> TensorInfo:
     return TensorInfo((batch, buffer.channels, rows), (rows * row, 1, row), buffer.dtype)
 
 
+def bytes_of(info: TensorInfo) -> int:
+    return round_up(info.shape[0] * info.strides[0] * info.dtype.itemsize, _ALIGNMENT)
+
+
 def place(infos: Mapping[Buffer, TensorInfo], lives: Lives) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset in bytes, and the arena's size. The largest go first, each into the lowest gap."""
-    sizes = {
-        buffer: round_up(info.shape[0] * info.strides[0] * info.dtype.itemsize, _ALIGNMENT)
-        for buffer, info in infos.items()
-        if buffer not in lives.heirs
-    }
+    sizes = {buffer: bytes_of(info) for buffer, info in infos.items() if buffer not in lives.heirs}
     offsets: dict[Buffer, int] = {}
     alive: dict[int, list[tuple[int, int]]] = {}  # by moment, the bytes that are taken
     for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True):
@@ -79,3 +79,16 @@ def place(infos: Mapping[Buffer, TensorInfo], lives: Lives) -> tuple[dict[Buffer
             alive.setdefault(moment, []).append((offset, offset + sizes[buffer]))
     offsets |= {heir: offsets[first] for heir, first in lives.heirs.items()}
     return offsets, max((offsets[buffer] + sizes[buffer] for buffer in sizes), default=0)
+
+
+def share_slots(sizes: Mapping[Buffer, int], lives: Lives) -> list[list[Buffer]]:
+    """Instead of one arena, slots that hold one buffer at a time. The largest come first, also within a slot."""
+    slots: list[tuple[list[Buffer], set[int]]] = []  # with the moments that are taken
+    for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        moments = lives.moments[buffer]
+        slot = next((each for each in slots if each[1].isdisjoint(moments)), None)
+        if slot is None:
+            slots.append(slot := ([], set()))
+        slot[0].append(buffer)
+        slot[1].update(moments)
+    return [buffers for buffers, _ in slots]

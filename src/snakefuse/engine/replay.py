@@ -1,5 +1,6 @@
 """A binding on an arena: its tensors, its table of lengths, and its CUDA graphs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -69,21 +70,16 @@ class _Stretch:
             launcher()
 
 
-class Replay:
-    def __init__(self, binding: Binding, arena: Tensor, graph_maker: GraphMaker | None) -> None:
-        self.binding, self._graph_maker = binding, graph_maker
-        self._typed = {dtype: arena.view(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)}
-        self._views: dict[tuple[TensorInfo, int], Tensor] = {}
-        width = 1 + binding.size.batch
-        # Each row starts on 16 bytes, or Triton would compile for both alignments.
-        self._table = arena.new_empty(len(binding.rows), round_up(width, 4), dtype=torch.int32)
-        self._lengths: dict[Length, Tensor] = dict(zip(binding.rows, self._table[:, :width], strict=True))
-        self._own = [self._table]  # its memory outside the arena
+class Replay(ABC):
+    """A binding with memory to run in. torch's tensors come in and go out through its ports."""
+
+    def __init__(self, binding: Binding, device: torch.device) -> None:
+        self.binding = binding
+        # One row for each length. They start on 16 bytes, or Triton would compile for both alignments.
+        self._table = torch.empty(
+            len(binding.rows), round_up(1 + binding.size.batch, 4), dtype=torch.int32, device=device
+        )
         self._frames: Sequence[int] = ()
-        self._stretches = [
-            [_Stretch(stage[start : start + _GRAPH_LAUNCHES]) for start in range(0, len(stage), _GRAPH_LAUNCHES)]
-            for stage in map(self._launchers, binding.stages)
-        ]
 
     def write(self, port: Port, item: int, size: Size, value: Tensor) -> None:
         """`size.batch` items from this one on. A value with one item stands for them all."""
@@ -99,11 +95,6 @@ class Replay:
         source = self._tensor(port, item, *size)
         return torch.empty_permuted(source.shape, port.order, dtype=port.dtype, device=source.device).copy_(source)
 
-    def keep_for(self, stream: torch.cuda.Stream) -> None:
-        """So that torch reuses none of its memory while that stream may still read it."""
-        for tensor in self._own:
-            tensor.record_stream(stream)
-
     def set_lengths(self, frames: Sequence[int]) -> None:
         if frames == self._frames:
             return
@@ -116,6 +107,50 @@ class Replay:
         self._frames = frames
 
     def run(self, stage: int) -> None:
+        self._run(stage)
+        if current_context().recordings:
+            for bound in self.binding.stages[stage]:
+                note_launch(bound.launch)
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether later calls have nothing left to prepare."""
+        return True
+
+    @abstractmethod
+    def _run(self, stage: int) -> None: ...
+
+    @abstractmethod
+    def _memory_of(self, port: Port) -> tuple[Tensor, int]:
+        """A tensor whose storage holds its window, and the element there at which that starts."""
+
+    def _tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
+        window, (memory, offset) = port.window, self._memory_of(port)
+        strides = self.binding.locate(window)[0].strides
+        shape = port.arranged((count, window.channels, window.length.at(frames), 1))
+        return memory.as_strided(shape, port.arranged((*strides, 1)), offset + item * strides[0])
+
+
+class ArenaReplay(Replay):
+    def __init__(self, binding: Binding, arena: Tensor, graph_maker: GraphMaker | None) -> None:
+        super().__init__(binding, arena.device)
+        self._graph_maker = graph_maker
+        self._typed = {dtype: arena.view(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)}
+        self._views: dict[tuple[TensorInfo, int], Tensor] = {}
+        rows = self._table[:, : 1 + binding.size.batch]
+        self._lengths: dict[Length, Tensor] = dict(zip(binding.rows, rows, strict=True))
+        self._own = [self._table]  # its memory outside the arena
+        self._stretches = [
+            [_Stretch(stage[start : start + _GRAPH_LAUNCHES]) for start in range(0, len(stage), _GRAPH_LAUNCHES)]
+            for stage in map(self._launchers, binding.stages)
+        ]
+
+    def keep_for(self, stream: torch.cuda.Stream) -> None:
+        """So that torch reuses none of its memory while that stream may still read it."""
+        for tensor in self._own:
+            tensor.record_stream(stream)
+
+    def _run(self, stage: int) -> None:
         """Capturing costs several times what launching does. So a first call only launches, which also loads the
         kernels, and each later call captures one more graph."""
         may_capture = True
@@ -127,19 +162,13 @@ class Replay:
             else:
                 stretch.launch()
                 stretch.has_run = True
-        if current_context().recordings:
-            for bound in self.binding.stages[stage]:
-                note_launch(bound.launch)
 
     @property
     def is_captured(self) -> bool:
         return not self._graph_maker or all(each.graph for stage in self._stretches for each in stage)
 
-    def _tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
-        window = port.window
-        (_, strides, dtype, _), offset = self.binding.locate(window)
-        shape = port.arranged((count, window.channels, window.length.at(frames), 1))
-        return self._typed[dtype].as_strided(shape, port.arranged((*strides, 1)), offset + item * strides[0])
+    def _memory_of(self, port: Port) -> tuple[Tensor, int]:
+        return self._typed[port.window.buffer.dtype], self.binding.locate(port.window)[1]
 
     def _launchers(self, stage: Sequence[Bound]) -> list[Callable[[], Any]]:
         return [self._launcher(bound) for bound in stage]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from snakefuse.engine.adapter import workspace_for
 from snakefuse.engine.plan import Plan, Stage
-from snakefuse.engine.workspace import Workspace
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.length import Length
 from snakefuse.graph.sizes import BATCH
@@ -24,7 +24,7 @@ class _Share(NamedTuple):
 
 class Runner:
     def __init__(self, plan: Plan, backend: str | None) -> None:
-        self.plan, self.backend, self.workspace = plan, backend, Workspace(plan, backend)
+        self.plan, self.backend, self.workspace = plan, backend, workspace_for(plan, backend)
         self.has_calls = any(stage.calls for stage in plan.stages)
         conditions = plan.conditions.items()
         self.obstacle = lru_cache(4096)(lambda frames: next((why for c, why in conditions if not c.is_met(frames)), ""))

@@ -14,7 +14,7 @@ from torch import Tensor
 from snakefuse.backends import BACKENDS
 from snakefuse.engine.binding import Binder, Binding
 from snakefuse.engine.plan import Plan
-from snakefuse.engine.replay import GraphMaker, Replay, is_capturing
+from snakefuse.engine.replay import ArenaReplay, GraphMaker, Replay, is_capturing
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
 
@@ -31,7 +31,7 @@ def capacity_for(frames: int) -> int:
 
 class Workspace:
     def __init__(
-        self, plan: Plan, backend: str | None, parent: "Workspace | None" = None, kind: type[Replay] = Replay
+        self, plan: Plan, backend: str | None, parent: "Workspace | None" = None, kind: type[ArenaReplay] = ArenaReplay
     ) -> None:
         self._binder: Binder = Binder(plan, backend, parent._binder if parent else None)
         self._device, self._kind = plan.arguments.device, kind
@@ -64,8 +64,7 @@ class Workspace:
 
     def bind_ahead(self, example: Size) -> None:
         """And let go of the arena, which the checks may have made larger than calls will need."""
-        self._replays.clear()
-        self._arena = self._allocate(0)
+        self._release()
         frames = max(1, example.frames // _BOUND_AHEAD)
         while self._is_cuda and frames <= example.frames * _BOUND_AHEAD:
             binding = self.binding(Size(example.batch, frames))
@@ -91,11 +90,14 @@ class Workspace:
     @torch.inference_mode(False)  # a tensor made in that mode could not be written to outside it
     def _place(self, binding: Binding) -> Replay:
         if binding.bytes > self.bytes:
-            self._replays.clear()
-            self._arena = self._allocate(0)  # hand the old one back first
+            self._release()  # the old one goes back first
             self._arena = self._allocate(binding.bytes)
         replay = self._replays[binding.size] = self._kind(binding, self._arena, self._graph_maker)
         return replay
+
+    def _release(self) -> None:
+        self._replays.clear()
+        self._arena = self._allocate(0)
 
     def _follow_stream(self) -> None:
         if self._stream and torch._C._cuda_getCurrentRawStream(self._device.index) != self._stream.cuda_stream:
@@ -103,6 +105,7 @@ class Workspace:
             stream.wait_stream(self._stream)
             self._arena.record_stream(stream)
             for replay in self._replays.values():
+                assert isinstance(replay, ArenaReplay)
                 replay.keep_for(stream)
             self._stream = stream
 

@@ -30,10 +30,11 @@ def check_backend_name(name: str) -> None:
 
 @contextmanager
 def use_backend(name: str, **options: object) -> Iterator[None]:
-    """Run every operator in the block on one back end: "hopper", "triton", "cpu" or "reference".
+    """Run every operator in the block on one back end: "hopper", "triton", "cpu", "webgpu" or "reference".
 
     An operator that this back end cannot run raises RuntimeError, with the reason. "cpu" takes `winograd=False`, which
     makes every convolution direct: slower, but more exact, and a NaN reaches only the outputs whose taps touch it.
+    "webgpu" takes `adapter=`: a number that `snakefuse info` lists, or part of a name.
     """
     check_backend_name(name)
     token = forced_backend.set(key_for(name, options))

@@ -17,7 +17,7 @@ class PackedWeight:
     """What `pack` returns. It has the weight's `shape`, `dtype` and `device`."""
 
     def __init__(self, weight: Tensor) -> None:
-        self._forms: dict[Hashable, Tensor] = {}
+        self._forms: dict[Hashable, Any] = {}
         if torch.compiler.is_compiling():
             # Made inside a graph, it is made anew on each run, and there is nothing to keep.
             self._tensor = weight.detach().clone()
@@ -70,12 +70,12 @@ def snapshot_of(tensor: Tensor) -> PackedWeight | None:
     return _snapshots.get(id(tensor))
 
 
-def packed_form(snapshot: PackedWeight, kernel: Kernel) -> Tensor:
+def packed_form(snapshot: PackedWeight, kernel: Kernel) -> Any:
     form = snapshot._forms.get(kernel.weight_format)
     if form is not None:
         return form
     form = kernel.pack(snapshot._tensor)
-    if form.is_cuda:
+    if snapshot._tensor.is_cuda:
         # While a graph is captured nothing runs, so the packing stays in the graph and its result is not kept.
         if torch.cuda.is_current_stream_capturing():
             return form

@@ -25,14 +25,7 @@ def obstacle(problem: Problem | AudioProblem) -> str | None:
         if problem.is_ragged and problem.operation.spec.padding_mode != "zeros":
             return "a ragged convolution pads only with zeros"
         return unsupported_by_kernels(problem)
-    if reason := unsupported_audio(problem, MAX_FILTER_TAPS):
-        return reason
-    if isinstance(operation := problem.operation, (Stft, Istft)):
-        if any(info.dtype == torch.float64 for info in problem.operands):
-            return "float64 runs on the reference back end"
-        if operation.framing.n_fft > MAX_N_FFT:
-            return f"n_fft can be at most {MAX_N_FFT}, got {operation.framing.n_fft}"
-    return None
+    return unsupported_audio(problem, MAX_FILTER_TAPS, MAX_N_FFT)
 
 
 def is_worthwhile(problem: Problem | AudioProblem) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from snakefuse.engine.binding import Bound
 from snakefuse.engine.plan import Plan, Port, Stage, margins_of
-from snakefuse.engine.replay import Replay
+from snakefuse.engine.replay import ArenaReplay
 from snakefuse.engine.streaming.timing import Timing, antialias_reach
 from snakefuse.graph.length import FRAMES, ONE, Length
 from snakefuse.graph.steps import Buffer, Step, Window
@@ -100,7 +100,7 @@ def _unpadded(step: Step, written: _Rows, new: _Rows) -> tuple[Step, _Rows]:
     return step._replace(operation=operation._replace(spec=spec._replace(left=left))), read
 
 
-class RunningReplay(Replay):
+class RunningReplay(ArenaReplay):
     """Before the steps, `carried` goes to the first rows of the buffers. After them it is taken from the last."""
 
     def _launchers(self, stage: Sequence[Bound]) -> list[Callable[[], Any]]:

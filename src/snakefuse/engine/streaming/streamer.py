@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snakefuse.engine.adapter import AdapterReplay, AdapterWorkspace, workspace_for
 from snakefuse.engine.plan import Port
 from snakefuse.engine.runner import Runner
 from snakefuse.engine.streaming.running import RunningReplay, running_plan
 from snakefuse.engine.streaming.timing import timing_of
-from snakefuse.engine.workspace import Workspace, capacity_for
+from snakefuse.engine.workspace import capacity_for
 from snakefuse.geometry import ceil_div
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.length import ONE, Length
@@ -43,7 +44,7 @@ class Streamer:
         self._runner, self.arguments = runner, runner.plan.arguments
         timing = self._timing = timing_of(runner.plan)
         self._running = running_plan(runner.plan, timing)
-        self._workspace = Workspace(self._running, runner.backend, runner.workspace, RunningReplay)
+        self._workspace = workspace_for(self._running, runner.backend, runner.workspace, RunningReplay)
         self._ready, self._axis = timing.ready[timing.output.window.buffer], timing.output.axes.index("t")
         self._rate = timing.rate(self._ready)
         self.lookahead = max(0, ceil_div(-max(self._ready.offsets), self._ready.slope))
@@ -56,7 +57,7 @@ class Streamer:
         small, large = (self._workspace.binding(Size(1, quanta)) for quanta in (4, 64))
         small.compile_ahead()
         self.piece = max(1, _PIECE_BYTES * 60 // (large.bytes - small.bytes + 1)) * timing.quantum  # in frames
-        if self.arguments.device.type == "cuda":
+        if self.arguments.device.type == "cuda" or isinstance(self._workspace, AdapterWorkspace):
             with self._workspace.borrow(small.size) as replay:  # or the first push would compile what is left
                 replay.set_lengths([small.size.frames])
                 replay.run(0)
@@ -145,7 +146,7 @@ class Streamer:
             return [self.empty(state.batch) for state in states]
         (stage,), (firsts, counts) = self._running.stages, _items([(state.batch, count) for state, count in moving], 0)
         with self._workspace.borrow(Size(len(counts), max(counts))) as replay:
-            assert isinstance(replay, RunningReplay)
+            assert isinstance(replay, (RunningReplay, AdapterReplay))
             replay.set_lengths(counts)
             for (state, count), item in zip(moving, firsts, strict=True):
                 end = state.fed + count * self._timing.quantum

@@ -1,0 +1,95 @@
+"""WGSL kernels, run by wgpu on Vulkan, Metal and DirectX 12. Its tensors are the CPU's.
+
+adapters, gpu            what there is to run on, and one of them opened
+memory                   tensors on the adapter, as (items, rows, columns)
+product, signals, spectral      the kernels; each can `record` itself, or `run` as a `round_trip`
+layer, tiles, elementwise, antialias      the launches that those are made of
+launch, commands         a shader on its tensors; launches brought within WebGPU's limits
+source, wgsl/            the shaders
+"""
+
+import threading
+
+import torch
+
+from snakefuse.backends.audio import unsupported_audio
+from snakefuse.backends.contraction import lower, unsupported_by_kernels
+from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
+from snakefuse.backends.webgpu import adapters
+from snakefuse.backends.webgpu.antialias import MAX_FILTER_TAPS
+from snakefuse.backends.webgpu.gpu import Gpu, Limits, open_gpu
+from snakefuse.backends.webgpu.layer import MAX_RUNS
+from snakefuse.backends.webgpu.product import Product, layer_of
+from snakefuse.backends.webgpu.signals import SignalKernel
+from snakefuse.backends.webgpu.spectral import MAX_N_FFT, Analysis, Synthesis
+from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.padding import Pad
+from snakefuse.reference.pointwise import Pointwise
+from snakefuse.reference.spectral import Istft, Stft
+
+_MAX_AXIS = 2**30  # positions are i32, and go a little past the end
+_opening = threading.Lock()
+
+
+class WebGpuBackend:
+    name = "webgpu"
+
+    def __init__(self, adapter: str | None = None, limits: Limits | None = None) -> None:
+        self._adapter, self._limits = adapter, limits or Limits()
+        self._gpu: Gpu | None = None
+
+    @property
+    def gpu(self) -> Gpu:
+        with _opening:
+            self._gpu = self._gpu or open_gpu(adapters.pick(self._adapter), self._limits)
+            return self._gpu
+
+    def rejects_device(self, device: torch.device) -> str | None:
+        return None if device.type == "cpu" else f"it takes tensors on the CPU and moves them itself, not on {device}"
+
+    def toolchain_fault(self) -> str | None:
+        try:
+            self.gpu  # noqa: B018 - which opens it
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def declines(self, problem: Problem | AudioProblem) -> str | None:
+        if any(size > _MAX_AXIS for info in (problem.x, *problem.outputs) for size in info.shape):
+            return f"an axis can have at most {_MAX_AXIS} entries"
+        if isinstance(problem, Problem):
+            return unsupported_by_kernels(problem) or self.toolchain_fault() or self._declines_layer(problem)
+        return unsupported_audio(problem, MAX_FILTER_TAPS, MAX_N_FFT) or _declines_activation(problem)
+
+    def _declines_layer(self, problem: Problem) -> str | None:
+        layer = layer_of(lower(problem))
+        if len(layer.table) > MAX_RUNS:
+            return f"its stride and taps can make at most {MAX_RUNS} runs of taps, got {len(layer.table)}"
+        if layer.iterations > self.gpu.most_iterations:
+            return f"its sum is too long for {self.gpu.adapter}, which may cut a loop short"
+        return None
+
+    def is_default_on(self, device: torch.device) -> bool:
+        return False
+
+    def bind(self, problem: Problem) -> Kernel:
+        return Product(self.gpu, problem)
+
+    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
+        match operation := problem.operation:
+            case Pointwise() | Pad() | Antialias() | AntialiasBackward():
+                return SignalKernel(self.gpu, operation, problem)
+            case Stft():
+                return Analysis(self.gpu, operation, problem)
+            case Istft():
+                return Synthesis(self.gpu, operation, problem)
+        raise AssertionError(f"{operation.name} has no kernel")
+
+
+def _declines_activation(problem: AudioProblem) -> str | None:
+    if isinstance(operation := problem.operation, (Antialias, AntialiasBackward)):
+        if problem.x.shape[-1] * operation.resampling.ratio > _MAX_AXIS:
+            return f"an upsampled signal can have at most {_MAX_AXIS} samples"
+        if sum(not output.is_sum for output in operation.program.outputs) > 1:
+            return "its program can store only one value"
+    return None

@@ -1,0 +1,187 @@
+"""Launches and copies for one submit, brought within the device's limits.
+
+A grid is halved until each part is a legal dispatch and touches no more than its bindings hold. A binding is one range
+of one buffer. If what it must hold lies otherwise, across two pages or in several memories, that is copied to scratch
+memory and, if it is written, back. So no kernel knows of any limit.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.webgpu.gpu import ALIGNMENT, Pipeline
+from snakefuse.backends.webgpu.launch import Box, Launch
+from snakefuse.backends.webgpu.memory import Memory, Scratch, Triple, triple
+from snakefuse.geometry import round_up
+
+
+class Span(NamedTuple):
+    memory: Memory
+    start: int
+    size: int
+
+    @property
+    def is_in_one_page(self) -> bool:
+        return self.start % self.memory.page_bytes + self.size <= self.memory.page_bytes
+
+
+class _Copy(NamedTuple):
+    source: Any
+    source_offset: int
+    target: Any
+    target_offset: int
+    size: int
+
+
+class _Draft(NamedTuple):
+    pipeline: Pipeline
+    workgroups: Triple
+    parameters: slice
+    spans: list[Span]
+
+
+class _Dispatch(NamedTuple):
+    pipeline: Any
+    workgroups: Triple
+    bind_group: Any
+
+
+class Commands:
+    """Recorded once, and submitted any number of times."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self.scratch, self.gpu = scratch, scratch.gpu
+        self._drafts: list[_Copy | _Draft] = []
+        self._parameters = bytearray()
+        self._ready: list[_Copy | _Dispatch] | None = None
+
+    def copy(self, source: Span, target: Memory, target_start: int = 0) -> None:
+        self._drafts += _copies(source, target, target_start)
+
+    def launch(self, launch: Launch) -> None:
+        items, rows, columns = map(range, launch.grid)
+        for workgroups in self._parts(launch, (items, rows, columns)):
+            self._dispatch(launch, workgroups)
+
+    def submit(self, wanted: Sequence[Span]) -> Tensor:
+        """Returns the bytes that these spans hold afterwards, one after another."""
+        if self._ready is None:
+            self._ready = self._finished()
+        *starts, size = accumulate((span.size for span in wanted), initial=0)
+        # A new one each time: an interrupted wait would leave it mapped, and wgpu aborts on a submit with such a one.
+        outbox = Memory(self.gpu, size, is_readable=True)
+        returns = [copy for span, start in zip(wanted, starts, strict=True) for copy in _copies(span, outbox, start)]
+        self.gpu.submit(partial(_encode, [*self._ready, *returns]))
+        return outbox.read(size)
+
+    def _parts(self, launch: Launch, workgroups: Box) -> Iterator[Box]:
+        limits = self.gpu.limits
+        axes = [axis for axis in range(3) if len(workgroups[axis]) > limits.workgroups]
+        if not axes and (excess := self._excess(launch, workgroups)):
+            axes = [axis for axis in range(3) if len(workgroups[axis]) > 1]
+            if not axes:
+                raise RuntimeError(
+                    f"one tile of this {launch.template} needs {excess} bytes more than a WebGPU binding's "
+                    f"{limits.binding_bytes}"
+                )
+            axes.sort(key=lambda axis: max(self._excess(launch, half) for half in _halves(workgroups, axis)))
+        if axes:
+            for half in _halves(workgroups, axes[0]):
+                yield from self._parts(launch, half)
+        else:
+            yield workgroups
+
+    def _excess(self, launch: Launch, workgroups: Box) -> int:
+        sizes = (sum(_span(launch, name, workgroups).size for name in names) for names in launch.bindings)
+        return sum(max(0, size - self.gpu.limits.binding_bytes) for size in sizes)
+
+    def _dispatch(self, launch: Launch, workgroups: Box) -> None:
+        bound, starts, returns = [], {}, []
+        for index, (names, binding) in enumerate(zip(launch.bindings, launch.shader.bindings, strict=True)):
+            spans = [_span(launch, name, workgroups) for name in names]
+            whole = _hull(spans)
+            # Written bindings must not overlap, and another output may lie in a gap.
+            is_direct = whole and whole.size <= self.gpu.limits.binding_bytes and whole.is_in_one_page
+            if whole and is_direct and not (binding.is_written and len(spans) > 1):
+                starts |= dict.fromkeys(names, whole.start)
+                bound.append(whole)
+                continue
+            size = sum(span.size for span in spans)
+            staging, offset = self.scratch.memory(("binding", index), size), 0
+            for name, span in zip(names, spans, strict=True):
+                self.copy(span, staging, offset)
+                if binding.is_written:
+                    returns.append((Span(staging, offset, span.size), span.memory, span.start))
+                starts[name], offset = span.start - offset, offset + span.size
+            bound.append(Span(staging, 0, size))
+
+        pipeline, counts = self.gpu.pipeline(launch.shader), triple([len(each) for each in workgroups])
+        self._drafts.append(_Draft(pipeline, counts, self._keep(launch.parameters(workgroups, starts)), bound))
+        for each in returns:
+            self.copy(*each)
+
+    def _keep(self, parameters: bytes) -> slice:
+        size = max(ALIGNMENT, 1 << (len(parameters) - 1).bit_length())
+        start = round_up(len(self._parameters), size)  # so they lie in one page
+        self._parameters += bytes(start - len(self._parameters)) + parameters.ljust(size, b"\0")
+        return slice(start, start + size)
+
+    def _finished(self) -> list[_Copy | _Dispatch]:
+        memory = Memory(self.gpu, len(self._parameters))
+        if self._parameters:
+            memory.write(torch.frombuffer(self._parameters, dtype=torch.uint8))
+
+        def bound(draft: _Draft) -> _Dispatch:
+            spans = [Span(memory, draft.parameters.start, draft.parameters.stop - draft.parameters.start), *draft.spans]
+            ranges = [(*span.memory.locate(span.start), span.size) for span in spans]
+            return _Dispatch(draft.pipeline.handle, draft.workgroups, self.gpu.bind_group(draft.pipeline, ranges))
+
+        return [bound(each) if isinstance(each, _Draft) else each for each in self._drafts]
+
+
+def _span(launch: Launch, name: str, workgroups: Box) -> Span:
+    access = launch.accesses[name]
+    first, end = access.bytes_touched(workgroups)
+    start = first // ALIGNMENT * ALIGNMENT
+    return Span(access.array.memory, start, round_up(end, ALIGNMENT) - start)
+
+
+def _hull(spans: Sequence[Span]) -> Span | None:
+    if any(span.memory is not spans[0].memory for span in spans):
+        return None
+    start = min(span.start for span in spans)
+    return Span(spans[0].memory, start, max(span.start + span.size for span in spans) - start)
+
+
+def _halves(box: Box, axis: int) -> Iterator[Box]:
+    middle = len(box[axis]) // 2
+    for half in box[axis][:middle], box[axis][middle:]:
+        items, rows, columns = (half if each == axis else box[each] for each in range(3))
+        yield items, rows, columns
+
+
+def _copies(source: Span, target: Memory, target_start: int) -> Iterator[_Copy]:
+    done = 0
+    while done < source.size:
+        places = (*source.memory.locate(source.start + done), *target.locate(target_start + done))
+        size = min(source.size - done, target.page_bytes - max(places[1], places[3]))
+        yield _Copy(*places, size)
+        done += size
+
+
+def _encode(commands: Sequence[Any], encoder: Any) -> None:
+    for kind, stretch in groupby(commands, type):
+        if kind is _Copy:
+            for copy in stretch:
+                encoder.copy_buffer_to_buffer(*copy)
+            continue
+        compute = encoder.begin_compute_pass()
+        for pipeline, workgroups, bind_group in stretch:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bind_group)
+            compute.dispatch_workgroups(*reversed(workgroups))
+        compute.end()

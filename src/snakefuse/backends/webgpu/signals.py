@@ -1,0 +1,67 @@
+"""The kernels of the operators that work along the last axis: programs, padding and the anti-aliased activation."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.protocol import AudioProblem, Ragged
+from snakefuse.backends.webgpu.antialias import record_antialias
+from snakefuse.backends.webgpu.commands import Commands
+from snakefuse.backends.webgpu.elementwise import record_program
+from snakefuse.backends.webgpu.gpu import Gpu
+from snakefuse.backends.webgpu.launch import COPY, Lengths
+from snakefuse.backends.webgpu.memory import Array
+from snakefuse.backends.webgpu.round_trip import round_trip
+from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.padding import Pad
+from snakefuse.reference.pointwise import Pointwise
+
+
+class SignalKernel:
+    """The rows are the last axis, the columns the one before, and the items all the others."""
+
+    def __init__(
+        self, gpu: Gpu, operation: Pointwise | Pad | Antialias | AntialiasBackward, problem: AudioProblem
+    ) -> None:
+        self._gpu, self._operation, self._problem = gpu, operation, problem
+        *self._leading, columns, rows = (1, 1, 1, *problem.x.shape)
+        self._shape = math.prod(self._leading), rows, columns
+
+    def record(
+        self,
+        commands: Commands,
+        x: Array,
+        operands: Sequence[Array],
+        outputs: Sequence[Array],
+        lengths: Lengths | None = None,
+    ) -> None:
+        """A sum has one row."""
+        x = x._replace(shape=self._shape)
+        match operation := self._operation:
+            case Pointwise():
+                record_program(commands, operation.program, x, operands, outputs, lengths)
+            case Pad():
+                record_program(commands, COPY, x, (), outputs, lengths, operation)
+            case _:
+                record_antialias(commands, operation, x, operands, outputs, lengths)
+
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        assert ragged is None, "a model's steps are recorded, not run"
+        problem, (items, _, columns) = self._problem, self._shape
+        inputs = [
+            self._as_signal(tensor.detach().as_strided(info.shape, info.strides))
+            for tensor, info in zip((x, *operands), (problem.x, *problem.operands), strict=True)
+        ]
+        outputs = [info.allocate(torch.device("cpu")) for info in problem.outputs]
+        # Leading axes in an odd order do not merge into a view.
+        dense = [each if each.dim() <= 3 else each.contiguous() for each in outputs]
+        round_trip(self._gpu, self.record, inputs, [each.view(items, columns, -1).mT for each in dense])
+        return [each if each is made else each.copy_(made) for each, made in zip(outputs, dense, strict=True)]
+
+    def _as_signal(self, tensor: Tensor) -> Tensor:
+        *leading, columns, rows = (1, 1, *tensor.shape)
+        if math.prod(leading) > 1:
+            tensor = tensor.expand(*self._leading, columns, rows)
+        return tensor.reshape(-1, columns, rows).mT

@@ -1,0 +1,178 @@
+"""The workspace of a model on a WebGPU adapter, whose memory is not torch's.
+
+A stage is one upload, one submit and one read-back. A dispatch may not both read and write one of WebGPU's buffers, so
+the activations lie in slots, and not in one arena.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, zip_longest
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends import FORCEABLE
+from snakefuse.backends.webgpu import WebGpuBackend
+from snakefuse.backends.webgpu.commands import Commands, Span
+from snakefuse.backends.webgpu.gpu import Gpu
+from snakefuse.backends.webgpu.launch import Lengths
+from snakefuse.backends.webgpu.memory import Array, Memory, Scratch, bytes_of, host_bytes, upload
+from snakefuse.engine import memory
+from snakefuse.engine.binding import Binding, Bound
+from snakefuse.engine.plan import Plan, Port
+from snakefuse.engine.replay import ArenaReplay, Replay
+from snakefuse.engine.workspace import Workspace
+from snakefuse.graph.length import Length
+from snakefuse.graph.steps import Buffer, Operand, Window
+
+
+def workspace_for(
+    plan: Plan, backend: str | None, parent: Workspace | None = None, kind: type[ArenaReplay] = ArenaReplay
+) -> Workspace:
+    """`kind` is for torch's memory. An AdapterReplay carries whatever history its plan has."""
+    if backend and isinstance(forced := FORCEABLE[backend], WebGpuBackend):
+        return AdapterWorkspace(plan, backend, parent, forced.gpu)
+    return Workspace(plan, backend, parent, kind)
+
+
+class AdapterWorkspace(Workspace):
+    def __init__(self, plan: Plan, backend: str, parent: Workspace | None, gpu: Gpu) -> None:
+        super().__init__(plan, backend, parent)
+        self._lives, self._scratch = memory.lifetimes(plan.stages, in_place=False), Scratch(gpu)
+        self._slots: list[Memory] = []
+        tensors = (each for stage in plan.stages for step in stage.steps for each in (*step.operands, step.bias))
+        constants = {id(each): each for each in tensors if isinstance(each, Tensor)}
+        biases = {id(step.bias) for stage in plan.stages for step in stage.steps}
+        signals = [
+            each.view(1, 1, -1) if key in biases else each[(None,) * (3 - each.dim())].mT
+            for key, each in constants.items()
+        ]
+        self._constants = dict(zip(constants, upload(gpu, signals), strict=True))
+
+    @property
+    def bytes(self) -> int:
+        return sum(slot.size for slot in self._slots)
+
+    def _place(self, binding: Binding) -> Replay:
+        sizes = {buffer: memory.bytes_of(info) for buffer, info in binding.infos.items()}
+        tenants = memory.share_slots(sizes, self._lives)
+        held = [slot.size for slot in self._slots]
+        needed = list(map(max, zip_longest(held, (sizes[buffers[0]] for buffers in tenants), fillvalue=0)))
+        if needed != held:
+            self._release()  # the old ones go back first
+            self._slots = [Memory(self._scratch.gpu, size) for size in needed]
+        homes = {buffer: slot for slot, buffers in zip(self._slots, tenants, strict=False) for buffer in buffers}
+        with torch.inference_mode(False):
+            self._replays[binding.size] = AdapterReplay(binding, homes, self._constants, self._scratch)
+        return self._replays[binding.size]
+
+    def _release(self) -> None:
+        super()._release()
+        self._slots, self._scratch = [], Scratch(self._scratch.gpu)
+
+
+class _Trip(NamedTuple):
+    """A stage. Up go the table of lengths, `carried` and the imports; back come the exports and `carried`."""
+
+    commands: Commands
+    inbox: Memory
+    upload_bytes: int
+    exports: list[Span]
+
+
+class AdapterReplay(Replay):
+    """`carried` is a stream's history, as a RunningReplay has it. Between pushes it stays on the host."""
+
+    def __init__(
+        self, binding: Binding, homes: dict[Buffer, Memory], constants: dict[int, Array], scratch: Scratch
+    ) -> None:
+        super().__init__(binding, torch.device("cpu"))
+        self._homes, self._constants = homes, constants
+        self._histories = [buffer for buffer in binding.infos if buffer.history]
+        size = sum(self._history(buffer, 0, 0).size for buffer in self._histories)
+        self.carried = host_bytes(binding.size.batch * size).view(binding.size.batch, size)
+        self._carried_start = bytes_of(self._table.shape, torch.int32)
+        self._starts: dict[Port, int] = {}  # of its buffer, in bytes, in an upload or a read-back
+        self._imports: dict[Port, int] = {}  # each one's stage
+        self._trips = [self._trip(number, scratch) for number in range(len(binding.stages))]
+        self._upload: Tensor | None = None
+        self._read_back = host_bytes(0)
+
+    def _run(self, stage: int) -> None:
+        commands, inbox, _, exports = self._trips[stage]
+        if not self.binding.stages[stage] and not self.binding.plan.stages[stage].imports:
+            return
+        data, self._upload = self._upload_of(stage), None
+        data[: self._table.nbytes] = self._table.view(-1).view(torch.uint8)
+        data[self._carried_start :][: self.carried.numel()] = self.carried.view(-1)
+        inbox.write(data)
+        last_rows = [
+            self._history(buffer, item, buffer.length.slope * quanta)
+            for item, quanta in enumerate(self._frames if self._histories else ())
+            for buffer in self._histories
+        ]
+        self._read_back = commands.submit([*exports, *last_rows])
+        self.carried.view(-1).copy_(self._read_back[len(self._read_back) - self.carried.numel() :])
+
+    @torch.inference_mode(False)  # after an error it is left for the next call
+    def _upload_of(self, stage: int) -> Tensor:
+        if self._upload is None or len(self._upload) != self._trips[stage].upload_bytes:
+            self._upload = host_bytes(self._trips[stage].upload_bytes)
+        return self._upload
+
+    def _memory_of(self, port: Port) -> tuple[Tensor, int]:
+        data = self._upload_of(self._imports[port]) if port in self._imports else self._read_back
+        dtype = port.window.buffer.dtype
+        return data.view(dtype), self._starts[port] // dtype.itemsize + self._array(port.window).offset
+
+    def _trip(self, number: int, scratch: Scratch) -> _Trip:
+        stage, commands = self.binding.plan.stages[number], Commands(scratch)
+        imports, size = self._lay_out(stage.imports, self._carried_start + bytes_of(self.carried.shape, torch.uint8))
+        self._imports |= dict.fromkeys(stage.imports, number)
+        inbox = scratch.memory("inbox", size)
+        for span, start in imports:
+            commands.copy(Span(inbox, start, span.size), span.memory)
+        start = self._carried_start
+        for item in range(self.binding.size.batch if self._histories else 0):
+            for buffer in self._histories:
+                first_rows = self._history(buffer, item, 0)
+                commands.copy(Span(inbox, start, first_rows.size), first_rows.memory, first_rows.start)
+                start += first_rows.size
+        for bound in self.binding.stages[number]:
+            self._record(commands, bound, inbox)
+        return _Trip(commands, inbox, size, [span for span, _ in self._lay_out(stage.exports, 0)[0]])
+
+    def _lay_out(self, ports: Sequence[Port], start: int) -> tuple[list[tuple[Span, int]], int]:
+        """Their buffers one after another, each with where it starts; and where they end."""
+        buffers = list(dict.fromkeys(port.window.buffer for port in ports))
+        spans = [Span(self._homes[each], 0, memory.bytes_of(self.binding.infos[each])) for each in buffers]
+        *starts, end = accumulate((span.size for span in spans), initial=start)
+        self._starts |= {port: starts[buffers.index(port.window.buffer)] for port in ports}
+        return list(zip(spans, starts, strict=True)), end
+
+    def _history(self, buffer: Buffer, item: int, first_row: int) -> Span:
+        item_bytes, _, row_bytes = (each * buffer.dtype.itemsize for each in self.binding.infos[buffer].strides)
+        return Span(self._homes[buffer], item * item_bytes + first_row * row_bytes, buffer.history * row_bytes)
+
+    def _record(self, commands: Commands, bound: Bound, inbox: Memory) -> None:
+        step, batch = bound.step, self.binding.size.batch
+
+        def lengths(length: Length, skipped: int = 0) -> Array:
+            start = list(self.binding.rows).index(length) * self._table.shape[1] + skipped
+            return Array(inbox, start, (1 + batch - skipped, 1, 1), (1, 0, 0), torch.int32)
+
+        def operand(each: Operand) -> Array:
+            if isinstance(each, Length):
+                return lengths(each, skipped=1)  # the extent
+            return self._array(each) if isinstance(each, Window) else self._constants[id(each)]
+
+        operands = [operand(each) for each in (*step.operands, step.bias) if each is not None]
+        outputs, ends = list(map(self._array, step.outputs)), Lengths(lengths(step.length), lengths(step.x.length))
+        weights = {} if bound.weight is None else {"weight": bound.weight}
+        bound.kernel.record(commands, self._array(step.x), operands, outputs, ends, **weights)
+
+    def _array(self, window: Window) -> Array:
+        info = self.binding.locate(window)[0]
+        (items, columns, rows), (item, column, row) = info.shape, info.broadcast_strides(3)
+        offset = window.row * info.strides[2] + window.start
+        return Array(self._homes[window.buffer], offset, (items, rows, columns), (item, row, column), info.dtype)
