@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -93,20 +93,20 @@ class Target:
         assert recorded == [(op, self.backend if op in products else beside) for op in ops]
 
 
-def webgpu_within(name, **limits):
-    """On the adapter that SNAKEFUSE_TEST_ADAPTER names, or else the best. wgpu enforces the limits."""
-    adapter = os.environ.get("SNAKEFUSE_TEST_ADAPTER", "0")
-    backends.FORCEABLE.setdefault(f"webgpu:{name}", WebGpuBackend(adapter, Limits(**limits)))
-    return Target("webgpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("adapter", name),))
+def webgpu_within(**limits):
+    """With lower limits than the adapter's, which wgpu enforces."""
+    backends.FORCEABLE.setdefault(f"webgpu:{limits}", WebGpuBackend(ADAPTER, Limits(**limits)))
+    return replace(WEBGPU, options=(("adapter", str(limits)),))
 
 
+ADAPTER = os.environ.get("SNAKEFUSE_TEST_ADAPTER", "0")
 HOPPER = Target("hopper", "cuda", (HALF, BFLOAT))
 TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))
 INTERPRETER = Target("triton", "cpu", (HALF, FLOAT))
 # Winograd has a bound and a reach for NaN of its own: see backends/test_cpu_winograd.py.
 CPU = Target("cpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("winograd", False),))
-WEBGPU = webgpu_within("default limits", buffer_bytes=2**28)
-CRAMPED = webgpu_within("low limits", binding_bytes=2**20, buffer_bytes=2**20, workgroups=2)
+WEBGPU = Target("webgpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("adapter", ADAPTER),))
+CRAMPED = webgpu_within(binding_bytes=2**20, buffer_bytes=2**20, workgroups=2)
 REFERENCE = Target("reference", "cpu", (HALF, BFLOAT, FLOAT))
 
 TRITON_BACKENDS = [

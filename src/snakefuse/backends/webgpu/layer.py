@@ -33,7 +33,7 @@ class Layer:
         if self._is_depthwise:
             self.tile, self.stage = tiles.DEPTHWISE_TILE, tiles.DEPTHWISE_STAGE
         else:
-            self.tile, self.stage = tiles.tile_for(shape.columns), tiles.stage_for(self._polyphase)
+            self.tile, self.stage = tiles.tile_for(shape.columns), tiles.stage_for(self._polyphase, shape.channels)
         self.table = tiles.run_table(self._polyphase, self.tile, self.stage)
         self._phases = len(self._polyphase.phases)
         self._channel_blocks = ceil_div(shape.channels, 4 * self.stage.quads)

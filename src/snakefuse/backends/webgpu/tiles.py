@@ -45,7 +45,7 @@ TILES = (
     Tile(128, 8, 8, 1),
     Tile(128, 8, 6, 1),
     Tile(128, 4, 4, 1),
-    Tile(128, 2, 1, 1),
+    Tile(128, 1, 1, 1),
 )
 STAGES = (Stage(1, 4, 0), Stage(4, 2, 64), Stage(8, 1, 64), Stage(12, 1, 64))
 DEPTHWISE_TILE, DEPTHWISE_STAGE = Tile(64, 4, 8, 1), Stage(64, 1, 64)
@@ -56,9 +56,10 @@ def tile_for(columns: int) -> Tile:
     return min(TILES, key=lambda tile: tile.cost(columns))
 
 
-def stage_for(polyphase: Polyphase) -> Stage:
+def stage_for(polyphase: Polyphase, channels: int) -> Stage:
     longest = max(run.length for phase in polyphase.phases for run in phase)
-    return next((stage for stage in STAGES if longest <= stage.taps), STAGES[-1])
+    stage = next((stage for stage in STAGES if longest <= stage.taps), STAGES[-1])
+    return stage._replace(quads=min(stage.quads, 1 << (ceil_div(channels, 4) - 1).bit_length()))
 
 
 def run_table(polyphase: Polyphase, tile: Tile, stage: Stage) -> list[tuple[int, int, int, int]]:
