@@ -35,7 +35,7 @@ import torch
 import turns
 from decoders import SHAPES, SMALL_SHARE, Failure, Result, Subject, measure_ours, measure_peers, peers_of
 
-from snakefuse.cli.common import device_name
+from snakefuse.cli.placement import device_name
 
 # Each model's title, and how many times faster than its fastest peer it should be on ten seconds at batch 1.
 MODELS = {

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import snakefuse as sf
 from snakefuse.bench.timing import wall_microseconds
-from snakefuse.cli.common import device_name
+from snakefuse.cli.placement import device_name
 
 BIGVGAN_V2_24KHZ = {
     "num_mels": 100,

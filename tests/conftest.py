@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import second_compiler
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
@@ -12,6 +13,8 @@ torch.set_num_threads(1)  # the tests run side by side
 
 pytest.register_assert_rewrite("harness")
 from harness import AUDIO_BACKENDS, BACKENDS, KERNEL_BACKENDS  # noqa: E402
+
+from snakefuse.backends.webgpu import gpu  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -35,6 +38,21 @@ def pytest_collection_modifyitems(items):
 def _seeded_and_exact(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shaders_pass_a_second_compiler():
+    source_of = gpu.source_of
+
+    def validated(shader):
+        source = source_of(shader)
+        assert second_compiler.objection_to(source) is None
+        return source
+
+    with pytest.MonkeyPatch.context() as patch:
+        if second_compiler.is_expected():
+            patch.setattr(gpu, "source_of", validated)
+        yield
 
 
 @pytest.fixture

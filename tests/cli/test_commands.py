@@ -19,7 +19,7 @@ def test_importing_loads_no_toolchain():
     script = "import sys, torch; before = set(sys.modules); import snakefuse; print(*set(sys.modules) - before)"
     loaded = {name.split(".")[0] for name in run_python("-c", script).stdout.split()}
     assert "snakefuse" in loaded
-    assert not loaded & {"triton", "cuda", "llvmlite", "typer", "matplotlib", "onnx"}
+    assert not loaded & {"triton", "cuda", "llvmlite", "typer", "matplotlib", "onnx", "wgpu", "jinja2"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -45,6 +45,9 @@ def test_bench(device, tmp_path, monkeypatch):
         (["bench", "--plot", "chart.gif"], "--plot takes"),
         (["bench", "out.json"], "--json was not given"),
         (["bench", "--device", "tpu"], "no device 'tpu'"),
+        (["bench", "--backend", "opencl"], "no back end 'opencl'"),
+        (["bench", "--backend", "hopper", "--device", "cpu"], "the hopper back end cannot run: it needs"),
+        (["demo", "--backend", "cpu", "--adapter", "0"], "--adapter is for --backend webgpu"),
         (["demo", "--voice", "hal"], "no voice 'hal'"),
         (["demo", "--out", "no/such/folder/speech.wav"], "no folder"),
         (["demo", "--out", "."], "it is a folder"),

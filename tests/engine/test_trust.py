@@ -156,8 +156,8 @@ def test_fp16_overflow_moves_to_a_safer_precision(on):
     model, (x,) = nn.Sequential(nn.Conv1d(C, C, 3), nn.Conv1d(C, C, 3)).to(on.device), moved(on, example())
     model[0].weight.data *= 3e5
     safer = "tf32" if on.device == "cuda" else "fp32"
-    with pytest.warns(UserWarning, match=f"in fp16 the model overflows.*moving to {safer}"):
-        fast = sf.accelerate(model, x, precision="fp16", backend=on.backend)
+    with pytest.warns(UserWarning, match=f"in fp16 the model overflows.*moving to {safer}"), on.forced():
+        fast = sf.accelerate(model, x, precision="fp16")
     assert fast.report().precision == safer
     assert {each.backend for each in fast.report().launches} == {"triton" if on.backend == "hopper" else on.backend}
     assert_agrees(fast, model, x)

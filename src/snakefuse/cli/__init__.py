@@ -2,7 +2,7 @@
 
 import typer
 
-from snakefuse.cli import bench, check, decode, demo, info
+from snakefuse.cli import bench, check, decode, demo, info, verify
 
 app = typer.Typer(
     help="Fused conv1d and matmul kernels for neural vocoders and audio codecs.",
@@ -16,6 +16,7 @@ app.command()(bench.bench)
 app.command()(demo.demo)
 app.command()(check.check)
 app.command()(decode.decode)
+app.command()(verify.verify)
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
-"""What the subcommands share: one-line failures, the choice of device and precision, and safe output files."""
+"""What the subcommands share: one-line failures, the choice of precision, and safe output files."""
 
 import os
-import platform
 import shutil
 import tempfile
 import warnings
@@ -15,9 +14,6 @@ import typer
 
 from snakefuse.engine.plan import PRECISIONS
 
-DeviceOption = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1. By default a CUDA GPU, if there is one.")
-]
 PrecisionOption = Annotated[
     str | None, typer.Option(help="fp16, bf16, tf32 or fp32. By default fp16 on a GPU, and fp32 on the CPU.")
 ]
@@ -56,27 +52,6 @@ def _tell(message: str) -> None:
 def check_precision(name: str | None) -> None:
     if name is not None and name not in PRECISIONS:
         fail(f"there is no precision {name!r}; the precisions are: {', '.join(PRECISIONS)}")
-
-
-def devices() -> list[torch.device]:
-    """The fastest kind first."""
-    gpus = [
-        torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    ]
-    return [*gpus, torch.device("cpu"), *([torch.device("mps")] if torch.backends.mps.is_available() else [])]
-
-
-def pick_device(name: str | None) -> torch.device:
-    for device in devices():
-        if name in (None, str(device), device.type):
-            return device
-    fail(f"there is no device {name!r}; this machine has {', '.join(map(str, devices()))}")
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)" if device.type == "cpu" else "Apple GPU"
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 import snakefuse as sf
 from snakefuse.cli import common
+from snakefuse.cli.placement import AdapterOption, BackendOption, DeviceOption, place
 from snakefuse.codecs import reading, writing
 from snakefuse.codecs.audio import Audio, resample
 from snakefuse.codecs.codec import EXAMPLE_SECONDS
@@ -34,14 +35,16 @@ def decode(
             metavar="OUT", help="The .wav, .flac, .ogg or .mp3 to write.", readable=False, show_default=False
         ),
     ],
-    device: common.DeviceOption = None,
+    device: DeviceOption = None,
     precision: common.PrecisionOption = None,
+    backend: BackendOption = None,
+    adapter: AdapterOption = None,
 ) -> None:
     """Resynthesise an audio file: encode it with a model, and decode it with the accelerated decoder.
 
     OUT has the duration and the channels of IN, at the model's sample rate.
     """
-    where = common.pick_device(device)
+    where = place(device, backend, adapter)
     common.check_precision(precision)
     _check_output(source, out)
 
@@ -50,9 +53,11 @@ def decode(
         audio = resample(original, codec.sample_rate)
         writing.check_format(audio, out.suffix)
 
-        codec.model.to(where)
+        codec.model.to(where.device)
         # Not the file's own audio: accelerate judges a precision on the example, and a file may start with silence.
-        fast = sf.accelerate(codec.decoder, codec.example(EXAMPLE_SECONDS), precision=precision)
+        example = codec.example(EXAMPLE_SECONDS)
+        with where.forced():
+            fast = sf.accelerate(codec.decoder, example, precision=precision)
         used = fast.report().precision
         torch.manual_seed(0)  # SNAC draws noise
         result = resynthesised(audio, codec, fast)
@@ -60,7 +65,7 @@ def decode(
             writing.write(draft, replace(result, blocks=blocks), out.suffix)
     typer.echo(
         f"Wrote {out}: {result.seconds:.2f} s, {result.channels} channel(s) at {result.rate} Hz, "
-        f"through {codec.name} in {used} on {common.device_name(where)}"
+        f"through {codec.name} in {used} on {where.name}"
     )
 
 

@@ -15,7 +15,8 @@ import snakefuse as sf
 from snakefuse.bench.timing import Call, microseconds
 from snakefuse.cli import common
 from snakefuse.cli.common import check_writable, fail, write_file
-from snakefuse.cli.speed import beside_eager, eager_dtype, milliseconds
+from snakefuse.cli.placement import AdapterOption, BackendOption, DeviceOption, Placement, place
+from snakefuse.cli.speed import beside_eager, eager_dtype, eager_on, milliseconds
 from snakefuse.demo import voice as voices
 from snakefuse.demo.fetch import fetch
 from snakefuse.demo.vocoder import VOCODERS
@@ -26,8 +27,10 @@ def demo(
     out: Annotated[Path, typer.Option(help="The WAV file to write.")] = Path("speech.wav"),
     save: Annotated[Path | None, typer.Option(help="Also save the vocoder and its input, for --from.")] = None,
     saved: Annotated[Path | None, typer.Option("--from", help="Run a file that --save wrote, with no network.")] = None,
-    device: common.DeviceOption = None,
+    device: DeviceOption = None,
     precision: common.PrecisionOption = None,
+    backend: BackendOption = None,
+    adapter: AdapterOption = None,
 ) -> None:
     """Speak a sentence through a trained vocoder, accelerated.
 
@@ -39,7 +42,7 @@ def demo(
         fail(f"--out would overwrite the saved voice {out}: give it another name")
     check_writable(out)
     check_writable(save)
-    where = common.pick_device(device)
+    where = place(device, backend, adapter)
     common.check_precision(precision)
     try:
         speech = voices.load(saved) if saved else fetch(voice or "piper")
@@ -54,21 +57,22 @@ def demo(
         _speak(speech, out, where, precision)
 
 
-def _speak(speech: voices.Voice, out: Path, device: torch.device, precision: str | None) -> None:
-    vocoder = VOCODERS[speech.name]
+def _speak(speech: voices.Voice, out: Path, where: Placement, precision: str | None) -> None:
+    vocoder, device = VOCODERS[speech.name], where.device
     network, arguments = _on(device, torch.float32, speech)
-    fast = sf.accelerate(network, arguments, precision=precision, time_dim=vocoder.time_dim)
+    with where.forced():
+        fast = sf.accelerate(network, arguments, precision=precision, time_dim=vocoder.time_dim)
     audio, report = fast(*arguments).flatten().cpu() * vocoder.onnx_gain, fast.report()
     write_file(out, _wav(audio, vocoder.sample_rate))
 
     counts, total = Counter(launch.backend for launch in report.launches).most_common(), len(report.launches)
     typer.echo(f'Wrote {out}: "{speech.text}", {len(audio) / vocoder.sample_rate:.1f} s')
-    typer.echo(f"Device:    {common.device_name(device)}, {report.precision}")
+    typer.echo(f"Device:    {where.name}, {report.precision}")
     typer.echo(f"Back end:  {', '.join(f'{name} ({count} of {total} launches)' for name, count in counts)}")
     typer.echo(f"SNR:       {_decibels(audio, speech.audio):.1f} dB against onnxruntime")
 
     eager, eager_arguments = _on(device, eager_dtype(report.precision, device), speech)
-    _compare(partial(fast, *arguments), partial(eager, *eager_arguments), device)
+    _compare(partial(fast, *arguments), partial(eager, *eager_arguments), where)
 
 
 def _on(device: torch.device, dtype: torch.dtype, speech: voices.Voice) -> tuple[partial[Tensor], tuple[Tensor, ...]]:
@@ -78,8 +82,9 @@ def _on(device: torch.device, dtype: torch.dtype, speech: voices.Voice) -> tuple
     return partial(vocoder.network, weights), tuple(each.to(device, dtype) for each in vocoder.arguments(speech.inputs))
 
 
-def _compare(fast: Call, eager: Call, device: torch.device) -> None:
-    typer.echo(f"Speed:     {beside_eager(milliseconds(fast, device), milliseconds(eager, device), 'with Python')}")
+def _compare(fast: Call, eager: Call, where: Placement) -> None:
+    device, how = where.device, eager_on(where, "with Python")
+    typer.echo(f"Speed:     {beside_eager(milliseconds(fast, device), milliseconds(eager, device), how)}")
     if device.type == "cuda":
         ours, theirs = (microseconds([call], device) / 1e3 for call in (fast, eager))
         typer.echo(f"           {beside_eager(ours, theirs, 'both from a CUDA graph')}")

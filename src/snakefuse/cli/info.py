@@ -9,12 +9,13 @@ import typer
 import snakefuse
 from snakefuse import cache
 from snakefuse.backends import BACKENDS
-from snakefuse.cli.common import device_name, devices
+from snakefuse.backends.webgpu.adapters import adapters
+from snakefuse.cli.placement import device_name, devices
 
 
 def info() -> None:
-    """Show the devices, the back ends that run on each, and why any is missing."""
-    tools = ", ".join(f"{name} {_version(name)}" for name in ("triton", "cuda-bindings", "llvmlite"))
+    """Show the devices, the back ends that run on each, why any is missing, and the WebGPU adapters."""
+    tools = ", ".join(f"{name} {_version(name)}" for name in ("triton", "cuda-bindings", "llvmlite", "wgpu"))
     typer.echo(
         f"snakefuse {snakefuse.__version__}, Python {platform.python_version()}, torch {torch.__version__}, {tools}"
     )
@@ -27,8 +28,21 @@ def info() -> None:
     for device in devices():
         typer.echo(f"\n{device}: {device_name(device)}")
         for name, backend in BACKENDS.items():
-            reason = backend.rejects_device(device) or backend.toolchain_fault()
-            typer.echo(f"  {name:<10} {f'missing: {reason}' if reason else 'available'}")
+            if name != "webgpu":
+                reason = backend.rejects_device(device) or backend.toolchain_fault()
+                typer.echo(f"  {name:<10} {f'missing: {reason}' if reason else 'available'}")
+    _list_adapters()
+
+
+def _list_adapters() -> None:
+    try:
+        found = adapters()
+    except RuntimeError as error:
+        typer.echo(f"\nwebgpu: missing: {error}")
+        return
+    typer.echo("\nwebgpu: adapters for --backend webgpu, which takes the first unless --adapter names another")
+    for index, adapter in enumerate(found):
+        typer.echo(f"  {index:<10} {adapter}")
 
 
 def _version(package: str) -> str:

@@ -3,6 +3,7 @@
 import torch
 
 from snakefuse.bench.timing import Call, wall_microseconds
+from snakefuse.cli.placement import Placement
 from snakefuse.engine.plan import PRECISIONS
 
 
@@ -17,6 +18,11 @@ def milliseconds(call: Call, device: torch.device) -> float:
     for _ in range(3 if is_gpu else 1):  # the first calls pick algorithms and record graphs
         call()
     return wall_microseconds(call, device, repeats=11 if is_gpu else 3) / 1e3
+
+
+def eager_on(where: Placement, how: str) -> str:
+    """torch cannot use an adapter."""
+    return f"{how}, torch on the CPU" if where.backend == "webgpu" else how
 
 
 def beside_eager(ours: float, theirs: float, how: str) -> str:

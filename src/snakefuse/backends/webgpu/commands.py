@@ -100,7 +100,7 @@ class Commands:
         return sum(max(0, size - self.gpu.limits.binding_bytes) for size in sizes)
 
     def _dispatch(self, launch: Launch, workgroups: Box) -> None:
-        bound, starts, returns = [], {}, []
+        bound, returns, starts = [], [], dict[str, int]()
         for index, (names, binding) in enumerate(zip(launch.bindings, launch.shader.bindings, strict=True)):
             spans = [_span(launch, name, workgroups) for name in names]
             whole = _hull(spans)

@@ -18,6 +18,8 @@ from snakefuse.reference.antialias import Antialias, AntialiasBackward
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
 
+_MOST_COLUMNS = 2**16  # more become items, since a workgroup's rows must lie in one binding
+
 
 class SignalKernel:
     """The rows are the last axis, the columns the one before, and the items all the others."""
@@ -26,7 +28,8 @@ class SignalKernel:
         self, gpu: Gpu, operation: Pointwise | Pad | Antialias | AntialiasBackward, problem: AudioProblem
     ) -> None:
         self._gpu, self._operation, self._problem = gpu, operation, problem
-        *self._leading, columns, rows = (1, 1, 1, *problem.x.shape)
+        self._has_columns = problem.is_ragged or math.prod(problem.x.shape[-2:-1]) <= _MOST_COLUMNS
+        *self._leading, columns, rows = self._with_columns(problem.x.shape)
         self._shape = math.prod(self._leading), rows, columns
 
     def record(
@@ -56,12 +59,16 @@ class SignalKernel:
         ]
         outputs = [info.allocate(torch.device("cpu")) for info in problem.outputs]
         # Leading axes in an odd order do not merge into a view.
-        dense = [each if each.dim() <= 3 else each.contiguous() for each in outputs]
+        dense = [each if each.dim() <= 3 and self._has_columns else each.contiguous() for each in outputs]
         round_trip(self._gpu, self.record, inputs, [each.view(items, columns, -1).mT for each in dense])
         return [each if each is made else each.copy_(made) for each, made in zip(outputs, dense, strict=True)]
 
     def _as_signal(self, tensor: Tensor) -> Tensor:
-        *leading, columns, rows = (1, 1, *tensor.shape)
+        *leading, columns, rows = self._with_columns(tensor.shape)
         if math.prod(leading) > 1:
-            tensor = tensor.expand(*self._leading, columns, rows)
+            tensor = tensor.view(*leading, columns, rows).expand(*self._leading, columns, rows)
         return tensor.reshape(-1, columns, rows).mT
+
+    def _with_columns(self, shape: Sequence[int]) -> list[int]:
+        *others, rows = [1, 1, *shape]
+        return [*others, rows] if self._has_columns else [*others, 1, rows]

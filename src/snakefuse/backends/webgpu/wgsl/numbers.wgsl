@@ -53,12 +53,12 @@ fn to_bfloat16_of(x: f32) -> f32 { return bitcast<f32>(bfloat16_bits(x) << 16u);
 
 // Sines
 
-// sin(x - half_turns π). π comes in short parts, whose products are exact even where fma is not fused.
+// sin(x - half_turns π). π comes in parts of 7 bits, whose products are exact up to 2e5 even where fma is not fused.
 fn reduced_sine(x: f32, half_turns: f32) -> f32 {
-  var angle = sealed(fma(half_turns, -3.140625, x));
-  angle = sealed(fma(half_turns, -9.670257568359375e-4, angle));
-  angle = sealed(fma(half_turns, -6.277114152908325e-7, angle));
-  angle = clamp(fma(half_turns, -1.2154188766544394e-10, angle), -2.4, 2.4);  // bounded where the reduction fails
+  var angle = sealed(fma(half_turns, -101 / 0x1p5, x));
+  angle = sealed(fma(half_turns, 15 / 0x1p10, angle));
+  angle = sealed(fma(half_turns, 75 / 0x1p23, angle));
+  angle = clamp(fma(half_turns, -3.17865095e-8, angle), -2.4, 2.4);  // bounded where the reduction fails
   let q = angle * angle;
   let series = (((-2.23351574e-8 * q + 2.7378397e-6) * q - 1.98357976e-4) * q + 8.33325857e-3) * q - 0.166666632;
   return bits_if(!is_finite(x), NOT_A_NUMBER, fma(angle * q, series, angle));
