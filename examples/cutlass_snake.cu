@@ -4,9 +4,8 @@
 //   pip install nvidia-cutlass
 //   cutlass=$(python -c "import cutlass_library; print(cutlass_library.source_path)")/include
 //   snakefuse=$(python -c "import snakefuse; print(snakefuse.get_include())")
-//   nvcc -std=c++17 -O2 -DNDEBUG --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a
-//        -I"$cutlass" -I"$snakefuse" examples/cutlass_snake.cu -o cutlass_snake
-//   ./cutlass_snake
+//   options="-std=c++17 -O2 -DNDEBUG --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a"
+//   nvcc $options -I"$cutlass" -I"$snakefuse" examples/cutlass_snake.cu -o cutlass_snake && ./cutlass_snake
 
 #include <algorithm>
 #include <cmath>

@@ -12,8 +12,10 @@ struct ByHand {
       cutlass::epilogue::fusion::Sm90Compute<Functor, Output, float, cutlass::FloatRoundStyle::round_to_nearest>,
       Inputs...>;
 
+  // With the exported trees' stride type, which saves building a second kind of node.
   template <class TileShape>
-  using Row = cutlass::epilogue::fusion::Sm90RowBroadcast<0, TileShape, float>;
+  using Row = cutlass::epilogue::fusion::Sm90RowBroadcast<0, TileShape, float, float,
+                                                          cute::Stride<cute::_0, cute::_1, int64_t>>;
 
   template <class TileShape>
   using Tree = Apply<snakefuse::SnakeBetaOp, ElementD,
