@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from harness import WEBGPU
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,6 +15,8 @@ SNIPPETS = [
 
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_snippets_run(code):
+    if "webgpu" in code:
+        WEBGPU.or_skip()
     exec(code, {})
 
 

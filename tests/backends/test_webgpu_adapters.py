@@ -3,6 +3,7 @@
 import sys
 import warnings
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ def offering(monkeypatch):
         infos = [dict(zip(("device", "backend_type", "adapter_type"), each, strict=True)) for each in found or ()]
         gpu = SimpleNamespace(enumerate_adapters_sync=lambda: [SimpleNamespace(info=info) for info in infos])
         monkeypatch.setitem(sys.modules, "wgpu", None if found is None else SimpleNamespace(gpu=gpu))
+        monkeypatch.setitem(sys.modules, "wgpu.backends.wgpu_native.extras", Mock())
         monkeypatch.setitem(backends.FORCEABLE, "webgpu", WebGpuBackend())
         monkeypatch.setattr(dispatch, "bound_kernels", {})
         adapters.adapters.cache_clear()
@@ -91,6 +93,13 @@ def test_a_lost_device_is_an_error():
         for call in (lambda: sf.snake(x, 1.0), lambda: fast(x)):
             with pytest.raises(RuntimeError, match=r"device on .* was lost"):
                 call()
+
+
+def test_triton_can_be_imported_afterwards():
+    WEBGPU.or_skip()
+    pytest.importorskip("triton")
+    result = run_python("-c", "from snakefuse.backends.webgpu import adapters; adapters.adapters(); import triton")
+    assert result.returncode == 0, result.stderr
 
 
 SHORT_OF_MEMORY = """

@@ -15,7 +15,7 @@ import typer
 from snakefuse.engine.plan import PRECISIONS
 
 PrecisionOption = Annotated[
-    str | None, typer.Option(help="fp16, bf16, tf32 or fp32. By default fp16 on a GPU, and fp32 on the CPU.")
+    str | None, typer.Option(help="fp16, bf16, tf32 or fp32. By default fp16 on a CUDA GPU, and otherwise fp32.")
 ]
 ModelArgument = Annotated[
     str,

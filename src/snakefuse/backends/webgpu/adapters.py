@@ -1,6 +1,7 @@
 """The adapters that wgpu finds, and the choice among them."""
 
 import warnings
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,8 +28,12 @@ def adapters() -> tuple[Adapter, ...]:
     """The best first. Raises RuntimeError if there is none."""
     try:
         import wgpu
+        from wgpu.backends.wgpu_native.extras import set_instance_extras
     except ImportError as error:
         raise RuntimeError(f"it needs wgpu: install snakefuse with its extra [webgpu] ({error})") from None
+    # Looking for OpenGL adapters loads Mesa's LLVM for the whole process, after which importing Triton crashes it.
+    with suppress(RuntimeError):  # the program has started wgpu itself
+        set_instance_extras(backends=["Primary"])
     found = [
         Adapter(each.info["device"], _APIS[api], _KINDS.get(each.info["adapter_type"], _KINDS["Unknown"]), each)
         for each in wgpu.gpu.enumerate_adapters_sync()

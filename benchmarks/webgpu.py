@@ -1,0 +1,156 @@
+"""Times the webgpu back end beside eager torch in fp32 with TF32 off: on CUDA if there is a GPU, or else on the CPU.
+
+python benchmarks/webgpu.py [layers] [models] [half] [tiles] [--adapter NAME] [--small]
+"""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import snakefuse as sf
+from snakefuse.backends import FORCEABLE, key_for
+from snakefuse.backends.webgpu import tiles
+from snakefuse.backends.webgpu.commands import Commands, Span
+from snakefuse.backends.webgpu.gpu import Gpu
+from snakefuse.backends.webgpu.memory import Scratch, upload
+from snakefuse.backends.webgpu.product import Product
+from snakefuse.bench import workloads
+from snakefuse.bench.timing import microseconds, wall_microseconds
+from snakefuse.bench.workloads import Workload
+from snakefuse.cli.placement import device_name
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from harness import problem_of
+from zoo import ZOO
+
+CPU = torch.device("cpu")
+EAGER = torch.device("cuda") if torch.cuda.is_available() else CPU
+LEAST_TERAFLOPS, MOST_MILLISECONDS, LEAST_SNR = 20, {"dac": 55, "bigvgan": 130}, 80
+MOST_HALF_ERRORS = {"mean": 2.5e-3, "max": 1.5e-2}
+INPUT_SETS, ROUNDS = 8, 3
+CANDIDATES = [
+    tiles.Tile(*each) for each in [(128, 8, 16, 1), (64, 8, 16, 1), (64, 8, 8, 2), (64, 8, 8, 1), (128, 8, 12, 1)]
+]
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def time_layer(gpu: Gpu, layer: Workload) -> tuple[float, float]:
+    """Microseconds on the adapter, and the largest error.
+
+    Launches over rotating inputs share one submit, and the time of a submit with none is taken off.
+    """
+    inputs = layer.inputs(CPU, torch.float32)
+    kernel = Product(gpu, problem_of(layer.fused(inputs)))
+    commands, idle, shape = Commands(Scratch(gpu)), Commands(Scratch(gpu)), (1, layer.length, layer.columns)
+    records = []
+    for index in range(INPUT_SETS):
+        x, *operands = upload(gpu, [inputs.x.mT, inputs.alpha.view(1, 1, -1), inputs.bias.view(1, 1, -1)])
+        output = commands.scratch.array(index, shape)
+        records.append(partial(kernel.record, commands, x, operands, [output], weight=kernel.pack(inputs.weight)))
+    for record in records * ROUNDS:
+        record()
+    got = output.within(commands.submit([Span(output.memory, 0, output.memory.size)])).mT
+    error = (got - layer.exact(type(inputs)(*(each.to(EAGER) for each in inputs))).cpu()).abs().max().item()
+    busy, bare = (
+        wall_microseconds(partial(each.submit, [Span(output.memory, 0, 4)]), CPU, 5) for each in (commands, idle)
+    )
+    return (busy - bare) / INPUT_SETS / ROUNDS, error
+
+
+def layers(gpu: Gpu, shapes: Sequence[Workload]) -> None:
+    print("\n| Shape | Eager, µs | webgpu, µs | TFLOP/s | Max error |\n|---|--:|--:|--:|--:|")
+    rates = []
+    for layer in shapes:
+        eager = microseconds(
+            [partial(layer.eager, layer.inputs(EAGER, torch.float32)) for _ in range(INPUT_SETS)], EAGER
+        )
+        ours, error = time_layer(gpu, layer)
+        rates.append(layer.flops / ours / 1e6)
+        print(f"| {layer.name} | {eager:.0f} | {ours:.0f} | {rates[-1]:.3g} | {error:.1e} |", flush=True)
+    mean = statistics.geometric_mean(rates)
+    print(
+        f"\nGeometric mean: {mean:.3g} TFLOP/s; the target of {LEAST_TERAFLOPS} is {verdict(mean >= LEAST_TERAFLOPS)}"
+    )
+
+
+def sweep(gpu: Gpu, shapes: Sequence[Workload]) -> None:
+    shapes = [layer for layer in shapes if layer.dilation == 3]
+    print(f"\n| TFLOP/s | {' | '.join(layer.name for layer in shapes)} |\n|---{'|--:' * len(shapes)}|")
+    for tile in [*tiles.TILES[:4], *CANDIDATES]:
+        with mock.patch.object(tiles, "TILES", [tile]):
+            rates = [layer.flops / time_layer(gpu, layer)[0] / 1e6 for layer in shapes]
+        print(f"| {tuple(tile)} | {' | '.join(f'{rate:.3g}' for rate in rates)} |", flush=True)
+
+
+def decibels(got: Tensor, expected: Tensor) -> float:
+    return 20 * (expected.double().norm() / (got.double() - expected).norm()).log10().item()
+
+
+def models(is_full: bool) -> None:
+    print("\n| Model | Eager, ms | webgpu, ms | With a new capacity | SNR, dB | Target |\n|---|--:|--:|--:|--:|---|")
+    for name, most in MOST_MILLISECONDS.items():
+        entry = ZOO[name]
+        model, frames = entry.build(is_full), round(10 * entry.frames_per_second) if is_full else 20
+        (x,) = entry.inputs(1, frames, is_full)
+        fast = sf.accelerate(model, x[..., :20], precision="fp32")
+        got = fast(x)
+        ours, shorter = (
+            wall_microseconds(partial(fast, x[..., :end]), CPU, count) / 1e3
+            for end, count in [(None, 7), (frames * 3 // 4, 1)]
+        )
+        eager = partial(model.to(EAGER), x.to(EAGER))
+        snr, theirs = decibels(got, eager().cpu()), wall_microseconds(eager, EAGER, 3) / 1e3
+        is_met = ours <= most and snr >= LEAST_SNR
+        print(
+            f"| {name} | {theirs:.1f} | {ours:.1f} | {shorter:.1f} | {snr:.1f} | {most} ms: {verdict(is_met)} |",
+            flush=True,
+        )
+
+
+def half(is_full: bool) -> None:
+    model, (x,) = ZOO["bigvgan"].build(is_full), ZOO["bigvgan"].inputs(1, 200 if is_full else 20, is_full)
+    fast = sf.accelerate(model, x[..., :8], precision="fp16")
+    errors = (fast(x) - model(x)).abs()
+    print(f"\nBigVGAN in {fast.report().precision} over {x.shape[-1]} frames, against fp32 on the CPU:")
+    for name, most in MOST_HALF_ERRORS.items():
+        error = getattr(errors, name)().item()
+        print(f"  {name} error {error:.1e}; the target of {most:.1e} is {verdict(error <= most)}")
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["layers", "models", "half"])
+    parser.add_argument("--adapter")
+    parser.add_argument(
+        "--small", action="store_true", help="tiny shapes, to try this script; its figures mean nothing"
+    )
+    arguments = parser.parse_args()
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    gpu = FORCEABLE[key_for("webgpu", {"adapter": arguments.adapter})].gpu
+    shapes = workloads.HEADLINE
+    if arguments.small:
+        shapes = [replace(each, length=100, channels=16, columns=16) for each in shapes[:2]]
+    parts = {"layers": partial(layers, gpu, shapes), "tiles": partial(sweep, gpu, shapes)}
+    parts |= {"models": partial(models, not arguments.small), "half": partial(half, not arguments.small)}
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"the parts are {', '.join(parts)}, got {', '.join(unknown)}")
+    print(f"webgpu on {gpu.adapter}; eager torch on {device_name(EAGER)}")
+    with sf.use_backend("webgpu", adapter=arguments.adapter):
+        for part in arguments.parts:
+            parts[part]()
+
+
+if __name__ == "__main__":
+    main()
