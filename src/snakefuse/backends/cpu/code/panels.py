@@ -104,13 +104,27 @@ def transpose(machine: Machine) -> Function:
     """In whole squares of a vector's width. The rows and columns are the source's."""
     f = Function(machine, 6)
     source, source_pitch, target, target_pitch, rows, columns = f.parameters
-    lanes, half = f.lanes, f.lanes // 2
-    zips = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
-    for row in f.range(0, rows, lanes):
-        for column in f.range(0, columns, lanes):
-            square = [(Pointer.to(source) + column + (row + each) * source_pitch).load() for each in range(lanes)]
-            for _ in range(lanes.bit_length() - 1):
-                square = [square[each].shuffle(square[each + half], picks) for each in range(half) for picks in zips]
+    for row in f.range(0, rows, f.lanes):
+        for column in f.range(0, columns, f.lanes):
+            reads = (Pointer.to(source) + (row * source_pitch + column)).opaque()
+            writes = (Pointer.to(target) + (column * target_pitch + row)).opaque()
+            square = [(reads + source_pitch * each).load() for each in range(f.lanes)]
+            # Shuffles within 128 bits are the cheap ones, so squares of four are turned first, and then moved whole.
+            for first in range(0, f.lanes, 4):
+                square[first : first + 4] = _transposed(square[first : first + 4], unit=1)
+            for first in range(4):
+                square[first::4] = _transposed(square[first::4], unit=4)
             for each, vector in enumerate(square):
-                (Pointer.to(target) + row + (column + each) * target_pitch).store(vector)
+                (writes + target_pitch * each).store(vector)
     return f
+
+
+def _transposed(rows: list[Value], unit: int) -> list[Value]:
+    """The rows hold squares side by side, whose entries are `unit` lanes wide. Each square is transposed."""
+    lanes, half, span = rows[0].type.lanes, len(rows) // 2, len(rows) * unit
+    starts = [square + entry * unit for square in range(0, lanes, span) for entry in range(half)]
+    low = [start + side + lane for start in starts for side in (0, lanes) for lane in range(unit)]
+    zips = low, [pick + span // 2 for pick in low]
+    for _ in range(half.bit_length()):
+        rows = [rows[each].shuffle(rows[each + half], picks) for each in range(half) for picks in zips]
+    return rows

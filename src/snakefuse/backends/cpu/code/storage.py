@@ -38,6 +38,11 @@ class Pointer:
         moved = f.assign(Type("ptr", index.type.lanes), f"getelementptr {self.element}, {self.value}, {index}")
         return Pointer(moved, self.element)
 
+    def opaque(self) -> "Pointer":
+        """The same, but LLVM cannot tell how a loop moves it. Otherwise it gives each address at a run-time distance
+        from this one a counter of its own, which is slow to compile and overflows the registers."""
+        return Pointer(self.value.function.assign(POINTER, f"freeze {self.value}"), self.element)
+
     def __getitem__(self, offset: Index) -> Value:
         return self.value.function.assign(Type(self.element), f"load {self.element}, {(self + offset).value}, align 1")
 

@@ -28,7 +28,7 @@ def transform(machine: Machine, matrix: Matrix) -> Function:
         for phase in f.range(0, phases):
             for column in f.range(0, columns, f.lanes):
                 reads, writes = (
-                    Pointer.to(f.index(each.start)) + (group * each.group + phase * each.phase + column)
+                    (Pointer.to(f.index(each.start)) + (group * each.group + phase * each.phase + column)).opaque()
                     for each in (source, target)
                 )
                 rows = [(reads + f.index(source.row) * index).load() for index in range(len(matrix[0]))]
