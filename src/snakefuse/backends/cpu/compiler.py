@@ -9,7 +9,7 @@ from typing import Any
 
 from snakefuse import cache as disk
 from snakefuse.backends.cpu import machine as machines
-from snakefuse.backends.cpu.code.ir import ENTRY, Function
+from snakefuse.backends.cpu.code.ir import ENTRY, UNOPTIMISED, Function
 from snakefuse.backends.cpu.machine import Machine
 
 _OLDEST_LLVM = 20
@@ -50,10 +50,13 @@ def compile_object(text: str, machine: Machine, triple: str) -> bytes:
 
 def optimised(text: str, machine: Machine, triple: str) -> tuple[Any, Any]:
     """LLVM's module, and the target that emits it."""
-    llvm, target = _llvm(), _target(triple, machine.processor)
+    is_left_alone = UNOPTIMISED in text
+    llvm, target = _llvm(), _target(triple, machine.processor, 0 if is_left_alone else 2)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
+    if is_left_alone:
+        return module, target
     # The code comes vectorised, unrolled and hoisted. LLVM's standard pipelines take longer and gain nothing on it.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -90,8 +93,8 @@ def _llvm() -> Any:
 
 
 @cache
-def _target(triple: str, processor: str) -> Any:
-    return _llvm().Target.from_triple(triple).create_target_machine(cpu=processor, opt=2, jit=True)
+def _target(triple: str, processor: str, level: int) -> Any:
+    return _llvm().Target.from_triple(triple).create_target_machine(cpu=processor, opt=level, jit=True)
 
 
 @cache

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, View
 from snakefuse.backends.cpu import winograd
-from snakefuse.backends.cpu.code.packing import Plan, packing
+from snakefuse.backends.cpu.code.packing import Plan, mix, packing
 from snakefuse.backends.cpu.code.panels import spare_floats, transpose
 from snakefuse.backends.cpu.compiler import address_of
 from snakefuse.backends.cpu.launch import CPU, Launcher, Record, Scratch, addresses_of, word_of
@@ -61,9 +61,9 @@ def _launcher(form: Packing) -> Launcher:
     plan = Plan(
         *(form.matrices, depth, layer.columns, layer.taps, width, terms, len(mixes[0])),
         *(block_channels, block_channels if is_one_run else 1, pitch, scratch.take(spare_floats(rows))),
-        *(read.address, address_of(transpose, machine)),
+        *(read.address, address_of(transpose, machine), address_of(mix, machine)),
     )
-    pairs = [(tap, word_of(factor)) for mix in mixes for tap, factor in mix]
+    pairs = [(tap, word_of(factor)) for each in mixes for tap, factor in each]
     return Launcher(
         address_of(packing, machine),
         Record([*plan, *chain(*pairs)], keeps=[read]),
@@ -82,4 +82,4 @@ def _mixes(layer: Layer, scheme: Scheme | None) -> list[list[tuple[int, float]]]
         for phase in layer.phases
         for term in winograd.terms(scheme, layer.places)
     ]
-    return [mix + [(0, 0)] * (max(map(len, mixes)) - len(mix)) for mix in mixes]
+    return [each + [(0, 0)] * (max(map(len, mixes)) - len(each)) for each in mixes]

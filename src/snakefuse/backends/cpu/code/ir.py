@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from snakefuse.backends.cpu.machine import Machine
 
 ENTRY = "snakefuse_entry"
+UNOPTIMISED = "noinline optnone"
 
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
@@ -168,16 +169,17 @@ class Value:
 class Function:
     """A module's one function. Its parameters are 64-bit integers, addresses among them, and it returns nothing."""
 
-    def __init__(self, machine: Machine, parameter_count: int) -> None:
+    def __init__(self, machine: Machine, parameter_count: int, is_optimised: bool = True) -> None:
         self.machine, self.lanes = machine, machine.lanes
+        # No builtins, or LLVM would turn loops into calls of memset, which nothing here links to.
+        self._attributes = 'nounwind "no-builtins"' + ("" if is_optimised else f" {UNOPTIMISED}")
         self.parameters = [Value(self, INDEX, f"%p{index}") for index in range(parameter_count)]
         self._lines: list[str] = []
         self._slots: list[str] = []
         self._declarations: dict[str, None] = {}
 
     def __str__(self) -> str:
-        # No builtins, or LLVM would turn loops into calls of memset, which nothing here links to.
-        header = f'define void @{ENTRY}({", ".join(map(str, self.parameters))}) nounwind "no-builtins" {{'
+        header = f"define void @{ENTRY}({', '.join(map(str, self.parameters))}) {self._attributes} {{"
         return "\n".join([*self._declarations, header, *self._slots, *self._lines, "ret void", "}"])
 
     def write(self, instruction: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Generic, NamedTuple
 
-from snakefuse.backends.cpu.code.ir import Function, Type, Value
+from snakefuse.backends.cpu.code.ir import Function, Type
 from snakefuse.backends.cpu.code.panels import Panels, Signal
 from snakefuse.backends.cpu.code.stage import Block
 from snakefuse.backends.cpu.code.storage import Pointer
@@ -26,6 +26,7 @@ class Plan(NamedTuple, Generic[Word]):
     spare: Word
     read: Word  # a stage, whose slot is the channel
     transpose: Word
+    mix: Word
 
 
 def packing(machine: Machine) -> Function:
@@ -45,21 +46,26 @@ def packing(machine: Machine) -> Function:
 
         for term in f.range(0, plan.terms):
             pairs = Pointer.to(worker.call.plan, "i64") + (term * plan.mixed * 2 + len(Plan._fields))
-            target = (
-                Pointer.to(worker.addresses[0]) + ((strip * plan.terms + term) * plan.channels + first) * plan.width
-            )
-            for lane in f.range(0, plan.width, f.lanes):
-                is_column, is_in_strip = f.first_lanes((columns - lane).at_least(0)), f.first_lanes(plan.width - lane)
-                for channel in f.range(0, count):
-                    total = _mix(plan, pairs, worker.scratch + (channel * plan.taps * plan.pitch + lane))
-                    (target + (channel * plan.width + lane)).store(is_column.select(total, 0), is_in_strip)
+            row = (strip * plan.terms + term) * plan.channels + first
+            target = Pointer.to(worker.addresses[0]) + row * plan.width
+            source = worker.scratch.address, plan.pitch, plan.taps
+            f.call(plan.mix, [*source, target.address, plan.width, count, columns, pairs.address, plan.mixed])
     return f
 
 
-def _mix(plan: Plan[Value], pairs: Pointer, taps: Pointer) -> Value:
-    f = plan.mixed.function
-    total = f.variable(f.constant(0, Type("double", f.lanes)))
-    for index in f.range(0, plan.mixed * 2, 2):
-        tap = (taps + pairs[index] * plan.pitch).load().cast("fpext", "double")
-        total.set(tap.fma(pairs[index + 1].cast("bitcast", "double").splat(), total.get()))
-    return total.get().cast("fptrunc", "float")
+def mix(machine: Machine) -> Function:
+    """One term of some channels, from a panel that has a row for each of their taps. Spare columns are zero."""
+    f = Function(machine, 9)
+    source, pitch, taps, target, width, channels, columns, pairs, mixed = f.parameters
+    words = Pointer.to(pairs, "i64")
+    for lane in f.range(0, width, f.lanes):
+        is_column, is_in_strip = f.first_lanes((columns - lane).at_least(0)), f.first_lanes(width - lane)
+        for channel in f.range(0, channels):
+            rows = Pointer.to(source) + (channel * taps * pitch + lane)
+            total = f.variable(f.constant(0, Type("double", f.lanes)))
+            for index in f.range(0, mixed * 2, 2):
+                tap = (rows + words[index] * pitch).load().cast("fpext", "double")
+                total.set(tap.fma(words[index + 1].cast("bitcast", "double").splat(), total.get()))
+            result = is_column.select(total.get().cast("fptrunc", "float"), 0)
+            (Pointer.to(target) + (channel * width + lane)).store(result, is_in_strip)
+    return f

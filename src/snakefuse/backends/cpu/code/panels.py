@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from snakefuse.backends.cpu.code.ir import Function, Index, Value
+from snakefuse.backends.cpu.code.ir import FLOAT, Function, Index, Value
 from snakefuse.backends.cpu.code.stage import Block, is_turned
 from snakefuse.backends.cpu.code.storage import Pointer
 from snakefuse.backends.cpu.code.worker import Worker
@@ -96,8 +96,11 @@ class Panels(NamedTuple):
 
 def clear(start: Pointer, floats: Value) -> None:
     f = floats.function
-    for offset in f.range(0, floats, f.lanes):
-        (start + offset).store(f.filled(0), f.first_lanes(floats - offset))
+    whole = floats & -f.lanes
+    for offset in f.range(0, whole, f.lanes):
+        (start + offset).store(f.filled(0))
+    for offset in f.range(whole.at_least(0), floats):
+        (start + offset).store(f.constant(0, FLOAT))
 
 
 def transpose(machine: Machine) -> Function:

@@ -32,7 +32,8 @@ def read_words(address: Value, count: int) -> list[Value]:
 
 class Worker:
     def __init__(self, machine: Machine) -> None:
-        self.function = Function(machine, 1)
+        # A driver's time goes to the functions that it calls, and optimising it would take seven times as long.
+        self.function = Function(machine, 1, is_optimised=False)
         (address,) = self.function.parameters
         self._words = Pointer.to(address, "i64")
         self.call = Call(*read_words(address, len(Call._fields)))
