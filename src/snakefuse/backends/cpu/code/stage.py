@@ -122,18 +122,17 @@ class _Writer:
         self._stores = [(output.node, target) for output, target in pairs if not output.is_sum]
         self._sums = [(output.node, target) for output, target in pairs if output.is_sum]
         self._constants = record + (HEADER_WORDS + len(tensors) * len(TENSOR_WORDS))
-        # Beside a panel a block is narrow, and the processor cannot foresee where its next row lies.
-        is_narrow = any(each.access.is_panel for each in tensors)
+        # The innermost loop is the one that sums, or else the one that leaves the parameters unchanged.
+        has_parameters = any(each.along != "broadcast" and not each.varies_across for each in form.sources)
+        self._goes_down_columns = not form.sums_along if self._sums else has_parameters
+        # The processor foresees only long runs: not a walk down columns, or the narrow block beside a panel.
+        is_foreseen = not self._goes_down_columns and not any(each.access.is_panel for each in tensors)
         streams = [each for each in (*self._sources, *(target for _, target in self._stores)) if _streams(each.access)]
-        self._prefetched = streams if is_narrow else []
+        self._prefetched = [] if is_foreseen else streams
 
     def write(self) -> None:
-        """The innermost loop is the one that sums, or else the one that leaves the parameters unchanged."""
-        form = self._form
         known = self._evaluate({}, lambda access: access.along == "broadcast" and not access.varies_across, 0, 0)
-        has_parameters = any(each.along != "broadcast" and not each.varies_across for each in form.sources)
-        goes_down_columns = not form.sums_along if self._sums else has_parameters
-        if goes_down_columns:
+        if self._goes_down_columns:
             for band in self._f.range(0, self._height, _BAND_ROWS):
                 self._for_vectors(partial(self._down_column, known, band))
         else:
