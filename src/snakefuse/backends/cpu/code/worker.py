@@ -66,7 +66,8 @@ class Worker:
         f, counter = self.function, self._words + Call._fields.index("next_unit")
         taken = f.variable(f.index(0))
         with f.repeat(taken, count):
-            is_plenty = counter.fetch_add(0) + together * self.call.threads <= count
+            # The last run does not count, since a signal's last block may be almost empty.
+            is_plenty = counter.fetch_add(0) + together * (self.call.threads + 1) <= count
             run = is_plenty.select(together, 1)
             first = counter.fetch_add(run)
             yield from f.range(first, (first + run).at_most(count))
