@@ -102,6 +102,14 @@ def test_the_number_of_threads_changes_no_bit(has_openmp, set_threads, monkeypat
     assert used == [2, 3, 5]
 
 
+def test_one_thread_does_the_shares_of_those_that_never_start(set_threads, monkeypatch):
+    call, run = layer_with_a_sum(), threads.run
+    expected = call()
+    set_threads(5)
+    monkeypatch.setattr(threads, "run", lambda address, argument, count: run(address, argument, 1))
+    assert are_equal(call(), expected)
+
+
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_calls_from_several_threads_at_once(has_openmp, set_threads, monkeypatch):
     if not has_openmp:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snakefuse.backends.contraction import View
 from snakefuse.backends.cpu import threads
-from snakefuse.backends.cpu.code.worker import Call
+from snakefuse.backends.cpu.code.worker import COUNTER_WORDS, Call
 from snakefuse.backends.protocol import Ragged, TensorInfo
 from snakefuse.geometry import round_up
 
@@ -60,7 +60,9 @@ class Launcher(NamedTuple):
         count = max(1, min(torch.get_num_threads(), self.units, self.operations // _OPERATIONS_PER_THREAD))
         memory = _scratch_memory(count * self.scratch_floats)
         listed = [each.data_ptr() for each in lengths] or [0, 0]
-        call = array("q", [*Call(0, 0, count, memory.address, self.scratch_floats, self.plan.address, *listed)])
+        counters = Record(count * COUNTER_WORDS * [0])
+        head = Call(counters.address, 0, count, memory.address, self.scratch_floats, self.plan.address, *listed)
+        call = array("q", head)
         call.extend(addresses)
         threads.run(self.driver, call.buffer_info()[0], count)
 

@@ -30,7 +30,7 @@ def elementwise(machine: Machine) -> Function:
     blocks, bands = extent.ceil_div(plan.block_rows), plan.columns.ceil_div(plan.block_columns)
     count = plan.batch * blocks * bands
     # Long runs keep each thread's reads in order, for the processor to foresee.
-    for unit in worker.units(count, together=(count // (worker.call.threads * 8)).at_least(1)):
+    for unit in worker.units(count, together=count // (worker.call.threads * 8)):
         item, block, column = unit // bands // blocks, unit // bands % blocks, unit % bands * plan.block_columns
         first = block * plan.block_rows
         stop = (first + plan.block_rows).at_most(extent)

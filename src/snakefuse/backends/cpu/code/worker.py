@@ -11,11 +11,13 @@ from snakefuse.backends.cpu.machine import Machine
 # A record's fields are integers where the host fills it in, and values where a kernel reads it.
 Word = TypeVar("Word", int, Value)
 
+COUNTER_WORDS = 16  # from one counter to the next, so that they share no cache line
+
 
 class Call(NamedTuple, Generic[Word]):
     """The addresses of the call's tensors follow it."""
 
-    next_unit: Word
+    counters: Word  # the address of one for each thread's share of the units, all zero
     next_thread: Word
     threads: Word
     scratch: Word
@@ -38,8 +40,8 @@ class Worker:
         self._words = Pointer.to(address, "i64")
         self.call = Call(*read_words(address, len(Call._fields)))
         self.addresses = self._words + len(Call._fields)
-        thread = (self._words + Call._fields.index("next_thread")).fetch_add(1)
-        self.scratch = Pointer.to(self.call.scratch) + thread * self.call.scratch_floats
+        self._thread = (self._words + Call._fields.index("next_thread")).fetch_add(1)
+        self.scratch = Pointer.to(self.call.scratch) + self._thread * self.call.scratch_floats
 
     def run(self, stage: Value, block: Block) -> None:
         f = self.function
@@ -62,13 +64,22 @@ class Worker:
         return length.get()
 
     def units(self, count: Value, together: Value) -> Iterator[Value]:
-        """A loop over this thread's units. It takes them in runs, and singly near the end, so that all end at once."""
-        f, counter = self.function, self._words + Call._fields.index("next_unit")
-        taken = f.variable(f.index(0))
-        with f.repeat(taken, count):
-            # The last run does not count, since a signal's last block may be almost empty.
-            is_plenty = counter.fetch_add(0) + together * (self.call.threads + 1) <= count
-            run = is_plenty.select(together, 1)
-            first = counter.fetch_add(run)
-            yield from f.range(first, (first + run).at_most(count))
-            taken.set(first + run)
+        """A loop over this thread's units: those of its own share, and then what is left of the others'.
+
+        A share is one stretch of the signal, so a thread mostly reads what it wrote in the layer before. Units are
+        taken `together` at a time, and singly near a share's end, so that all threads end at once.
+        """
+        f, threads, together = self.function, self.call.threads, together.at_least(1)
+        runs = count.ceil_div(together)
+        for turn in f.range(0, threads):
+            share = (self._thread + turn) % threads
+            counter = Pointer.to(self.call.counters, "i64") + share * COUNTER_WORDS
+            start, stop = ((runs * each // threads * together).at_most(count) for each in (share, share + 1))
+            taken = f.variable(start)
+            with f.repeat(taken, stop):
+                # The last run does not count, since a signal's last block may be almost empty.
+                is_plenty = start + counter.fetch_add(0) + together * (threads + 1) <= stop
+                run = is_plenty.select(together, 1)
+                first = start + counter.fetch_add(run)
+                yield from f.range(first, (first + run).at_most(stop))
+                taken.set(first + run)
