@@ -1,5 +1,6 @@
 """What is the cpu back end's own: raw memory, threads, forks, instruction sets, and when it is chosen."""
 
+import ctypes
 import os
 import sys
 import warnings
@@ -15,6 +16,7 @@ from hypothesis import settings
 import snakefuse as sf
 from snakefuse import backends
 from snakefuse.backends.cpu import compiler, machine, threads
+from snakefuse.backends.cpu.code.panels import transpose
 from snakefuse.ops import dispatch
 
 MACHINES = {each.name: each for each in (machine.AVX512, machine.AVX2, machine.NEON, machine.PLAIN)}
@@ -58,6 +60,15 @@ def test_nothing_outside_a_buffer_is_touched(each_machine):
     cases = settings().max_examples * (4 if each_machine == machine.supported()[0] else 2)
     result = run_python(Path(__file__).with_name("guarded.py"), each_machine.name, cases)
     assert result.stdout.endswith("all done\n"), (result.returncode, result.stdout[-20:], result.stderr)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_panels_are_transposed_at_every_vector_width(lanes):
+    """LLVM splits vectors that are too wide, so any host runs AVX-512's shuffles."""
+    source, target = torch.randn(32, 48), torch.zeros(48, 32)
+    address = compiler.address_of(transpose, machine.host()._replace(lanes=lanes))
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(address)(source.data_ptr(), 48, target.data_ptr(), 32, 32, 48)
+    assert torch.equal(target, source.T)
 
 
 def test_primitives_on_every_instruction_set(each_machine):
