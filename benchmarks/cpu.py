@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -201,8 +202,11 @@ def compiling(options: argparse.Namespace) -> None:
     ):
         for workload in (*HEADLINE[::3], MATMULS[0]):
             call, start = workload.fused(workload.inputs(torch.device("cpu"), torch.float32)), len(times)
-            call()
-            print(f"{workload.name}: {len(times) - start} new function(s), {sum(times[start:]):.3f} s")
+            first, second = timeit.repeat(call, number=1, repeat=2)
+            print(
+                f"{workload.name}: {len(times) - start} new function(s), {sum(times[start:]):.3f} s;"
+                f" the first call takes {first - second:.3f} s more than the next"
+            )
         for name in options.models:
             start = len(times)
             model(name)
