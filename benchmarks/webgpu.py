@@ -18,9 +18,9 @@ from torch import Tensor
 import snakefuse as sf
 from snakefuse.backends import FORCEABLE, key_for
 from snakefuse.backends.webgpu import tiles
-from snakefuse.backends.webgpu.commands import Commands, Span
+from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.gpu import Gpu
-from snakefuse.backends.webgpu.memory import Scratch, upload
+from snakefuse.backends.webgpu.memory import Scratch, Span, upload
 from snakefuse.backends.webgpu.product import Product
 from snakefuse.bench import workloads
 from snakefuse.bench.timing import microseconds, wall_microseconds

@@ -1,5 +1,6 @@
-"""A pickled accelerated model is rebuilt by the process that loads it."""
+"""A pickled accelerated model is rebuilt by the process that loads it, and a forked child can use its parent's."""
 
+import os
 import pickle
 
 import pytest
@@ -33,3 +34,23 @@ def test_a_spawned_worker_gives_the_same_bits(target, tmp_path):
     assert expected.std() > 1e-3
     assert torch.equal(got, expected)
     assert launches == report.launches
+
+
+FORK_DURING_A_CALL = """
+import os, signal, threading, torch, snakefuse as sf
+fast = sf.accelerate(torch.nn.Conv1d(8, 8, 3), x := torch.randn(1, 8, 20))
+expected = fast(x)
+holder = threading.Thread(target=fast._captured.runner.workspace._lock.acquire)
+holder.start()
+holder.join()
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(int(not torch.equal(fast(x), expected)))
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_was_forked_during_another_threads_call():
+    result = run_python("-c", FORK_DURING_A_CALL)
+    assert result.returncode == 0, result.stderr

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from snakefuse.backends import FORCEABLE
 from snakefuse.backends.webgpu import WebGpuBackend
-from snakefuse.backends.webgpu.commands import Commands, Span
+from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.gpu import Gpu
 from snakefuse.backends.webgpu.launch import Lengths
-from snakefuse.backends.webgpu.memory import Array, Memory, Scratch, bytes_of, host_bytes, upload
+from snakefuse.backends.webgpu.memory import Array, Memory, Scratch, Span, bytes_of, host_bytes, upload
 from snakefuse.engine import memory
 from snakefuse.engine.binding import Binding, Bound
 from snakefuse.engine.plan import Plan, Port

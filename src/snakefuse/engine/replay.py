@@ -103,6 +103,7 @@ class Replay(ABC):
             counts = [length.at(each) for each in frames]
             extent = min(max(counts) + margin, self.binding.rows[length])
             table += [extent, *counts, *counts[-1:] * (self._table.shape[1] - 1 - len(counts))]
+        self._frames = ()  # in case this is cut short, by an interrupt or a fork
         upload(table, self._table.view(-1))
         self._frames = frames
 

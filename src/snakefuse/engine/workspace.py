@@ -4,7 +4,9 @@ A call takes the next capacity on a ladder, and its kernels skip the rows that i
 bindings serve every length. They take no device memory, and are made ahead; the arena grows only when a call needs it.
 """
 
+import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -46,6 +48,7 @@ class Workspace:
         self._graph_maker = GraphMaker(self._device) if self._is_cuda else None
         self._stream = torch.cuda.current_stream(self._device) if self._is_cuda else None  # of the latest call
         self._lock = threading.RLock()
+        _workspaces.add(self)
 
     @property
     def bytes(self) -> int:
@@ -111,3 +114,16 @@ class Workspace:
 
     def _allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+
+_workspaces = weakref.WeakSet[Workspace]()
+
+
+def _unlock_all() -> None:
+    """A forked child has none of the threads that may have held a lock."""
+    for workspace in _workspaces:
+        workspace._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)

@@ -5,28 +5,18 @@ of one buffer. If what it must hold lies otherwise, across two pages or in sever
 memory and, if it is written, back. So no kernel knows of any limit.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snakefuse.backends.webgpu.gpu import ALIGNMENT, Pipeline
+from snakefuse.backends.webgpu.gpu import ALIGNMENT
 from snakefuse.backends.webgpu.launch import Box, Launch
-from snakefuse.backends.webgpu.memory import Memory, Scratch, Triple, triple
+from snakefuse.backends.webgpu.memory import Memory, Scratch, Span, Triple, triple
 from snakefuse.geometry import round_up
-
-
-class Span(NamedTuple):
-    memory: Memory
-    start: int
-    size: int
-
-    @property
-    def is_in_one_page(self) -> bool:
-        return self.start % self.memory.page_bytes + self.size <= self.memory.page_bytes
 
 
 class _Copy(NamedTuple):
@@ -37,45 +27,45 @@ class _Copy(NamedTuple):
     size: int
 
 
-class _Draft(NamedTuple):
-    pipeline: Pipeline
-    workgroups: Triple
-    parameters: slice
-    spans: list[Span]
-
-
 class _Dispatch(NamedTuple):
     pipeline: Any
     workgroups: Triple
-    bind_group: Any
+    tensors: Any  # their bind group
+    parameters_start: int
+    parameters_size: int
 
 
 class Commands:
-    """Recorded once, and submitted any number of times."""
+    """Recorded once, and then submitted any number of times."""
 
     def __init__(self, scratch: Scratch) -> None:
         self.scratch, self.gpu = scratch, scratch.gpu
-        self._drafts: list[_Copy | _Draft] = []
+        self._commands: list[_Copy | _Dispatch] = []
         self._parameters = bytearray()
-        self._ready: list[_Copy | _Dispatch] | None = None
+        self._parameter_groups: dict[tuple[Any, int], Any] = {}  # by page and size
 
     def copy(self, source: Span, target: Memory, target_start: int = 0) -> None:
-        self._drafts += _copies(source, target, target_start)
+        self._commands += _copies(source, target, target_start)
 
     def launch(self, launch: Launch) -> None:
-        items, rows, columns = map(range, launch.grid)
-        for workgroups in self._parts(launch, (items, rows, columns)):
-            self._dispatch(launch, workgroups)
+        (items, rows, columns), limits = map(range, launch.grid), self.gpu.limits
+        memories = [{launch.accesses[name].array.memory for name in names} for names in launch.bindings]
+        wholes = [Span(memory, 0, memory.size) for each in memories for memory in each]
+        fits = len(wholes) == len(memories) and all(span.size <= limits.binding_bytes for span in wholes)
+        if fits and max(launch.grid) <= limits.workgroups:
+            # The usual case, whose bind group serves every length.
+            self._dispatch(launch, (items, rows, columns), wholes, dict.fromkeys(launch.accesses, 0))
+        else:
+            for workgroups in self._parts(launch, (items, rows, columns)):
+                self._dispatch_part(launch, workgroups)
 
     def submit(self, wanted: Sequence[Span]) -> Tensor:
         """Returns the bytes that these spans hold afterwards, one after another."""
-        if self._ready is None:
-            self._ready = self._finished()
         *starts, size = accumulate((span.size for span in wanted), initial=0)
         # A new one each time: an interrupted wait would leave it mapped, and wgpu aborts on a submit with such a one.
         outbox = Memory(self.gpu, size, is_readable=True)
         returns = [copy for span, start in zip(wanted, starts, strict=True) for copy in _copies(span, outbox, start)]
-        self.gpu.submit(partial(_encode, [*self._ready, *returns]))
+        self.gpu.submit(partial(self._encode, [*self._commands, *returns]))
         return outbox.read(size)
 
     def _parts(self, launch: Launch, workgroups: Box) -> Iterator[Box]:
@@ -99,7 +89,7 @@ class Commands:
         sizes = (sum(_span(launch, name, workgroups).size for name in names) for names in launch.bindings)
         return sum(max(0, size - self.gpu.limits.binding_bytes) for size in sizes)
 
-    def _dispatch(self, launch: Launch, workgroups: Box) -> None:
+    def _dispatch_part(self, launch: Launch, workgroups: Box) -> None:
         bound, returns, starts = [], [], dict[str, int]()
         for index, (names, binding) in enumerate(zip(launch.bindings, launch.shader.bindings, strict=True)):
             spans = [_span(launch, name, workgroups) for name in names]
@@ -118,29 +108,42 @@ class Commands:
                     returns.append((Span(staging, offset, span.size), span.memory, span.start))
                 starts[name], offset = span.start - offset, offset + span.size
             bound.append(Span(staging, 0, size))
-
-        pipeline, counts = self.gpu.pipeline(launch.shader), triple([len(each) for each in workgroups])
-        self._drafts.append(_Draft(pipeline, counts, self._keep(launch.parameters(workgroups, starts)), bound))
+        self._dispatch(launch, workgroups, bound, starts)
         for each in returns:
             self.copy(*each)
 
-    def _keep(self, parameters: bytes) -> slice:
+    def _dispatch(self, launch: Launch, workgroups: Box, spans: Sequence[Span], starts: Mapping[str, int]) -> None:
+        pipeline, parameters = self.gpu.pipeline(launch.shader), launch.parameters(workgroups, starts)
         size = max(ALIGNMENT, 1 << (len(parameters) - 1).bit_length())
         start = round_up(len(self._parameters), size)  # so they lie in one page
         self._parameters += bytes(start - len(self._parameters)) + parameters.ljust(size, b"\0")
-        return slice(start, start + size)
+        counts, tensors = triple([len(each) for each in workgroups]), self.scratch.bind_group(pipeline.layout, spans)
+        self._commands.append(_Dispatch(pipeline.handle, counts, tensors, start, size))
 
-    def _finished(self) -> list[_Copy | _Dispatch]:
+    @cached_property
+    def _parameter_memory(self) -> Memory:
         memory = Memory(self.gpu, len(self._parameters))
-        if self._parameters:
-            memory.write(torch.frombuffer(self._parameters, dtype=torch.uint8))
+        memory.write(torch.frombuffer(self._parameters, dtype=torch.uint8))
+        return memory
 
-        def bound(draft: _Draft) -> _Dispatch:
-            spans = [Span(memory, draft.parameters.start, draft.parameters.stop - draft.parameters.start), *draft.spans]
-            ranges = [(*span.memory.locate(span.start), span.size) for span in spans]
-            return _Dispatch(draft.pipeline.handle, draft.workgroups, self.gpu.bind_group(draft.pipeline, ranges))
-
-        return [bound(each) if isinstance(each, _Draft) else each for each in self._drafts]
+    def _encode(self, commands: Sequence[Any], encoder: Any) -> None:
+        for kind, stretch in groupby(commands, type):
+            if kind is _Copy:
+                for copy in stretch:
+                    encoder.copy_buffer_to_buffer(*copy)
+                continue
+            compute = encoder.begin_compute_pass()
+            for pipeline, workgroups, tensors, start, size in stretch:
+                page, offset = self._parameter_memory.locate(start)
+                if (page, size) not in self._parameter_groups:
+                    self._parameter_groups[page, size] = self.gpu.bind_group(
+                        self.gpu.parameter_layout, [(page, 0, size)]
+                    )
+                compute.set_pipeline(pipeline)
+                compute.set_bind_group(0, self._parameter_groups[page, size], [offset])
+                compute.set_bind_group(1, tensors)
+                compute.dispatch_workgroups(*reversed(workgroups))
+            compute.end()
 
 
 def _span(launch: Launch, name: str, workgroups: Box) -> Span:
@@ -171,17 +174,3 @@ def _copies(source: Span, target: Memory, target_start: int) -> Iterator[_Copy]:
         size = min(source.size - done, target.page_bytes - max(places[1], places[3]))
         yield _Copy(*places, size)
         done += size
-
-
-def _encode(commands: Sequence[Any], encoder: Any) -> None:
-    for kind, stretch in groupby(commands, type):
-        if kind is _Copy:
-            for copy in stretch:
-                encoder.copy_buffer_to_buffer(*copy)
-            continue
-        compute = encoder.begin_compute_pass()
-        for pipeline, workgroups, bind_group in stretch:
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, bind_group)
-            compute.dispatch_workgroups(*reversed(workgroups))
-        compute.end()

@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 
 class Pipeline(NamedTuple):
     handle: Any
-    layout: Any
+    layout: Any  # of its tensors
 
 
 class Gpu:
@@ -44,6 +44,8 @@ class Gpu:
             self._device = adapter.handle.request_device_sync(required_limits=required)
         except RuntimeError as error:
             raise RuntimeError(f"{adapter} cannot be opened: {error}") from None
+        self._layout = cache(self._new_layout)
+        self.parameter_layout = self._layout("uniform")
 
     @property
     def most_iterations(self) -> float:
@@ -74,34 +76,42 @@ class Gpu:
 
     def pipeline(self, shader: Shader) -> Pipeline:
         if shader not in self._pipelines:
-            kinds = ["uniform", *("storage" if each.is_written else "read-only-storage" for each in shader.bindings)]
-            entries = [
-                {"binding": index, "visibility": "COMPUTE", "buffer": {"type": kind}}
-                for index, kind in enumerate(kinds)
-            ]
             with self._checked():
-                layout = self._device.create_bind_group_layout(entries=entries)
+                layout = self._layout(
+                    *("storage" if each.is_written else "read-only-storage" for each in shader.bindings)
+                )
                 handle = self._device.create_compute_pipeline(
-                    layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
+                    layout=self._device.create_pipeline_layout(bind_group_layouts=[self.parameter_layout, layout]),
                     compute={"module": self._device.create_shader_module(code=source_of(shader))},
                 )
             self._pipelines[shader] = Pipeline(handle, layout)
         return self._pipelines[shader]
 
-    def bind_group(self, pipeline: Pipeline, ranges: Sequence[tuple[Any, int, int]]) -> Any:
+    def bind_group(self, layout: Any, ranges: Sequence[tuple[Any, int, int]]) -> Any:
         """Each range is a buffer, an offset and a size."""
         entries = [
             {"binding": index, "resource": {"buffer": buffer, "offset": offset, "size": size}}
             for index, (buffer, offset, size) in enumerate(ranges)
         ]
         with self._checked():
-            return self._device.create_bind_group(layout=pipeline.layout, entries=entries)
+            return self._device.create_bind_group(layout=layout, entries=entries)
 
     def submit(self, encode: Callable[[Any], None]) -> None:
         with self._checked():
             encoder = self._device.create_command_encoder()
             encode(encoder)
             self._device.queue.submit([encoder.finish()])
+
+    def _new_layout(self, *kinds: str) -> Any:
+        entries = [
+            {
+                "binding": index,
+                "visibility": "COMPUTE",
+                "buffer": {"type": kind, "has_dynamic_offset": kind == "uniform"},
+            }
+            for index, kind in enumerate(kinds)
+        ]
+        return self._device.create_bind_group_layout(entries=entries)
 
     @contextmanager
     def _checked(self) -> Iterator[None]:

@@ -1,9 +1,10 @@
 """A kernel on its tensors, apart from any limit: its shader, its grid, and what each part of the grid touches."""
 
-import ctypes
+from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from snakefuse.backends.webgpu.memory import Array, Triple
@@ -35,14 +36,14 @@ class Access(NamedTuple):
     quad_step: int = 4  # quads start at multiples of this, or of 4 past one
 
     @classmethod
-    def whole(cls, array: Array, quad_step: int = 4) -> "Access":
-        items, rows, columns = map(range, array.shape)
-        return cls(array, lambda _: (items, rows, columns), quad_step)
+    def whole(cls, tensor: Array, quad_step: int = 4) -> "Access":
+        items, rows, columns = map(range, tensor.shape)
+        return cls(tensor, lambda _: (items, rows, columns), quad_step)
 
     @property
     def has_aligned_quads(self) -> bool:
-        (item, row, column), array = self.array.strides, self.array
-        return column == 1 and not any(each % 4 for each in (array.offset, item, row, array.shape[2], self.quad_step))
+        _, offset, (_, _, columns), (item, row, column), _ = self.array
+        return column == 1 and not any(each % 4 for each in (offset, item, row, columns, self.quad_step))
 
     def bytes_touched(self, workgroups: Box) -> tuple[int, int]:
         """The first, and the one past the last."""
@@ -119,7 +120,7 @@ class Launch:
         return Shader(
             template=self.template,
             settings=tuple(self.settings.items()),
-            program=print_program(self.program, varying, takes_seed=None in self.operands),
+            program=print_program(self.program, frozenset(varying), takes_seed=None in self.operands),
             tensors=tuple(tensors),
             bindings=tuple(bindings),
             numbers=tuple((name, "f32" if type(value) is float else "i32") for name, value in self.numbers.items()),
@@ -134,17 +135,7 @@ class Launch:
         for tensor in self.shader.tensors:
             _, offset, _, strides, dtype = self.accesses[tensor.name].array
             words += [*strides, offset - starts[tensor.name] // dtype.itemsize]
-        return _packed(words) + self._shared_parameters
-
-    @cached_property
-    def _shared_parameters(self) -> bytes:
-        constants = _packed(self.program.constants).ljust(16 * self.shader.constant_quads, b"\0")
-        table = _packed([value for row in self.table for value in row]).ljust(16 * self.shader.table_rows, b"\0")
-        return constants + table + _packed(list(self.numbers.values()))
-
-
-def _packed(values: Sequence[int | float]) -> bytes:
-    """Integers wrap, and a float past fp32's range becomes infinity."""
-    return b"".join(
-        bytes(ctypes.c_float(value) if type(value) is float else ctypes.c_uint32(int(value))) for value in values
-    )
+        constants = array("f", self.program.constants).tobytes().ljust(16 * self.shader.constant_quads, b"\0")
+        table = array("i", chain(*self.table)).tobytes().ljust(16 * self.shader.table_rows, b"\0")
+        numbers = (array("f" if type(value) is float else "i", [value]) for value in self.numbers.values())
+        return b"".join([array("I", [word % 2**32 for word in words]), constants, table, *numbers])

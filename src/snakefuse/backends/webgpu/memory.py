@@ -12,6 +12,7 @@ from snakefuse.backends.webgpu.gpu import ALIGNMENT, Gpu
 from snakefuse.geometry import round_up
 
 Triple = tuple[int, int, int]  # items, rows and columns
+_MAX_BIND_GROUPS = 4096
 
 
 class Memory:
@@ -40,6 +41,16 @@ class Memory:
     def _paged(self, data: Tensor) -> Iterator[tuple[Any, Any]]:
         for page, start in zip(self._pages, range(0, len(data), self.page_bytes), strict=False):
             yield page, data.numpy()[start : start + self.page_bytes]
+
+
+class Span(NamedTuple):
+    memory: Memory
+    start: int
+    size: int
+
+    @property
+    def is_in_one_page(self) -> bool:
+        return self.start % self.memory.page_bytes + self.size <= self.memory.page_bytes
 
 
 def host_bytes(size: int) -> Tensor:
@@ -105,11 +116,21 @@ def triple(values: Sequence[int]) -> Triple:
 
 
 class Scratch:
-    """Memory whose contents matter only from one command to the next few. Each role has its own."""
+    """What several recordings share: bind groups, and for each role memory whose contents matter only briefly."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._memories: dict[Hashable, Memory] = {}
+        self._bind_groups: dict[Hashable, Any] = {}
+
+    def bind_group(self, layout: Any, spans: Sequence[Span]) -> Any:
+        key = layout, *spans
+        if key not in self._bind_groups:
+            if len(self._bind_groups) >= _MAX_BIND_GROUPS:
+                self._bind_groups.clear()
+            ranges = [(*span.memory.locate(span.start), span.size) for span in spans]
+            self._bind_groups[key] = self.gpu.bind_group(layout, ranges)
+        return self._bind_groups[key]
 
     def memory(self, role: Hashable, size: int) -> Memory:
         held = self._memories[role].size if role in self._memories else 0

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from snakefuse.backends.webgpu.commands import Commands, Span
+from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.gpu import Gpu
-from snakefuse.backends.webgpu.memory import Array, Scratch, stored_dtype, triple, upload
+from snakefuse.backends.webgpu.memory import Array, Scratch, Span, stored_dtype, triple, upload
 
 Record = Callable[[Commands, Array, Sequence[Array], Sequence[Array]], None]  # on x, the operands and the outputs
 

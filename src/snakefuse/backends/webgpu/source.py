@@ -1,6 +1,6 @@
 """From what a shader depends on to its WGSL. The files in wgsl/ are Jinja templates, whose statements follow `//%`."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from snakefuse.expr.program import ARITY, Node, Program
@@ -66,7 +66,8 @@ class Shader(NamedTuple):
     is_ragged: bool
 
 
-def print_program(program: Program, varying_slots: set[int], takes_seed: bool) -> PrintedProgram:
+@lru_cache(maxsize=1024)
+def print_program(program: Program, varying_slots: frozenset[int], takes_seed: bool) -> PrintedProgram:
     """The operands in `varying_slots` change from row to row. A seed is an operand 0 that the kernel computes."""
     nodes = list(enumerate(program.nodes))
     varying = program.dependents([0, *(at for at, node in nodes if node.op == "load" and node.slot in varying_slots)])

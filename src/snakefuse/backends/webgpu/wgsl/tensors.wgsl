@@ -20,7 +20,7 @@ struct Params {
 
 @group(0) @binding(0) var<uniform> params: Params;
 //% for binding in bindings
-@group(0) @binding({{ loop.index }}) var<storage, {{ binding.access }}> memory{{ loop.index0 }}: array<{{ binding.element }}>;
+@group(1) @binding({{ loop.index0 }}) var<storage, {{ binding.access }}> memory{{ loop.index0 }}: array<{{ binding.element }}>;
 //% endfor
 
 const LANES = vec4i(0, 1, 2, 3);
