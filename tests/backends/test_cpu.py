@@ -1,5 +1,6 @@
 """What is the cpu back end's own: raw memory, threads, forks, instruction sets, and when it is chosen."""
 
+import ctypes
 import os
 import sys
 import warnings
@@ -15,6 +16,7 @@ from hypothesis import settings
 import snakefuse as sf
 from snakefuse import backends
 from snakefuse.backends.cpu import compiler, machine, threads
+from snakefuse.backends.cpu.code.panels import transpose
 from snakefuse.ops import dispatch
 
 MACHINES = {each.name: each for each in (machine.AVX512, machine.AVX2, machine.NEON, machine.PLAIN)}
@@ -60,6 +62,15 @@ def test_nothing_outside_a_buffer_is_touched(each_machine):
     assert result.stdout.endswith("all done\n"), (result.returncode, result.stdout[-20:], result.stderr)
 
 
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_panels_are_transposed_at_every_vector_width(lanes):
+    """LLVM splits vectors that are too wide, so any host runs AVX-512's shuffles."""
+    source, target = torch.randn(32, 48), torch.zeros(48, 32)
+    address = compiler.address_of(transpose, machine.host()._replace(lanes=lanes))
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(address)(source.data_ptr(), 48, target.data_ptr(), 32, 32, 48)
+    assert torch.equal(target, source.T)
+
+
 def test_primitives_on_every_instruction_set(each_machine):
     for name in test_primitives.PRIMITIVES:
         test_primitives.test_accuracy(CPU, name)
@@ -100,6 +111,14 @@ def test_the_number_of_threads_changes_no_bit(has_openmp, set_threads, monkeypat
         set_threads(count)
         assert are_equal(call(), expected)
     assert used == [2, 3, 5]
+
+
+def test_one_thread_does_the_shares_of_those_that_never_start(set_threads, monkeypatch):
+    call, run = layer_with_a_sum(), threads.run
+    expected = call()
+    set_threads(5)
+    monkeypatch.setattr(threads, "run", lambda address, argument, count: run(address, argument, 1))
+    assert are_equal(call(), expected)
 
 
 @pytest.mark.parametrize("has_openmp", [True, False])
