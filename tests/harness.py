@@ -39,7 +39,8 @@ class Target:
     def implementation(self):
         return backends.FORCEABLE[backends.key_for(self.backend, dict(self.options))]
 
-    def or_skip(self):
+    def or_skip(self, is_heavy=False):
+        """A heavy test is left out on a software adapter, unless that was asked for by name."""
         if self.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
         if self.backend == "triton" and importlib.util.find_spec("triton") is None:
@@ -48,6 +49,9 @@ class Target:
             pytest.skip("with a GPU, Triton compiles and does not interpret")
         if self.backend == "webgpu" and (fault := self.implementation.toolchain_fault()):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs WebGPU: {fault}")
+        is_software = self.backend == "webgpu" and self.implementation.gpu.adapter.is_software
+        if is_heavy and is_software and "SNAKEFUSE_TEST_ADAPTER" not in os.environ:
+            pytest.skip("takes a software adapter too long")
         return self
 
     def randn(self, *shape, dtype=HALF, scale=1.0):

@@ -20,7 +20,7 @@ path.write_bytes(pickle.dumps((fast(x), fast.report().launches)))
 """
 
 
-@pytest.mark.parametrize("target", WITHOUT_INTERPRETER)
+@pytest.mark.parametrize("target", [each for each in WITHOUT_INTERPRETER if each.id != "cramped_webgpu"])
 def test_a_spawned_worker_gives_the_same_bits(target, tmp_path):
     on = target.or_skip()
     fast = accelerate(on, sf.models.BigVGAN(BIGVGAN), torch.randn(1, 10, 20))

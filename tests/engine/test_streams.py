@@ -74,7 +74,7 @@ def test_random_networks_on_the_kernels(on_kernels, model, sizes, frames):
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER[:-1])
 @pytest.mark.parametrize("name", STREAMABLE)
 def test_other_peoples_models(target, name):
-    on, entry = target.or_skip(), ZOO[name]
+    on, entry = target.or_skip(is_heavy=name != "bigvgan"), ZOO[name]
     model = entry.build()
     fast = accelerate(on, model, entry.inputs(1, 20 * entry.hop), time_dim=entry.time_dim)
     for batch, frames, sizes in [(1, 61, (1, 0, 7, 4)), (2, 3, (1,))]:

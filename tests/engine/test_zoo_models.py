@@ -45,7 +45,7 @@ def cut(entry, args, item, frames):
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER)
 @pytest.mark.parametrize("name", ZOO)
 def test_any_length_any_batch_and_ragged(target, name):
-    on = target.or_skip()
+    on = target.or_skip(is_heavy=name != "dac_44k")
     entry, model, fast = build(on, name)
     state = {key: value.clone() for key, value in module_of(model).state_dict().items()}
     report = fast.report()

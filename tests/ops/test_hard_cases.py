@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOAT, GPU_BACKENDS, HALF, INF, NAN, assert_rounds_to, check, snake, through_identity
+from harness import CRAMPED, FLOAT, GPU_BACKENDS, HALF, INF, NAN, assert_rounds_to, check, snake, through_identity
 
 import snakefuse as sf
 from snakefuse import FusedActivation
@@ -182,6 +182,8 @@ def test_time_past_65535(convolve):
 def test_batch_past_65535(on, convolve):
     if (on.backend, on.device) == ("triton", "cpu"):
         pytest.skip("65,536 blocks take the interpreter too long")
+    if on == CRAMPED:
+        pytest.skip("it is the default limit that this passes")
     assert convolve(sf.conv1d, [1, 2, 3], [1, 10, 100], batch=65536).tolist() == [321]
 
 

@@ -15,6 +15,7 @@ from snakefuse.expr.program import Program
 from snakefuse.geometry import ConvSpec, ceil_div, polyphase, round_up
 
 MAX_RUNS = 2048  # of taps; their table must fit a uniform buffer
+_EPILOGUE_ITERATIONS = 1000
 
 
 class Shape(NamedTuple):
@@ -43,11 +44,9 @@ class Layer:
     @property
     def iterations(self) -> int:
         """A bound on those of one thread's loops together."""
-        runs = len(self.table) // self._phases
-        return (
-            self._channel_blocks * (self._shape.taps * self.stage.quads + runs * (12 if self._is_depthwise else 2))
-            + 1000
-        )
+        runs, longest = len(self.table) // self._phases, max(taps for _, taps, _, _ in self.table)
+        loading = 10 if self._is_depthwise else 2
+        return self._channel_blocks * runs * (longest * self.stage.quads + loading) + _EPILOGUE_ITERATIONS
 
     def pack(self, gpu: Gpu, weight: Tensor) -> Array:
         """From (items, groups, taps, columns, channels). A row holds a tile's weights as its stages read them."""

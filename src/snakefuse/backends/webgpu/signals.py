@@ -70,5 +70,5 @@ class SignalKernel:
         return tensor.reshape(-1, columns, rows).mT
 
     def _with_columns(self, shape: Sequence[int]) -> list[int]:
-        *others, rows = [1, 1, *shape]
-        return [*others, rows] if self._has_columns else [*others, 1, rows]
+        padded = [1, 1, *shape]
+        return padded if self._has_columns else [*padded[:-1], 1, padded[-1]]
