@@ -19,7 +19,8 @@ from snakefuse.geometry import ceil_div, round_up
 _PRODUCT_FLOATS, _INPUT_FLOATS, _BAND_FLOATS = 6144, 2**15, 2**15
 # Rows that each weight is multiplied with once it is loaded. Fewer would wait for the weights of a large layer.
 _FEWEST_ROWS, _MOST_ROWS = 48, 192
-_LONGEST_SUM = 256  # in one register; its rounding error grows with its length
+# In one register. A sum's rounding error grows with its length, and Winograd's inverse magnifies that.
+_LONGEST_SUM, _LONGEST_WINOGRAD_SUM = 256, 96
 
 
 class Layout(NamedTuple):
@@ -63,11 +64,11 @@ def lay_out(layer: Layer, scheme: Scheme | None) -> Layout:
             (planes + term.point * plane_floats + term.chunk * dilation * pitch, term.point * sum_floats)
             for term in winograd.terms(scheme, layer.places)
         ]
-        products = _products(layer, places, depth_step)
+        products = _products(layer, places, depth_step, _LONGEST_WINOGRAD_SUM)
     else:
         places = [(tap.row * pitch, phase * band_pitch) for phase, taps in enumerate(layer.phases) for tap in taps]
         silent = [Product(0, phase * band_pitch, 0, 0) for phase, taps in enumerate(layer.phases) if not taps]
-        products = _products(layer, places, depth_step) + silent
+        products = _products(layer, places, depth_step, _LONGEST_SUM) + silent
 
     geometry = Geometry(
         *(layer.spec.groups, layer.channels, layer.columns, phases, layer.stride, span, block_rows, tile.width),
@@ -97,7 +98,7 @@ def _in_whole_tiles(wanted: int, tile_rows: int, dilation: int) -> int:
     return round_up(wanted, step if step <= 2 * wanted else dilation)
 
 
-def _products(layer: Layer, places: list[tuple[int, int]], depth_step: int) -> list[Product[int]]:
+def _products(layer: Layer, places: list[tuple[int, int]], depth_step: int, longest: int) -> list[Product[int]]:
     """From each weight matrix's source and target. Neighbours are joined, and then cut to a size that stays cached."""
     runs: list[Product[int]] = []
     for source, target in places:
@@ -108,7 +109,7 @@ def _products(layer: Layer, places: list[tuple[int, int]], depth_step: int) -> l
             runs.append(Product(source, target, layer.depth, int(last is not None)))
 
     unit = layer.machine.lanes if layer.tile.kind == "narrow" else 1
-    deepest = min(_PRODUCT_FLOATS // layer.tile.width, _LONGEST_SUM * unit)
+    deepest = min(_PRODUCT_FLOATS // layer.tile.width, longest * unit)
     products = []
     for source, target, depth, adds in runs:
         share = round_up(ceil_div(depth, ceil_div(depth, deepest)), unit)
