@@ -1,5 +1,6 @@
 """Runs a call on one back end, and judges it against float64 formulas that are written here, apart from the library."""
 
+import gc
 import importlib.util
 import math
 import os
@@ -15,6 +16,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from filelock import FileLock
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import snakefuse as sf
 from snakefuse import backends
@@ -39,8 +42,13 @@ class Target:
     def implementation(self):
         return backends.FORCEABLE[backends.key_for(self.backend, dict(self.options))]
 
+    @property
+    def is_spared(self):
+        """Triton's interpreter and a software adapter are slow, and get less than a GPU unless all is asked for."""
+        is_software = self.backend == "webgpu" and self.implementation.gpu.adapter.is_software
+        return (is_software or self == INTERPRETER) and not os.environ.get("SNAKEFUSE_TEST_ALL")
+
     def or_skip(self, is_heavy=False):
-        """A heavy test is left out on a software adapter, unless that was asked for by name."""
         if self.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
         if self.backend == "triton" and importlib.util.find_spec("triton") is None:
@@ -49,9 +57,8 @@ class Target:
             pytest.skip("with a GPU, Triton compiles and does not interpret")
         if self.backend == "webgpu" and (fault := self.implementation.toolchain_fault()):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs WebGPU: {fault}")
-        is_software = self.backend == "webgpu" and self.implementation.gpu.adapter.is_software
-        if is_heavy and is_software and "SNAKEFUSE_TEST_ADAPTER" not in os.environ:
-            pytest.skip("takes a software adapter too long")
+        if is_heavy and self.is_spared:
+            pytest.skip("takes an emulated GPU too long; set SNAKEFUSE_TEST_ALL=1")
         return self
 
     def randn(self, *shape, dtype=HALF, scale=1.0):
@@ -122,6 +129,16 @@ WEBGPU_BACKENDS = [pytest.param(WEBGPU, id="webgpu"), pytest.param(CRAMPED, id="
 KERNEL_BACKENDS = [pytest.param(CPU, id="cpu"), *WEBGPU_BACKENDS, TRITON_BACKENDS[0], *GPU_BACKENDS]
 BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]
 AUDIO_BACKENDS = [*BACKENDS[:4], *TRITON_BACKENDS]  # hopper has only convolutions and products
+
+
+def for_random_cases(test):
+    """`test(on, data)` with hypothesis's data, and a third of the cases where they are slow."""
+
+    def run(on):
+        count = settings.default.max_examples
+        settings(max_examples=math.ceil(count / 3) if on.is_spared else count)(given(data=st.data())(test))(on)
+
+    return run
 
 
 def snake(x, alpha, beta=None):
@@ -219,6 +236,11 @@ def problem_of(call, index=0):
         except Asked as asked:
             return asked.args[0]
     raise AssertionError("the call reached no back end")
+
+
+def live_storages():
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+    return [each.untyped_storage() for each in tensors if each.layout == torch.strided]
 
 
 def run_python(*arguments, **environment):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from cli.published import MEL, RATE
 from cli.running import DEVICES, assert_fails_in_one_line, run
+from harness import live_storages
 from zoo import peer
 
 from snakefuse.cli import app
@@ -81,8 +82,7 @@ def test_memory_does_not_grow_with_the_length(kind, source, saved, monkeypatch):
 
     def measuring(file, block):
         if len(block) < 1 << 14:
-            storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
-            tensors = {each.data_ptr(): each.nbytes() for each in storages}
+            tensors = {each.data_ptr(): each.nbytes() for each in live_storages()}
             held.append(sum(tensors.values()) + tracemalloc.get_traced_memory()[1])
         write(file, block)
 

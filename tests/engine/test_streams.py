@@ -8,7 +8,7 @@ import pytest
 import torch
 from engine.networks import C, networks
 from engines import WITHOUT_INTERPRETER, accelerate, assert_close, moved, no_warnings, poison, seeded, snr
-from harness import REFERENCE
+from harness import REFERENCE, live_storages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -241,6 +241,6 @@ def test_a_stream_keeps_no_more_as_it_goes():
         for _ in range(pushes):
             stream.push(chunk)
         gc.collect()
-        return sum(each.untyped_storage().nbytes() for each in gc.get_objects() if type(each) is torch.Tensor)
+        return sum(storage.nbytes() for storage in live_storages())
 
     assert held_after(20) == held_after(500)

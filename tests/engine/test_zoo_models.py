@@ -13,7 +13,7 @@ from engines import (
     poison,
     seeded,
 )
-from harness import REFERENCE
+from harness import CRAMPED, REFERENCE
 from zoo import ZOO, module_of
 
 pytestmark = no_warnings
@@ -45,7 +45,7 @@ def cut(entry, args, item, frames):
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER)
 @pytest.mark.parametrize("name", ZOO)
 def test_any_length_any_batch_and_ragged(target, name):
-    on = target.or_skip(is_heavy=name != "dac_44k")
+    on = target.or_skip(is_heavy=name != "dac_44k" or target == CRAMPED)
     entry, model, fast = build(on, name)
     state = {key: value.clone() for key, value in module_of(model).state_dict().items()}
     report = fast.report()

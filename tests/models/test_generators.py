@@ -32,7 +32,7 @@ def with_fixed_source(model, inputs):
 @pytest.mark.parametrize("target", AUDIO_BACKENDS[1:])
 @each_model
 def test_on_the_kernels(model_type, target):
-    on, inputs = target.or_skip(), inputs_for(model_type, frames=4)
+    on, inputs = target.or_skip(is_heavy=model_type is HiFiGAN), inputs_for(model_type, frames=4)
     exact = with_fixed_source(build(model_type, **SHALLOW), inputs)
     model, expected = copy.deepcopy(exact).to(on.device), exact.double()(*[each.double() for each in inputs])
     x, *others = (each.to(on.device) for each in inputs)

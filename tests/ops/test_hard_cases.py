@@ -3,7 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CRAMPED, FLOAT, GPU_BACKENDS, HALF, INF, NAN, assert_rounds_to, check, snake, through_identity
+from harness import (
+    CRAMPED,
+    FLOAT,
+    GPU_BACKENDS,
+    HALF,
+    INF,
+    INTERPRETER,
+    NAN,
+    assert_rounds_to,
+    check,
+    snake,
+    through_identity,
+)
 
 import snakefuse as sf
 from snakefuse import FusedActivation
@@ -113,10 +125,11 @@ def test_snake_has_gradients(on):
 
 
 def test_accumulates_in_fp32(on):
+    taps = 8 if on == INTERPRETER and on.is_spared else 512
     ones = torch.ones(8, 4096, dtype=HALF, device=on.device)
     with on.only(2):
         assert sf.linear(ones, ones).unique().tolist() == [4096]
-        assert sf.conv1d(ones.view(8, 8, 512), ones.view(8, 8, 512)).unique().tolist() == [4096]
+        assert sf.conv1d(ones.view(8, -1, taps), ones.view(8, -1, taps)).unique().tolist() == [4096]
 
 
 def test_no_tf32_where_torch_has_it_off(on, convolve):

@@ -2,8 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from harness import check, conv1d, lay_out, snake
-from hypothesis import assume, given
+from harness import check, conv1d, for_random_cases, lay_out, snake
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import snakefuse as sf
@@ -73,7 +73,7 @@ def check_convolution(draw, on, ours, theirs, x_shape, weight_shape, columns, ar
     check(got, formula, x, weight, bias, *before, *after)
 
 
-@given(st.data())
+@for_random_cases
 def test_conv1d(on, data):
     draw = data.draw
     torch.manual_seed(0)
@@ -89,7 +89,7 @@ def test_conv1d(on, data):
     check_convolution(draw, on, sf.conv1d, conv1d, *shapes, arguments)
 
 
-@given(st.data())
+@for_random_cases
 def test_conv_transpose1d(on, data):
     draw = data.draw
     torch.manual_seed(0)
@@ -103,7 +103,7 @@ def test_conv_transpose1d(on, data):
     check_convolution(draw, on, sf.conv_transpose1d, F.conv_transpose1d, *shapes, arguments)
 
 
-@given(st.data())
+@for_random_cases
 def test_matmul_and_linear(on, data):
     draw = data.draw
     torch.manual_seed(0)

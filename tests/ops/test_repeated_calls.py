@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOAT, check, conv1d, with_gradients
+from harness import FLOAT, INTERPRETER, check, conv1d, with_gradients
 
 import snakefuse as sf
 from snakefuse.ops.fusion import Chain
@@ -24,6 +24,7 @@ def traced(x, alpha, beta, dim=None):
 @pytest.mark.parametrize("size", [1, 3])
 def test_parameters_of_one_axis_keep_their_axis(audio, size):
     """The batch is as large as the channels, so only `dim` tells these calls apart."""
+    audio.or_skip(is_heavy=audio == INTERPRETER)
     for dim in (1, 0, 1, 0):
         inputs = audio.randn(size, size, 9, dtype=FLOAT), audio.randn(size, dtype=FLOAT), audio.tensor([2], FLOAT)
         with audio.only(4):
