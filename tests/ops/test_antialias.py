@@ -4,19 +4,8 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import (
-    AUDIO_BACKENDS,
-    FLOAT,
-    HALF,
-    NAN,
-    assert_rounds_to,
-    check,
-    for_random_cases,
-    lay_out,
-    snake,
-    with_gradients,
-)
-from hypothesis import settings
+from harness import FLOAT, HALF, NAN, assert_rounds_to, check, lay_out, snake, with_gradients
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snakefuse as sf
@@ -86,18 +75,17 @@ def test_both_edges_in_one_run(audio, length):
 
 
 @settings(max_examples=max(4, settings().max_examples // 2))  # each example compiles two kernels
-@pytest.mark.parametrize("on", AUDIO_BACKENDS, indirect=True)
-@for_random_cases
-def test_any_filters_ratio_and_strides(on, data):
+@given(st.data())
+def test_any_filters_ratio_and_strides(audio, data):
     draw = data.draw
     torch.manual_seed(0)
-    ratio, dtype = draw(st.sampled_from([2, 3, 1, 4, 5])), draw(st.sampled_from(on.dtypes))
-    x = on.randn(draw(st.integers(1, 2)), draw(st.integers(1, 4)), draw(st.integers(1, 45)), dtype=dtype)
+    ratio, dtype = draw(st.sampled_from([2, 3, 1, 4, 5])), draw(st.sampled_from(audio.dtypes))
+    x = audio.randn(draw(st.integers(1, 2)), draw(st.integers(1, 4)), draw(st.integers(1, 45)), dtype=dtype)
     x = lay_out(x, draw(st.sampled_from(["transposed", "plain", "offset", "spaced"])))
     counts = draw(st.none() | st.integers(ratio, 21)), draw(st.none() | st.integers(1, 21))
-    up, down = (count and on.randn(1, 1, 2 * count, dtype=dtype, scale=1 / count)[..., ::2] for count in counts)
-    inputs = x, *parameters(on, x.shape[1])
-    with on.only(2):
+    up, down = (count and audio.randn(1, 1, 2 * count, dtype=dtype, scale=1 / count)[..., ::2] for count in counts)
+    inputs = x, *parameters(audio, x.shape[1])
+    with audio.only(2):
         got = with_gradients(lambda *t: with_snake(*t, up_filter=up, down_filter=down, ratio=ratio))(*inputs)
     check(got, with_gradients(lambda *tensors: plain_with_snake(*tensors, up, down, ratio)), *inputs)
 

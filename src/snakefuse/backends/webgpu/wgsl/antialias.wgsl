@@ -4,19 +4,9 @@
 //% include "program.wgsl"
 //% include "resampling.wgsl"
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let block = block_of(workgroup);
-  let item = block.x;
-  let length = length_of(item);
-  let first_frame = block.y * params.frames;
-  let row_thread = i32(thread / QUADS);
-  let quad = i32(thread % QUADS);
-  let column = (block.z * QUADS + quad) * 4;
-  let lanes = params.columns - column;
-
+fn resample(item: i32, length: i32, first_frame: i32, frames: i32,
+            row_thread: i32, quad: i32, column: i32, lanes: i32) {
   // Past an end it is the activated signal that repeats.
-  let frames = select(0, min(params.frames, length - first_frame), lanes > 0);
   let first_row = first_frame * params.ratio - params.down_centre;
   let rows = select(0, (frames - 1) * params.ratio + params.down_taps, frames > 0);
   let hoisted = hoist(vec3i(item, 0, column));

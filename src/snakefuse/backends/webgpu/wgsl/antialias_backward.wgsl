@@ -19,27 +19,19 @@ fn gradient_at(at: vec3i, length: i32) -> vec4f {
   return sum;
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let block = block_of(workgroup);
-  let item = block.x;
-  let length = length_of(item);
-  let first_frame = block.y * params.frames;
-  let row_thread = i32(thread / QUADS);
-  let quad = i32(thread % QUADS);
-  let column = (block.z * QUADS + quad) * 4;
-  let lanes = params.columns - column;
-
-  let frames = select(0, min(params.frames, length - first_frame), lanes > 0);
+fn resample(item: i32, length: i32, first_frame: i32, frames: i32,
+            row_thread: i32, quad: i32, column: i32, lanes: i32) {
   let first_row = first_frame * params.ratio - params.up_centre;
-  let end_row = select(0, min(first_row + (frames - 1) * params.ratio + params.up_taps, length * params.ratio), frames > 0);
+  let rows = (frames - 1) * params.ratio + params.up_taps;
+  let end_row = select(0, min(first_row + rows, length * params.ratio), frames > 0);
   let hoisted = hoist(vec3i(item, 0, column));
   for (var row = max(first_row, 0) + row_thread; row < end_row; row += ROW_THREADS) {
     let at = vec3i(item, row, column);
     let results = evaluate(upsampled(at, length), gradient_at(at, length), hoisted, at);
+    let is_own = row >= first_frame * params.ratio && row < (first_frame + frames) * params.ratio;
 //% for index in range(program.results | length)
   //% if index in sums
-    if row / params.ratio / params.frames == block.y { store_output{{ index }}(at, results[{{ index }}], lanes); }
+    if is_own { store_output{{ index }}(at, results[{{ index }}], lanes); }
   //% else
     upsampled_rows[row - first_row][quad] = results[{{ index }}];
   //% endif

@@ -1,5 +1,5 @@
 // What the anti-aliased activation and its backward pass share. reference/antialias.py has the formulas.
-// A workgroup takes `params.frames` frames, whose upsampled rows never leave its memory.
+// A workgroup takes `params.frames` frames, whose upsampled rows never leave its memory. Each defines `resample`.
 
 const THREADS = {{ threads }};
 const QUADS = {{ quads }};
@@ -21,4 +21,16 @@ fn upsampled(at: vec3i, length: i32) -> vec4f {
     frame--;
   }
   return sum * f32(params.ratio);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let block = block_of(workgroup);
+  let length = length_of(block.x);
+  let first_frame = block.y * params.frames;
+  let quad = i32(thread % QUADS);
+  let column = (block.z * QUADS + quad) * 4;
+  let lanes = params.columns - column;
+  let frames = select(0, min(params.frames, length - first_frame), lanes > 0);
+  resample(block.x, length, first_frame, frames, i32(thread / QUADS), quad, column, lanes);
 }
