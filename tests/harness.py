@@ -25,6 +25,7 @@ from snakefuse.backends.webgpu import Limits, WebGpuBackend
 from snakefuse.ops import dispatch
 
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
+IS_EXHAUSTIVE = bool(os.environ.get("SNAKEFUSE_TEST_ALL"))
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Target:
     def is_spared(self):
         """Triton's interpreter and a software adapter are slow, and get less than a GPU unless all is asked for."""
         is_software = self.backend == "webgpu" and self.implementation.gpu.adapter.is_software
-        return (is_software or self == INTERPRETER) and not os.environ.get("SNAKEFUSE_TEST_ALL")
+        return (is_software or self == INTERPRETER) and not IS_EXHAUSTIVE
 
     def or_skip(self, is_heavy=False):
         if self.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import run_python
+from harness import IS_EXHAUSTIVE, run_python
 from layers import audio_problems, problems
 
 pytest.importorskip("triton")
@@ -21,15 +21,23 @@ def cross_compile(*arguments, cache):
     return {report.pop("case"): report for report in map(json.loads, result.stdout.splitlines())}
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "gfx942"])
+GPUS = ["sm_80", "sm_90", "gfx942"]
+ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue"]
+WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad"]
+ON_EVERY_GPU = [*ON_TENSOR_CORES, *WITH_WIDE_LOADS, "depthwise", "narrow", "float32", "tf32"]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
 def test_compiles_for(gpu, tmp_path):
-    reports = cross_compile(gpu, cache=tmp_path)
-    assert reports.keys() == {*problems(), *audio_problems(), "tf32"}
+    others = [case for case in (*problems(), *audio_problems()) if case not in ON_EVERY_GPU]
+    cases = ON_EVERY_GPU + (others if IS_EXHAUSTIVE else others[GPUS.index(gpu) :: len(GPUS)])
+    reports = cross_compile(gpu, *cases, cache=tmp_path)
+    assert list(reports) == cases
     assert all(report["fits"] for report in reports.values())
     assert {case: report["spilled"] for case, report in reports.items() if report["spilled"]} == {}
     assert [reports[case]["contraction"] for case in ("depthwise", "narrow")] == ["depthwise", "narrow"]
-    assert all(reports[case]["tensor_cores"] for case in ("snake", "bfloat16", "transposed", "matmul", "prologue"))
-    assert all(reports[case]["wide_loads"] for case in ("snake alone", "snake alone, channels first", "clamp", "pad"))
+    assert all(reports[case]["tensor_cores"] for case in ON_TENSOR_CORES)
+    assert all(reports[case]["wide_loads"] for case in WITH_WIDE_LOADS)
     if gpu != "gfx942":
         assert reports["snake"]["async_loads"]
         assert reports["tf32"]["tensor_cores"]

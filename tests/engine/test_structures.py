@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from engines import accelerate, assert_agrees, assert_close, moved, no_warnings, ops_of, poison, seeded
-from harness import REFERENCE
+from harness import INTERPRETER, REFERENCE
 from models.makers import CONFIGS, inputs_for
 from torch import nn
 from zoo import randomise
@@ -149,6 +149,7 @@ STRUCTURES = {
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_each_item_of_a_ragged_batch_is_as_it_would_be_alone(on, name):
+    on.or_skip(is_heavy=on == INTERPRETER and name not in ("antialias", "depthwise", "instance norm", "transposed"))
     body, channels, op = STRUCTURES[name]
     model = Around(body, channels)
     fast = accelerate(on, model, torch.randn(1, C, 13), strict=True)

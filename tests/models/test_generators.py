@@ -9,7 +9,7 @@ from harness import AUDIO_BACKENDS
 from models.makers import CONFIGS, assert_same_audio, assert_same_gradients, inputs_for, randomise, seeded
 
 import snakefuse as sf
-from snakefuse.models import HiFiGAN, ISTFTNet
+from snakefuse.models import BigVGAN, HiFiGAN, ISTFTNet
 
 each_model = pytest.mark.parametrize("model_type", CONFIGS)
 
@@ -32,7 +32,7 @@ def with_fixed_source(model, inputs):
 @pytest.mark.parametrize("target", AUDIO_BACKENDS[1:])
 @each_model
 def test_on_the_kernels(model_type, target):
-    on, inputs = target.or_skip(is_heavy=model_type is HiFiGAN), inputs_for(model_type, frames=4)
+    on, inputs = target.or_skip(is_heavy=model_type is not BigVGAN), inputs_for(model_type, frames=4)
     exact = with_fixed_source(build(model_type, **SHALLOW), inputs)
     model, expected = copy.deepcopy(exact).to(on.device), exact.double()(*[each.double() for each in inputs])
     x, *others = (each.to(on.device) for each in inputs)

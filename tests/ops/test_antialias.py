@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOAT, HALF, NAN, assert_rounds_to, check, lay_out, snake, with_gradients
+from harness import FLOAT, HALF, INTERPRETER, NAN, assert_rounds_to, check, lay_out, snake, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -57,6 +57,7 @@ def test_the_activated_signal_is_padded_too(audio, x, expected):
 @pytest.mark.parametrize(("layout", "shape"), [("transposed", (2, 48, 270)), ("plain", (1, 3, 1100))])
 @pytest.mark.parametrize("dtype", [HALF, torch.bfloat16, FLOAT], ids=str)
 def test_bigvgans_activation_and_its_gradients(audio, layout, shape, dtype):
+    audio.or_skip(is_heavy=audio == INTERPRETER and dtype == FLOAT)
     if dtype not in audio.dtypes:
         pytest.skip("the interpreter has no bfloat16")
     inputs = lay_out(audio.randn(*shape, dtype=dtype), layout), *parameters(audio, shape[1])

@@ -188,7 +188,8 @@ def test_nan_stays_in_its_group_and_item(on):
     assert got.isnan().sum() == 8 * 9
 
 
-def test_time_past_65535(convolve):
+def test_time_past_65535(on, convolve):
+    on.or_skip(is_heavy=on == INTERPRETER)
     assert convolve(sf.conv1d, torch.arange(65540) % 5, [1, 10, 100])[65534:].tolist() == [104, 210, 321, 432]
 
 

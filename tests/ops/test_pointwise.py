@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOAT, INF, NAN, assert_rounds_to, check, lay_out, snake, with_gradients
+from harness import FLOAT, INF, INTERPRETER, NAN, assert_rounds_to, check, lay_out, snake, with_gradients
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +13,7 @@ import snakefuse as sf
 @pytest.mark.parametrize("layout", ["plain", "transposed"])
 @pytest.mark.parametrize(("channels", "length"), [(24, 1100), (192, 72), (5, 515)])
 def test_snake_and_its_gradients(audio, layout, channels, length):
+    audio.or_skip(is_heavy=audio == INTERPRETER and channels == 24)
     for dtype in audio.dtypes:
         x = lay_out(audio.randn(2, channels, length, dtype=dtype), layout)
         alpha, beta = audio.randn(channels, dtype=FLOAT, scale=0.5), audio.randn(channels, dtype=FLOAT, scale=0.5)
