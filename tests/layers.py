@@ -56,6 +56,15 @@ def problems(channels=192, length=1000):
     return found | {f"{name}, ragged": found[name]._replace(is_ragged=True) for name in ("residual", "depthwise")}
 
 
+def unit_problem(channels):
+    """Snake, and then a skip, with and without the next Snake, as in DAC."""
+    first, second = (problems(channels)[name] for name in ("snake", "residual"))
+    bias = first.bias._replace(shape=(channels, 1), strides=(1, 0))
+    operation = second.operation._replace(prologue=first.operation.epilogue.after_bias())
+    operands = (*first.operands, bias, *second.operands)
+    return second._replace(operation=operation, operands=operands, weight_is_snapshot=True, is_ragged=True, is_unit=True)
+
+
 def audio_problems(channels=96, length=1000):
     x, plain = _last(channels, length), _empty(2, channels, length)
     alpha, beta, taps = _empty(channels, dtype=FLOAT), _empty(channels, dtype=FLOAT), _empty(1, 1, 12, dtype=FLOAT)

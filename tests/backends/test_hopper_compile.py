@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from layers import problems
+from layers import problems, unit_problem
 
 from snakefuse.backends.contraction import lower
 from snakefuse.backends.hopper import HopperBackend, plan, source, tiles
@@ -26,6 +26,9 @@ def configurations():
                 for part in tiles.PARTS:
                     if plan.register_split(variant, part):
                         yield pytest.param(variant, part, id=f"{name}-{channels}-{part.columns}x{part.blocks}")
+    for part in tiles.PARTS:
+        variant = variant_of(lower(unit_problem(part.columns)), weight_is_snapshot=True)
+        yield pytest.param(variant, part, id=f"unit-{part.columns}x{part.blocks}")
 
 
 @pytest.mark.parametrize(("variant", "part"), list(configurations()))

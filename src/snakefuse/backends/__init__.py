@@ -13,7 +13,7 @@ import warnings
 
 from snakefuse.backends.cpu import CpuBackend
 from snakefuse.backends.hopper import HopperBackend
-from snakefuse.backends.protocol import AudioProblem, Backend, Problem, WeighsItsUse
+from snakefuse.backends.protocol import AudioProblem, Backend, FusesUnits, Problem, WeighsItsUse
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.backends.triton import TritonBackend
 from snakefuse.backends.webgpu import WebGpuBackend
@@ -73,3 +73,13 @@ def choose(problem: Problem | AudioProblem, forced: str | None) -> Backend:
             _warned.add(backend.name)
             warnings.warn(f"snakefuse: a slower back end stands in for {backend.name}: {fault}", stacklevel=2)
     raise AssertionError("the reference back end takes everything")
+
+
+def choose_for_unit(problem: Problem, forced: str | None) -> Backend | None:
+    """None if it is to run as two convolutions."""
+    for backend in BACKENDS.values() if forced is None else [FORCEABLE[forced]]:
+        if not isinstance(backend, FusesUnits) or not backend.is_default_on(problem.device):
+            continue
+        if backend.takes_unit(problem) and not backend.toolchain_fault():
+            return backend
+    return None

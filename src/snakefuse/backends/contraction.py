@@ -68,6 +68,7 @@ class Contraction:
     outputs: tuple[View | None, ...]  # None for a sum, whose view depends on the tile
     is_convolution: bool  # if so, sums run down the rows; otherwise across the columns
     is_ragged: bool
+    is_unit: bool  # see protocol.FusesUnits
 
     @cached_property
     def polyphase(self) -> Polyphase:
@@ -143,6 +144,7 @@ def lower(problem: Problem) -> Contraction:
         ),
         is_convolution=operation.is_convolution,
         is_ragged=problem.is_ragged,
+        is_unit=problem.is_unit,
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)
 

@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     weight_is_snapshot: bool
     allows_tf32: bool
     is_ragged: bool = False  # see Ragged
+    is_unit: bool = False  # see FusesUnits
 
 
 class Ragged(NamedTuple):
@@ -63,7 +64,7 @@ class Kernel(Protocol):
     # Kernels of equal format share a packed weight. None: the kernel reads the weight as it is.
     weight_format: Hashable | None
 
-    def pack(self, weight: Tensor) -> Any:
+    def pack(self, weight: Any) -> Any:
         """The weight in `weight_format`: a tensor, unless it lies where torch cannot reach."""
 
     def run(
@@ -117,6 +118,18 @@ class CompilesAhead(Protocol):
 
     def compile_ahead(self, problems: Sequence[Problem]) -> None:
         """Start on these, which will soon be bound, and return at once."""
+
+
+@runtime_checkable
+class FusesUnits(Protocol):
+    """A back end that can run a residual unit as one kernel, and is the only kind to be given such a problem.
+
+    A unit is the problem's convolution, then its prologue, then a second convolution of one tap that keeps the width,
+    then its bias and its epilogue. The kernel's `pack` takes the two weights as a pair.
+    """
+
+    def takes_unit(self, problem: Problem) -> bool:
+        """Whether one kernel beats two. The answer holds at every length and batch size."""
 
 
 @runtime_checkable

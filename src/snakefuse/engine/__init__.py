@@ -7,7 +7,8 @@ report      what `report()` returns
 plan        a model's stages at one precision, at no length in particular
 runner      runs the stages: torch's calls, and the kernels between them
 workspace   the arena, and the cache of what is bound to it
-binding     a plan's kernels for one batch size and capacity
+binding     a plan's kernels for one batch size and capacity, with problems
+units       joins a residual unit's two convolutions, where a back end takes them as one
 replay      a binding on an arena, and its CUDA graphs
 memory      where each buffer lies in the arena
 streaming/  streams, on a plan derived from the model's

@@ -1,25 +1,18 @@
 """A plan's kernels and buffers for one batch size and one capacity. It serves every length up to that."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
 
 from snakefuse import backends
 from snakefuse.backends.protocol import AudioProblem, Backend, CompilesAhead, Problem, TensorInfo
 from snakefuse.engine import memory
 from snakefuse.engine.plan import Plan
+from snakefuse.engine.problems import Problems
+from snakefuse.engine.units import with_units
 from snakefuse.graph.arguments import Size
-from snakefuse.graph.length import ONE, Length
-from snakefuse.graph.steps import Operand, Step, Window
+from snakefuse.graph.steps import Step, Window
 from snakefuse.ops.context import Launch, with_helpers
-from snakefuse.ops.dispatch import info
-from snakefuse.reference.contraction import Operation
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.pointwise import Pointwise
 
 
 class Bound(NamedTuple):
@@ -34,31 +27,39 @@ class Binder:
     """Makes a plan's bindings. They share their packed weights, also with those of a plan that it is derived from."""
 
     def __init__(self, plan: Plan, backend: str | None, parent: "Binder | None" = None) -> None:
-        self.plan, self.lives = plan, memory.lifetimes(plan.stages)
-        self._backend = with_helpers(backend)
+        self._backend, example = with_helpers(backend), Problems(plan, plan.arguments.size)
+        self.plan = with_units(plan, lambda unit: self._unit_backend(example.of(unit)) is not None)
+        self.lives = memory.lifetimes(self.plan.stages)
         self._packed: dict[tuple[int, Hashable], Any] = parent._packed if parent else {}
 
     def backend_for(self, problem: Problem | AudioProblem) -> Backend:
-        return backends.choose(problem, self._backend)
+        if not (isinstance(problem, Problem) and problem.is_unit):
+            return backends.choose(problem, self._backend)
+        if backend := self._unit_backend(problem):
+            return backend
+        raise ValueError(f"the input is too long: a residual unit cannot take {problem.x.shape[2]} samples at once")
 
-    def packed(self, weight: Tensor | None, kernel: Any) -> Any:
-        if weight is None or kernel.weight_format is None:
-            return weight
-        key = id(weight), kernel.weight_format
+    def packed(self, step: Step, kernel: Any) -> Any:
+        if step.weight is None or kernel.weight_format is None:
+            return step.weight
+        key = id(step.weight), kernel.weight_format
         if key not in self._packed:
-            self._packed[key] = kernel.pack(weight)
+            is_unit = step.second_weight is not None
+            self._packed[key] = kernel.pack((step.weight, step.second_weight) if is_unit else step.weight)
         return self._packed[key]
+
+    def _unit_backend(self, problem: Problem | AudioProblem) -> Backend | None:
+        assert isinstance(problem, Problem)
+        return backends.choose_for_unit(problem, self._backend)
 
 
 class Binding:
     def __init__(self, binder: Binder, size: Size) -> None:
         self._binder, self.plan, self.size = binder, binder.plan, size
-        # One row would read as no time axis, and compile other kernels.
-        self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in self.plan.margins}
-        self.infos = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in binder.lives.moments}
+        self._shapes = Problems(self.plan, size)
+        self.rows, self.infos = self._shapes.rows, {each: self._shapes.layout(each) for each in binder.lives.moments}
         self._offsets, self.bytes = memory.place(self.infos, binder.lives)
-        self._places: dict[Window, tuple[TensorInfo, int]] = {}
-        self._problems = [[self._problem(step) for step in stage.steps] for stage in self.plan.stages]
+        self._problems = [[self._shapes.of(step) for step in stage.steps] for stage in self.plan.stages]
         self._backends = {problem: binder.backend_for(problem) for stage in self._problems for problem in stage}
 
     def compile_ahead(self) -> None:
@@ -76,7 +77,7 @@ class Binding:
 
         def bound(step: Step, problem: Problem | AudioProblem) -> Bound:
             launch = Launch(problem.operation.name, self._backends[problem].name)
-            return Bound(step, problem, kernels[problem], self._binder.packed(step.weight, kernels[problem]), launch)
+            return Bound(step, problem, kernels[problem], self._binder.packed(step, kernels[problem]), launch)
 
         return [
             list(map(bound, stage.steps, each)) for stage, each in zip(self.plan.stages, self._problems, strict=True)
@@ -84,40 +85,5 @@ class Binding:
 
     def locate(self, window: Window) -> tuple[TensorInfo, int]:
         """With its offset in the arena, in elements."""
-        if window not in self._places:
-            _, strides, dtype, _ = self.infos[window.buffer]
-            shape = self.size.batch, window.channels, self.rows[window.length]
-            offset = self._offsets[window.buffer] // dtype.itemsize + window.row * strides[2] + window.start
-            self._places[window] = TensorInfo(shape, strides, dtype, offset * dtype.itemsize % 16 == 0), offset
-        return self._places[window]
-
-    def _info(self, operand: Operand) -> TensorInfo:
-        if isinstance(operand, Length):
-            return TensorInfo((self.size.batch, 1, 1), (1, 1, 1), torch.int32, is_aligned=False)
-        return self.locate(operand)[0] if isinstance(operand, Window) else info(operand)
-
-    def _problem(self, step: Step) -> Problem | AudioProblem:
-        operation, device = step.operation, self.plan.arguments.device
-        x, operands, outputs = self._info(step.x), (*map(self._info, step.operands),), (*map(self._info, step.outputs),)
-        shape = (*outputs[0].shape[:2], self.rows[step.length])
-        if isinstance(operation, Operation):
-            assert step.weight is not None
-            spec, taps = operation.spec._replace(right=0), step.weight.shape[2]
-            if spec.transposed:
-                right = spec.output_length(x.shape[2], taps) - shape[2]
-            else:
-                right = (shape[2] - 1) * spec.stride + spec.span(taps) - spec.left - x.shape[2]
-            return Problem(
-                *(operation._replace(spec=spec._replace(right=right)), device, x, info(step.weight)),
-                *(None if step.bias is None else info(step.bias), operands, shape, outputs),
-                weight_is_snapshot=True,
-                allows_tf32=self.plan.precision == "tf32" and not step.is_exact,
-                is_ragged=True,
-            )
-        if isinstance(operation, Pad):
-            operation = replace(operation, right=shape[2] - x.shape[2] - operation.left)
-        elif isinstance(operation, Pointwise):
-            x = x if x.shape == shape else x._replace(shape=shape, strides=x.broadcast_strides(3))
-            if operation.program.outputs[0].is_sum:
-                outputs = tuple(each._replace(shape=each.shape[:2], strides=each.strides[:2]) for each in outputs)
-        return AudioProblem(operation, device, x, operands, outputs, is_ragged=True)
+        info, offset = self._shapes.locate(window)
+        return info, self._offsets[window.buffer] // info.dtype.itemsize + offset

@@ -45,8 +45,9 @@ def _skips(step: Step) -> Iterator[tuple[Buffer, Buffer]]:
     if not isinstance(step.operation, Operation):
         return
     program, buffers = step.operation.epilogue, [each.buffer for each in step.windows]
+    operands = step.operands[step.operation.prologue.operand_count :]
     for index, node in enumerate(program.nodes):
-        if node.op == "load" and isinstance(skip := step.operands[node.slot], Window):
+        if node.op == "load" and isinstance(skip := operands[node.slot], Window):
             for output, (buffer, *part) in zip(program.outputs, step.outputs, strict=True):
                 is_alike = vars(buffer) == vars(skip.buffer) and part == [*skip[1:]] and skip.channels >= 8
                 if is_alike and buffers.count(skip.buffer) == 1 and output.node in program.dependents([index]):

@@ -46,6 +46,7 @@ class Step(NamedTuple):
     bias: Tensor | None = None
     reach: int = 0  # how far past x's end it reads zeros
     is_exact: bool = True  # no TF32
+    second_weight: Tensor | None = None  # makes it a unit: see backends.protocol.FusesUnits
 
     @property
     def windows(self) -> list[Window]:

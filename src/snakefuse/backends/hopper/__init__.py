@@ -4,6 +4,7 @@
     tiles      the tile shapes, and the heuristic that picks one
     memory     how shared memory is divided
     plan       a problem's tile, registers and grid
+    units      which residual units run as one kernel
     source     the generated headers
     arguments  the kernel's argument, as bytes
     kernel     a plan bound to compiled code, with packing for its weight and relayout for its other tensors
@@ -17,7 +18,7 @@ from collections.abc import Sequence
 import torch
 
 from snakefuse.backends.contraction import HALVES, lower, unsupported_by_kernels
-from snakefuse.backends.hopper import plan
+from snakefuse.backends.hopper import plan, units
 from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
 
 _ONLY_PRODUCTS = "it has kernels only for convolutions and products; triton has the memory-bound ones"
@@ -54,6 +55,9 @@ class HopperBackend:
 
     def is_default_on(self, device: torch.device) -> bool:
         return self.rejects_device(device) is None
+
+    def takes_unit(self, problem: Problem) -> bool:
+        return units.is_worth_fusing(problem)
 
     def compile_ahead(self, problems: Sequence[Problem]) -> None:
         from snakefuse.backends.hopper.kernel import compile_ahead

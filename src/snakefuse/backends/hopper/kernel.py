@@ -2,14 +2,15 @@
 
 import struct
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, OutputBuffers, lower, with_bias
-from snakefuse.backends.hopper import driver, modules, relayout
+from snakefuse.backends.hopper import driver, modules, relayout, units
 from snakefuse.backends.hopper.arguments import TENSOR_MAP_BYTES, fixed_arguments
-from snakefuse.backends.hopper.packing import Packer
+from snakefuse.backends.hopper.packing import Packer, UnitPacker
 from snakefuse.backends.hopper.plan import Plan, make_plan
 from snakefuse.backends.hopper.source import Source, conv_source, pack_source
 from snakefuse.backends.hopper.variant import Weights
@@ -29,7 +30,7 @@ class HopperKernel:
         function = modules.load(conv_source(variant, plan.tile.part), device)
         blocks = min(plan.tile_count, processors // plan.cluster * plan.cluster)
         self._launch = driver.Launcher(function, blocks, plan.threads, plan.memory.size, plan.cluster)
-        self._packer = Packer(work, variant.chunk, device) if packs else None
+        self._packer = (UnitPacker if work.is_unit else Packer)(work, variant.chunk, device) if packs else None
         self.weight_format: Hashable | None = self._packer and self._packer.format
         self._input_map = None if variant.gather else _input_map(work, plan, device)
         self._weight_map = None if packs else _weight_map(work, plan, device)
@@ -43,7 +44,7 @@ class HopperKernel:
         self._addresses = struct.Struct(f"={3 + len(work.operands) + len(work.outputs)}Q")
         self._fixed = fixed_arguments(work, plan, self._outputs.views)
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Any) -> Any:
         return self._packer(weight) if self._packer else weight
 
     def run(
@@ -67,7 +68,7 @@ def compile_ahead(problems: Sequence[Problem]) -> None:
 
 
 def _planned(outer: Problem) -> tuple[Problem, Plan]:
-    problem = relayout.with_adjacent_channels(outer)
+    problem = units.ungrouped(outer) if outer.is_unit else relayout.with_adjacent_channels(outer)
     return problem, make_plan(lower(problem), problem.weight_is_snapshot, _processors(problem.device))
 
 

@@ -1,7 +1,9 @@
 """Packs a weight as cuda/pack.cu describes."""
 
 import struct
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction
@@ -33,3 +35,24 @@ class Packer:
         packed = weight.new_empty(self._size, dtype=self._dtype)
         self._launch(struct.pack("=2Q", weight.data_ptr(), packed.data_ptr()) + self._fixed)
         return packed
+
+
+class UnitPacker:
+    """The first weight with zeros between its groups, and after it the second, as cuda/unit.cuh reads that."""
+
+    def __init__(self, work: Contraction, chunk: int, device: int) -> None:
+        square = work.weight._replace(tap=0, column=work.columns, channel=1)
+        self._first = Packer(work, chunk, device)
+        self._second = Packer(replace(work, channels=work.columns, taps=1, weight=square), chunk, device)
+        self._channels = work.channels
+        self.format = self._first.format, self._second.format
+
+    def __call__(self, weights: tuple[Tensor, Tensor]) -> Tensor:
+        first, second = weights
+        columns, channels, taps = first.shape
+        groups = self._channels // channels
+        dense = first.new_zeros(groups, columns // groups, groups, channels, taps)
+        dense.diagonal(dim1=0, dim2=2).copy_(first.unflatten(0, (groups, -1)).movedim(0, -1))
+        # The order that pack.cu gives to columns: in each 32, the four octets take turns, a pair at a time
+        permuted = second.reshape(columns, -1, 4, 4, 2).transpose(2, 3).contiguous()
+        return torch.cat([self._first(dense), self._second(permuted)])

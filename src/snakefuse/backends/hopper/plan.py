@@ -82,17 +82,33 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> P
 def register_split(variant: Variant, part: Part) -> RegisterSplit | None:
     """None if the part would spill. The smallest is never refused, as it leaves a huge epilogue the most room."""
     splits = _GATHER_SPLITS if variant.gather else _TMA_SPLITS
-    fitting = (split for split in splits if part.registers + variant.epilogue_registers <= split.consumer)
+    fitting = (split for split in splits if _registers(variant, part, 32) <= split.consumer)
     return next(fitting, splits[-1] if part == tiles.PARTS[0] else None)
+
+
+def slab_columns(variant: Variant, part: Part) -> int:
+    """How many columns a unit's second product gives at a time: as many as the registers hold."""
+    split = register_split(variant, part)
+    assert split is not None
+    widths = (each for each in range(part.columns, 0, -32) if part.columns % each == 0)
+    return next((each for each in widths if _registers(variant, part, each) <= split.consumer), 32)
+
+
+def _registers(variant: Variant, part: Part, slab: int) -> int:
+    if not variant.is_unit:
+        return part.registers + variant.epilogue_registers
+    rounded, slab_part = part.blocks * part.columns // 4, Part(slab, part.blocks)
+    return max(part.registers + variant.prologue.registers, rounded + slab_part.registers + variant.epilogue_registers)
 
 
 @lru_cache(maxsize=1024)
 def candidates(variant: Variant, layer: Layer) -> tuple[Tile, ...]:
-    splits = {part: register_split(variant, part) for part in tiles.PARTS}
+    parts = [part for part in tiles.PARTS if part.columns == layer.columns or not variant.is_unit]
+    splits = {part: register_split(variant, part) for part in parts}
     return tuple(
         tile
         for tile in tiles.TILES
-        if (split := splits[tile.part]) and tile.warpgroups <= split.warpgroups and lay_out(variant, tile, layer)
+        if (split := splits.get(tile.part)) and tile.warpgroups <= split.warpgroups and lay_out(variant, tile, layer)
     )
 
 
@@ -107,9 +123,10 @@ def layer_of(work: Contraction, variant: Variant) -> Layer:
         runs=len(runs[0]),
         longest_run=max(run.length for phase in runs for run in phase),
         row_step=work.polyphase.row_step,
-        epilogue_instructions=variant.epilogue.instructions,
+        epilogue_instructions=variant.epilogue.instructions + work.is_unit * variant.prologue.instructions,
         epilogue_loads=sum(access.registers > 0 for access in variant.epilogue.operands),
         gather_instructions=variant.prologue.instructions if variant.gather else 0,
+        second_channels=work.is_unit * work.columns,
     )
 
 

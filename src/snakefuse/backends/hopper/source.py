@@ -10,7 +10,7 @@ import torch
 from snakefuse.backends.contraction import HALVES, Contraction
 from snakefuse.backends.cuda_language import CUDA, CUDA_FOR_HALVES
 from snakefuse.backends.hopper.memory import SHARED_BYTES
-from snakefuse.backends.hopper.plan import MAX_RUNS, register_split
+from snakefuse.backends.hopper.plan import MAX_RUNS, register_split, slab_columns
 from snakefuse.backends.hopper.tiles import Part
 from snakefuse.backends.hopper.variant import Access, FusedProgram, Reader, Variant, Weights
 from snakefuse.expr.program import Node
@@ -72,6 +72,8 @@ def _config(variant: Variant, part: Part) -> str:
         kStacksChunks=variant.stacks_chunks,
         kSumsOverRows=variant.sums_over_rows,
         kIsRagged=variant.is_ragged,
+        kIsUnit=variant.is_unit,
+        kSlabColumns=slab_columns(variant, part),
         kTensors=_FIRST_OPERAND + len(prologue.operands) + len(epilogue.operands) + len(epilogue.outputs),
         kConstants=len(prologue.program.constants) + len(epilogue.program.constants),
         kMaxRuns=MAX_RUNS,
@@ -109,7 +111,7 @@ def _programs(variant: Variant, part: Part) -> str:
         '#include "access.cuh"',
         f"using Element = {_TYPES[variant.dtype]};",
         f"using InputReader = {_type(reader)};",
-        *_wgmma(variant, part),
+        *_wgmmas(variant, part),
         *_block(
             "struct Prologue",
             *_constants(kIsIdentity=prologue.program.is_identity, kRowsInFlight=gather_depth),
@@ -129,18 +131,31 @@ def _programs(variant: Variant, part: Part) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _wgmma(variant: Variant, part: Part) -> list[str]:
-    count = part.columns // 2
-    element = "f16" if variant.dtype == torch.float16 else "bf16"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{part.columns}k16.f32.{element}.{element}"
-    registers = ", ".join(f"%{index}" for index in range(count))
-    bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
+def _wgmmas(variant: Variant, part: Part) -> list[str]:
+    """One takes its rows from shared memory, and the other, for a unit's second product, from registers."""
+
+    def wgmma(columns: int, parameter: str, rows: Sequence[str], tail: str) -> list[str]:
+        count = columns // 2
+        element = "f16" if variant.dtype == torch.float16 else "bf16"
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element}"
+        *places, b = (f"%{index}" for index in range(count + len(rows) + 1))
+        d, a = _vector(places[:count]), _vector(places[count:])
+        bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
+        return _block(
+            f"inline void wgmma(float (&d)[{count}], {parameter}, u64 b)",
+            f'asm volatile("{instruction} {d}, {a}, {b}, 1, 1, 1, {tail};"',
+            f'             : {bindings} : {", ".join(rows)}, "l"(b));',
+        )
+
     transposes_weight = int(variant.weights is Weights.BY_CHANNEL)
-    return _block(
-        f"inline void wgmma(float (&d)[{count}], u64 a, u64 b)",
-        f'asm volatile("{instruction} {{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, {transposes_weight};"',
-        f'             : {bindings} : "l"(a), "l"(b));',
-    )
+    return [
+        *wgmma(part.columns, "u64 a", ['"l"(a)'], f"0, {transposes_weight}"),
+        *wgmma(slab_columns(variant, part), "const u32 (&a)[4]", [f'"r"(a[{index}])' for index in range(4)], "0"),
+    ]
+
+
+def _vector(places: Sequence[str]) -> str:
+    return places[0] if len(places) == 1 else f"{{{', '.join(places)}}}"
 
 
 def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[str]:

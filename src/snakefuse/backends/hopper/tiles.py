@@ -61,6 +61,7 @@ class Layer(NamedTuple):
     epilogue_instructions: int
     epilogue_loads: int  # operands that differ from row to row
     gather_instructions: int  # 0 where TMA loads the input
+    second_channels: int  # of a unit's second product, or 0
 
     @property
     def halo(self) -> int:
@@ -94,7 +95,7 @@ def cycles(tile: Tile, layer: Layer, batch: int, rows: Any, processors: int, cos
     tiles = batch * ceil_div(rows, tile.rows) * ceil_div(layer.columns, tile.columns) * layer.slices
     waves = ceil_div(tiles, processors)
 
-    wgmmas = layer.taps * layer.channels / 16 * tile.rows / 64
+    wgmmas = (layer.taps * layer.channels + layer.second_channels) / 16 * tile.rows / 64
     multiplying = wgmmas * _overlapped(tile.columns / 2, 32 * (64 + tile.columns) * costs.operand_byte)
     multiplying += layer.chunks * (layer.runs * costs.chunk + layer.taps * costs.tap)
     inputs = layer.runs * layer.channels * (tile.rows + layer.halo)

@@ -115,11 +115,17 @@ class Variant(NamedTuple):
     epilogue: FusedProgram
     sums_over_rows: bool
     is_ragged: bool
+    is_unit: bool  # the prologue runs between two products: see cuda/unit.cuh
 
     @property
     def epilogue_registers(self) -> int:
         """Accumulators from a weight that was not packed are first exchanged between lanes."""
         return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14) + 4 * self.is_ragged
+
+    @property
+    def column_values(self) -> int:
+        """How many the consumers keep in shared memory for each column."""
+        return len(self.epilogue.column_values) + self.is_unit * len(self.prologue.column_values)
 
     def weight_box(self, columns: int) -> int:
         """The columns that one copy takes. A (K, N) matrix has them along its rows, which the swizzle limits."""
@@ -138,7 +144,7 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         and (work.spec.groups == 1 or work.channels % 8 == 0)
         and (work.spec.stride == 1 or work.spec.transposed)
         and work.spec.padding_mode == "zeros"
-        and work.prologue.is_identity
+        and (work.prologue.is_identity or work.is_unit)
     )
     outputs = tuple(view and _full_access(view, work.columns) for view in work.outputs)
     return Variant(
@@ -153,6 +159,7 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         epilogue=_fuse(work.epilogue, work.operands[split:], work.columns, outputs),
         sums_over_rows=work.is_convolution and None in outputs,
         is_ragged=work.is_ragged,
+        is_unit=work.is_unit,
     )
 
 

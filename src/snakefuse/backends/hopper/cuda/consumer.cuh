@@ -6,6 +6,7 @@
 
 #include "epilogue.cuh"
 #include "ring.cuh"
+#include "unit.cuh"
 
 // Named barriers; 0 is __syncthreads.
 constexpr int kTurnBarrier = 1, kWarpgroupBarrier = kTurnBarrier + 2;
@@ -18,13 +19,6 @@ inline u64 weight_descriptor(u32 start, int channel) {
   } else {
     return matrix_descriptor<kRowBytes>(start + channel / 8);
   }
-}
-
-inline void pin(Accumulators& accumulators) {
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block)
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) pin(accumulators[block][i]);
 }
 
 // The stages that multiplies still in flight are reading.
@@ -60,7 +54,7 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Rin
 #pragma unroll 1
     do {
       u32 columns = descriptor_start(weights.data());
-      wait_until_full(inputs, weights);
+      wait_until_both_full(inputs, weights);
       multiply_tap(rows, columns, accumulators);
 
       // With this tap queued behind it, wait for the stage before and hand that back
@@ -95,7 +89,8 @@ inline void skip_tile(const Params& p, const Tile& tile, Ring& inputs, Ring& wei
   weights.skip(stages * loads);
 }
 
-inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& weights, char* shared, int warp) {
+inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& weights, const Ring& second_weight,
+                    char* shared, int warp) {
   const int warpgroup = warp / 4, team = warpgroup >= p.team_size, member = warp - 4 * team * p.team_size;
   const int first_row = member / 4 * 64 * kBlocks, both_teams = 2 * 128 * p.team_size;
   float* column_values = reinterpret_cast<float*>(shared + p.column_values_offset) + warpgroup * kColumnValueCount;
@@ -111,10 +106,11 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
 
     // Work out what depends only on the column while the first stages are on their way
     const int column = tile.group * p.columns + tile.column;
-    const bool hoists = Epilogue::kColumnValues > 0 && (tile.batch != hoisted_batch || column != hoisted_column);
+    const bool hoists = kColumnValueCount > 0 && (tile.batch != hoisted_batch || column != hoisted_column);
     if (hoists) {
       barrier_sync(kWarpgroupBarrier + warpgroup, 128);
-      hoist_column_values(p, tile, column_values);
+      hoist_column_values<Epilogue>(p, tile, column_values);
+      if (kIsUnit) hoist_column_values<Prologue>(p, tile, column_values + kEpilogueValueCount);
       hoisted_batch = tile.batch, hoisted_column = column;
     }
 
@@ -130,6 +126,11 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
     held.release();
 
     if (hoists) barrier_sync(kWarpgroupBarrier + warpgroup, 128);
-    epilogue.run(accumulators, column_values, member);
+    if constexpr (kIsUnit) {
+      SecondProduct product(p, accumulators, column_values + kEpilogueValueCount, second_weight);
+      epilogue.run([&](int step, Octet& octet) { product.take(step, octet); }, column_values, member);
+    } else {
+      epilogue.run([&](int step, Octet& octet) { take_octet(accumulators, step, octet); }, column_values, member);
+    }
   });
 }

@@ -5,22 +5,45 @@
 
 using Accumulators = float[kBlocks][kColumns / 2];
 
+template <int kCount>
+void pin(float (&accumulators)[kBlocks][kCount]) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block)
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) pin(accumulators[block][i]);
+}
+
 // A thread holds kThreadRows rows, and an octet in each band of 32 columns. One step is one octet.
 constexpr int kThreadRows = 2 * kBlocks, kSteps = kThreadRows * kColumns / 32;
 constexpr int kHoistedColumns = (kColumns + 127) / 128 * 128;
-constexpr int kColumnValueCount = Epilogue::kColumnValues * kHoistedColumns;
+constexpr int kEpilogueValueCount = Epilogue::kColumnValues * kHoistedColumns;
+constexpr int kColumnValueCount = kEpilogueValueCount + kIsUnit * Prologue::kColumnValues * kHoistedColumns;
 
 // Run by a warpgroup, one thread to a column. None sits out, since a branch here would cost the main loop its uniform
 // registers.
-inline void hoist_column_values(const Params& p, const Tile& tile, float* shared) {
+template <class Program>
+void hoist_column_values(const Params& p, const Tile& tile, float* shared) {
 #pragma unroll 1
   for (int first = 0; first < kColumns; first += 128) {
     const int column = first + threadIdx.x % 128;
-    float values[Epilogue::kColumnValues + 1];
-    Epilogue::hoist(p, tile.batch, tile.group * p.columns + min(tile.column + column, p.columns - 1), values);
+    float values[Program::kColumnValues + 1];
+    Program::hoist(p, tile.batch, tile.group * p.columns + min(tile.column + column, p.columns - 1), values);
 #pragma unroll
-    for (int v = 0; v < Epilogue::kColumnValues; ++v) shared[v * kHoistedColumns + column] = values[v];
+    for (int v = 0; v < Program::kColumnValues; ++v) shared[v * kHoistedColumns + column] = values[v];
   }
+}
+
+inline int column_in_tile(int step) { return step / kThreadRows * 32 + lane_index() % 4 * 8; }
+
+template <int kCount>
+void read_column_values(const float* hoisted, int step, float (&values)[8][kCount]) {
+#pragma unroll
+  for (int v = 0; v < kCount - 1; ++v)
+#pragma unroll
+    for (int e = 0; e < 8; e += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(hoisted + column_in_tile(step) + v * kHoistedColumns + e);
+      values[e][v] = four.x, values[e + 1][v] = four.y, values[e + 2][v] = four.z, values[e + 3][v] = four.w;
+    }
 }
 
 // wgmma leaves a thread with pairs of columns, eight apart. Packed weights have their columns permuted to make those
@@ -41,9 +64,10 @@ inline void transpose_pairs(Octet& octet) {
 }
 
 // Registers cannot be indexed, so every step is tested. Where the caller is unrolled, the tests fold away.
-inline void take_octet(const Accumulators& accumulators, int step, Octet& octet) {
+template <int kCount>
+void take_octet(const float (&accumulators)[kBlocks][kCount], int step, Octet& octet) {
 #pragma unroll
-  for (int candidate = 0; candidate < kSteps; ++candidate) {
+  for (int candidate = 0; candidate < kThreadRows * kCount / 16; ++candidate) {
     const int band = candidate / kThreadRows, row = candidate % kThreadRows;
 #pragma unroll
     for (int e = 0; e < 8; ++e)
@@ -59,23 +83,24 @@ class TileEpilogue {
   // Made before the main loop, so that the operands are on their way while it runs. `warp_row` is within the tile.
   TileEpilogue(const Params& p, const Tile& tile, int warp_row)
       : p(p), tile(tile), warp_row(warp_row), length(kIsRagged ? p.lengths[1 + tile.batch] : 0) {
-#pragma unroll
-    for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
+    if (!kIsUnit) load_first_operands();
 #pragma unroll 1
-    for (int step = kAhead; step < kSteps; ++step) Epilogue::Operands::prefetch(p, site(step));
+    for (int step = kIsUnit ? 0 : kAhead; step < kSteps; ++step) Epilogue::Operands::prefetch(p, site(step));
   }
 
-  // `member` is the warp's place in its team.
-  void run(const Accumulators& accumulators, const float* hoisted, int member) {
+  // `take(step, octet)` gives the sums. `member` is the warp's place in its team.
+  template <class Take>
+  void run(Take take, const float* hoisted, int member) {
+    if (kIsUnit) load_first_operands();  // it had no registers for them before
     float column_values[8][Epilogue::kColumnValues + 1];
     Octet totals[Epilogue::kOutputs];
 #pragma unroll(Epilogue::kIsUnrolled ? kSteps : 1)
     for (int step = 0; step < kSteps; ++step) {
       const bool is_first_row = step % kThreadRows == 0, is_last_row = step % kThreadRows == kThreadRows - 1;
-      if (is_first_row || !Epilogue::kIsUnrolled) read_column_values(hoisted + column_in_tile(step), column_values);
+      if (is_first_row || !Epilogue::kIsUnrolled) read_column_values(hoisted, step, column_values);
 
       Octet octet, results[Epilogue::kOutputs];
-      take_octet(accumulators, step, octet);
+      take(step, octet);
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         float result[Epilogue::kOutputs];
@@ -95,7 +120,11 @@ class TileEpilogue {
   // Operands are loaded this many steps before their use.
   static constexpr int kAhead = Epilogue::kRowsInFlight < kSteps ? Epilogue::kRowsInFlight : kSteps;
 
-  static int column_in_tile(int step) { return step / kThreadRows * 32 + lane_index() % 4 * 8; }
+  void load_first_operands() {
+#pragma unroll
+    for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
+  }
+
   int columns_left(int step) const { return p.columns - tile.column - column_in_tile(step); }
 
   Site site(int step) const {
@@ -103,16 +132,6 @@ class TileEpilogue {
     const int row = (tile.row + warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8) * p.phases + tile.phase;
     const int column = tile.group * p.columns + tile.column + column_in_tile(step);
     return {tile.batch, row, column, row < p.output_rows ? columns_left(step) : 0, kIsRagged && row >= length};
-  }
-
-  static void read_column_values(const float* hoisted, float (&values)[8][Epilogue::kColumnValues + 1]) {
-#pragma unroll
-    for (int v = 0; v < Epilogue::kColumnValues; ++v)
-#pragma unroll
-      for (int e = 0; e < 8; e += 4) {
-        const float4 four = *reinterpret_cast<const float4*>(hoisted + v * kHoistedColumns + e);
-        values[e][v] = four.x, values[e + 1][v] = four.y, values[e + 2][v] = four.z, values[e + 3][v] = four.w;
-      }
   }
 
   const Params& p;

@@ -33,12 +33,12 @@ struct Params {
   const int* lengths;  // if kIsRagged: the extent, then each item's output rows. See protocol.Ragged.
   char* data[kTensors];
   Strides strides[kTensors];
-  RingLayout input_ring, weight_ring;
+  RingLayout input_ring, weight_ring, second_weight;
   u32 column_values_offset;
   int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
   int phases, runs_per_phase, tap_step, row_step, input_step;
   int teams, team_size, tile_rows;
-  int box_rows, boxes, taps_per_stage;
+  int box_rows, boxes, taps_per_stage, weights_stay;
   u32 tiles, column_tiles, row_tiles;
   TapRun runs[kMaxRuns];
   float constants[kConstants + 1];
@@ -102,12 +102,12 @@ struct Tile {
 };
 
 // Calls visit(tile) for each tile of this block, once the previous kernel's writes can be seen.
-template <class Visit>
+template <bool kWaits = true, class Visit>
 void for_each_tile(const Params& p, const Tiles& tiles, Visit visit) {
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < tiles.count; index += gridDim.x) {
     const Tile tile(p, tiles, index);
-    wait_for_previous_kernel();
+    if (kWaits) wait_for_previous_kernel();
     visit(tile);
   }
 }

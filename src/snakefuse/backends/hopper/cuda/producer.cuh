@@ -6,7 +6,8 @@
 
 // One stage is a few taps of one chunk of channels, for the tile's columns. They are already the image that wgmma
 // reads: see pack.cu. Columns past the last hold stale data, whose results are never stored.
-inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun& run, int chunk, Ring& ring) {
+inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun& run, int chunk, bool are_there,
+                                Ring& ring) {
   const i64 matrix = tile.item_of(p, kWeight) + tile.group;  // a weight has items or groups, never both
   const i64 slab = (matrix * p.chunks + chunk) * p.taps + run.first_tap;
   const i64 tap_stride = static_cast<i64>(p.tap_step) * p.packed_columns * kRowBytes;
@@ -14,7 +15,7 @@ inline void copy_packed_weights(const Params& p, const Tile& tile, const TapRun&
   const char* source = p.data[kWeight] + (slab * p.packed_columns + tile.column) * kRowBytes;
 #pragma unroll 1
   for (int left = run.length; left > 0; left -= p.taps_per_stage) {
-    const int taps = min(left, p.taps_per_stage);
+    const int taps = are_there ? 0 : min(left, p.taps_per_stage);
     ring.expect(taps * bytes);
 #pragma unroll 1
     for (int tap = 0; tap < taps; ++tap)
@@ -44,15 +45,26 @@ inline void copy_matrix(const Params& p, const Tile& tile, const TapRun& run, in
   ring.advance();
 }
 
-inline void copy_weights(const Params& p, const Tiles& tiles, Ring& ring) {
-  for_each_tile(p, tiles, [&](const Tile& tile) {
+// A unit's second weight follows the first, and stays in its one stage.
+inline void copy_second_weight(const Params& p, const Ring& stage) {
+  const char* source = p.data[kWeight] + static_cast<i64>(p.chunks) * p.taps * kTapBytes;
+  stage.expect(p.second_weight.stage_bytes);
+  copy_bytes(stage.data(), source, p.second_weight.stage_bytes, stage.full_barrier());
+}
+
+// A ragged launch's weights are as old as its lengths, so they need not wait for the previous kernel.
+inline void copy_weights(const Params& p, const Tiles& tiles, Ring& ring, const Ring& second_weight) {
+  bool is_first = true;
+  for_each_tile<!kIsRagged>(p, tiles, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
       if constexpr (kWeights == Weights::kPacked) {
-        copy_packed_weights(p, tile, run, chunk, ring);
+        copy_packed_weights(p, tile, run, chunk, p.weights_stay && !is_first, ring);
       } else {
         copy_matrix(p, tile, run, chunk, ring);
       }
     });
+    if (kIsUnit && is_first) copy_second_weight(p, second_weight);
+    is_first = false;
   });
 }
 

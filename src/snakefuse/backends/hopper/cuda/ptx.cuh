@@ -118,6 +118,7 @@ void wgmma_wait() {
 
 // Keeps the compiler from moving a use of an accumulator across a wgmma fence or wait.
 inline void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
+inline void pin(u32& operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
 // In a cluster, a shared address also holds the block's rank, which a descriptor must not.
 inline u32 descriptor_start(u32 address) { return (address & 0x3FFFF) / 16; }

@@ -32,7 +32,9 @@ class Ring {
     mbarrier_arrive_expecting(full_barrier(), bytes);
   }
 
-  friend void wait_until_full(const Ring& a, const Ring& b) {
+  void wait_until_full() const { mbarrier_wait(barrier_, parity_); }
+
+  friend void wait_until_both_full(const Ring& a, const Ring& b) {
     mbarrier_wait_both(a.barrier_, a.parity_, b.barrier_, b.parity_);
   }
 
