@@ -62,7 +62,9 @@ def unit_problem(channels):
     bias = first.bias._replace(shape=(channels, 1), strides=(1, 0))
     operation = second.operation._replace(prologue=first.operation.epilogue.after_bias())
     operands = (*first.operands, bias, *second.operands)
-    return second._replace(operation=operation, operands=operands, weight_is_snapshot=True, is_ragged=True, is_unit=True)
+    return second._replace(
+        operation=operation, operands=operands, weight_is_snapshot=True, is_ragged=True, is_unit=True
+    )
 
 
 def audio_problems(channels=96, length=1000):

@@ -45,6 +45,10 @@ def test_any_layer_fits_shared_memory(channels, columns, taps, dilation, length)
     reach = (max(run.length for run in chosen.runs[0]) - 1) * dilation
     assert chosen.tile.rows + reach <= layout.boxes * layout.box_rows
     assert layout.box_rows <= 256
+    if layout.weights_stay:
+        chunks = -(-channels // chosen.variant.chunk)
+        assert chosen.column_tiles == 1
+        assert layout.weights.stages == chunks * -(-taps // layout.taps_per_stage) >= 2
 
 
 @pytest.mark.gpu
@@ -85,6 +89,18 @@ def test_each_tile(part, kind, monkeypatch):
             got = ours()
         assert {bound.kernel.plan.tile for bound in dispatch.bound_kernels.values()} == {tile}
         check(got, formula, x, weight, bias, alpha)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "taps"), [(24, 11), (48, 3), (96, 7), (128, 2)])
+def test_weights_that_stay_in_shared_memory(channels, taps, monkeypatch):
+    on = HOPPER.or_skip()
+    x, weight, bias = on.layer(channels, channels, taps, length=150_001)
+    monkeypatch.setattr(dispatch, "bound_kernels", {})
+    with on.only():
+        got = sf.conv1d(x, weight, bias, dilation=3, epilogue=F.relu)
+    assert [bound.kernel.plan.memory.weights_stay for bound in dispatch.bound_kernels.values()] == [True]
+    check(got, lambda x, w, b: F.relu(F.conv1d(x, w, b, dilation=3)), x, weight, bias)
 
 
 @pytest.mark.gpu

@@ -4,10 +4,12 @@ import re
 
 import pytest
 import torch
+from harness import problem_of
 from layers import problems, unit_problem
 
+import snakefuse as sf
 from snakefuse.backends.contraction import lower
-from snakefuse.backends.hopper import HopperBackend, plan, source, tiles
+from snakefuse.backends.hopper import HopperBackend, antialias, plan, source, tiles
 from snakefuse.backends.hopper.variant import variant_of
 
 nvrtc = pytest.importorskip("snakefuse.backends.hopper.nvrtc")
@@ -41,6 +43,15 @@ def test_no_spills(variant, part):
     at_launch = int(re.search(r"Used (\d+) registers", log)[1])
     for consumers in range(2, split.warpgroups + 1):
         assert consumers * split.consumer + producers * split.producer <= (consumers + producers) * at_launch
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_anti_aliased_activation_has_no_spills(dtype):
+    x, (alpha, gain, shift) = torch.empty(2, 99, 96, dtype=dtype).mT, torch.empty(3, 96, 1)
+    problem = problem_of(lambda: sf.antialias(x, lambda v: v + gain * torch.sin(v * alpha + shift) ** 2))
+    problem = problem._replace(is_ragged=True)
+    assert antialias.obstacle(problem) is None
+    assert NO_SPILLS in nvrtc.compile_now(antialias.launch_of(problem, 132).source).log
 
 
 def test_the_helper_kernels_compile():

@@ -116,7 +116,7 @@ class Backend(Protocol):
 class CompilesAhead(Protocol):
     """A back end that can compile many kernels side by side."""
 
-    def compile_ahead(self, problems: Sequence[Problem]) -> None:
+    def compile_ahead(self, problems: Sequence[Problem | AudioProblem]) -> None:
         """Start on these, which will soon be bound, and return at once."""
 
 

@@ -65,8 +65,7 @@ class Binding:
     def compile_ahead(self) -> None:
         for backend in set(self._backends.values()):
             if isinstance(backend, CompilesAhead):
-                ours = [each for each, chosen in self._backends.items() if chosen is backend]
-                backend.compile_ahead([each for each in ours if isinstance(each, Problem)])
+                backend.compile_ahead([each for each, chosen in self._backends.items() if chosen is backend])
 
     @cached_property
     def stages(self) -> list[list[Bound]]:

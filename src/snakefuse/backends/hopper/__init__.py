@@ -5,6 +5,7 @@
     memory     how shared memory is divided
     plan       a problem's tile, registers and grid
     units      which residual units run as one kernel
+    antialias  which anti-aliased activations run on tensor cores, and their grid
     source     the generated headers
     arguments  the kernel's argument, as bytes
     kernel     a plan bound to compiled code, with packing for its weight and relayout for its other tensors
@@ -18,10 +19,8 @@ from collections.abc import Sequence
 import torch
 
 from snakefuse.backends.contraction import HALVES, lower, unsupported_by_kernels
-from snakefuse.backends.hopper import plan, units
+from snakefuse.backends.hopper import antialias, plan, units
 from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
-
-_ONLY_PRODUCTS = "it has kernels only for convolutions and products; triton has the memory-bound ones"
 
 
 class HopperBackend:
@@ -46,7 +45,7 @@ class HopperBackend:
 
     def declines(self, problem: Problem | AudioProblem) -> str | None:
         if isinstance(problem, AudioProblem):
-            return _ONLY_PRODUCTS
+            return antialias.obstacle(problem)
         if reason := unsupported_by_kernels(problem):
             return reason
         if problem.x.dtype not in HALVES:
@@ -59,7 +58,7 @@ class HopperBackend:
     def takes_unit(self, problem: Problem) -> bool:
         return units.is_worth_fusing(problem)
 
-    def compile_ahead(self, problems: Sequence[Problem]) -> None:
+    def compile_ahead(self, problems: Sequence[Problem | AudioProblem]) -> None:
         from snakefuse.backends.hopper.kernel import compile_ahead
 
         compile_ahead(problems)
@@ -70,4 +69,6 @@ class HopperBackend:
         return HopperKernel(problem)
 
     def bind_audio(self, problem: AudioProblem) -> AudioKernel:
-        raise RuntimeError(_ONLY_PRODUCTS)
+        from snakefuse.backends.hopper.kernel import AntialiasKernel
+
+        return AntialiasKernel(problem)

@@ -1,5 +1,6 @@
-"""The part of `Params` (cuda/params.cuh) that follows the addresses, and is the same on every call."""
+"""The part of a kernel's `Params` that follows the addresses, and is the same on every call."""
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from itertools import chain
@@ -13,9 +14,9 @@ _ALIGNMENT = 64
 
 
 def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> bytes:
+    """See cuda/params.cuh."""
     weight = View(work.weight.batch, 0, 0, work.weight.dtype)
     views = [work.x, weight, *work.operands, *outputs]
-    strides = [stride for view in views for stride in (view.batch, view.row, view.column)]
     memory, phases = plan.memory, work.polyphase
     runs = list(chain.from_iterable(chain.from_iterable(plan.runs)))
     integers = [
@@ -32,6 +33,12 @@ def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> b
         *runs,
         *[0] * (3 * MAX_RUNS - len(runs)),
     ]
-    constants = [*work.constants, 0.0]
-    packed = struct.pack(f"={len(strides)}q{len(integers)}i{len(constants)}f", *strides, *integers, *constants)
+    packed = strides_and_constants(views, work.constants) + struct.pack(f"={len(integers)}i", *integers)
     return packed + bytes(-(8 * (1 + len(views)) + len(packed)) % _ALIGNMENT)
+
+
+def strides_and_constants(views: Sequence[View], constants: Sequence[float]) -> bytes:
+    """See cuda/tensors.cuh."""
+    strides = [stride for view in views for stride in (view.batch, view.row, view.column)]
+    padded = [*constants, *[0.0] * (2 - len(constants) % 2)]
+    return struct.pack(f"={len(strides)}q{len(padded)}f", *strides, *(ctypes.c_float(each).value for each in padded))

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, OutputBuffers, lower, with_bias
-from snakefuse.backends.hopper import driver, modules, relayout, units
+from snakefuse.backends.hopper import antialias, driver, modules, relayout, units
 from snakefuse.backends.hopper.arguments import TENSOR_MAP_BYTES, fixed_arguments
 from snakefuse.backends.hopper.packing import Packer, UnitPacker
 from snakefuse.backends.hopper.plan import Plan, make_plan
 from snakefuse.backends.hopper.source import Source, conv_source, pack_source
 from snakefuse.backends.hopper.variant import Weights
-from snakefuse.backends.protocol import Problem, Ragged
+from snakefuse.backends.protocol import AudioProblem, Problem, Ragged
 from snakefuse.geometry import ceil_div
 
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
@@ -62,8 +62,26 @@ class HopperKernel:
         return self._outputs.finish(outputs)
 
 
-def compile_ahead(problems: Sequence[Problem]) -> None:
-    sources = [source for outer in problems for source in _sources(outer, *_planned(outer))]
+class AntialiasKernel:
+    def __init__(self, problem: AudioProblem) -> None:
+        source, blocks, self._fixed = antialias.launch_of(problem, _processors(problem.device))
+        self._launch = driver.Launcher(modules.load(source, problem.device.index), blocks, antialias.THREADS)
+        self._addresses = struct.Struct(f"={3 + len(problem.operands)}Q")
+
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        assert ragged is not None
+        tensors = (ragged.lengths, x, *operands, *ragged.outputs)
+        self._launch(self._addresses.pack(*(tensor.data_ptr() for tensor in tensors)) + self._fixed)
+        return [*ragged.outputs]
+
+
+def compile_ahead(problems: Sequence[Problem | AudioProblem]) -> None:
+    sources = []
+    for problem in problems:
+        if isinstance(problem, Problem):
+            sources += _sources(problem, *_planned(problem))
+        else:
+            sources.append(antialias.launch_of(problem, _processors(problem.device)).source)
     modules.start_loading(sources, problems[0].device.index)
 
 

@@ -51,6 +51,17 @@ def pack_source(work: Contraction, chunk: int) -> Source:
     return Source("pack", f"{types}constexpr int kChunk = {chunk};\n")
 
 
+@lru_cache(maxsize=1024)
+def antialias_source(activation: FusedProgram, dtype: torch.dtype, blocks_per_processor: int) -> Source:
+    config = _constants(
+        kTensors=2 + len(activation.operands),
+        kConstants=len(activation.program.constants),
+        kBlocksPerProcessor=blocks_per_processor,
+    )
+    programs = [*_preamble(dtype), *_block("struct Activation", *_members(activation, 1, 0), end=";")]
+    return Source("antialias", "\n".join(["#pragma once", *config, ""]), "\n".join([*programs, ""]))
+
+
 def transpose_source(dtype: torch.dtype) -> Source:
     word = {1: "unsigned char", 2: "u16", 4: "u32", 8: "u64"}[dtype.itemsize]
     return Source("transpose", f"using Word = {word};\n")
@@ -107,9 +118,7 @@ def _programs(variant: Variant, part: Part) -> str:
     )
     first_operand = _FIRST_OPERAND + len(prologue.operands)
     lines = [
-        "#pragma once",
-        '#include "access.cuh"',
-        f"using Element = {_TYPES[variant.dtype]};",
+        *_preamble(variant.dtype),
         f"using InputReader = {_type(reader)};",
         *_wgmmas(variant, part),
         *_block(
@@ -129,6 +138,10 @@ def _programs(variant: Variant, part: Part) -> str:
         ),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _preamble(dtype: torch.dtype) -> list[str]:
+    return ["#pragma once", '#include "access.cuh"', f"using Element = {_TYPES[dtype]};"]
 
 
 def _wgmmas(variant: Variant, part: Part) -> list[str]:
@@ -179,7 +192,7 @@ def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[
     return [
         *_constants(kColumnValues=len(fused.column_values)),
         *_block(
-            "static __forceinline__ void hoist(const Params& p, int batch, int column, float* values)",
+            "static __forceinline__ void hoist(const Tensors& p, int batch, int column, float* values)",
             *CUDA.render(program, leaf, hoisted),
             *_copies("values", fused.column_values),
         ),
@@ -187,11 +200,11 @@ def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[
             "struct Operands",
             *(f"{_type(access)} operand{slot};" for slot, access in by_row.items()),
             *_block(
-                "__forceinline__ void load(const Params& p, const Site& at)",
+                "__forceinline__ void load(const Tensors& p, const Site& at)",
                 *(f"operand{slot}.load(p, {first_slot + slot}, at);" for slot in by_row),
             ),
             *_block(
-                "static __forceinline__ void prefetch(const Params& p, const Site& at)",
+                "static __forceinline__ void prefetch(const Tensors& p, const Site& at)",
                 *(
                     f"{_type(access)}::prefetch(p, {first_slot + slot}, at);"
                     for slot, access in by_row.items()
@@ -201,7 +214,7 @@ def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[
             end=";",
         ),
         *_block(
-            "static __forceinline__ void apply(const Params& p, float input, const float* values, "
+            "static __forceinline__ void apply(const Tensors& p, float input, const float* values, "
             "const Operands& operands, int e, float* results)",
             *(CUDA.assign(node, f"values[{index}]") for index, node in enumerate(fused.column_values)),
             *(CUDA_FOR_HALVES if rounds_to_half else CUDA).render(program, leaf, fused.per_element | constants),
@@ -213,7 +226,7 @@ def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[
 def _write(epilogue: FusedProgram, first_slot: int, sums_over_rows: bool) -> list[str]:
     add_up = "sum_down" if sums_over_rows else "sum_across"
     return _block(
-        "static __forceinline__ void write(const Params& p, const Site& at, const SumSite& sum, "
+        "static __forceinline__ void write(const Tensors& p, const Site& at, const SumSite& sum, "
         "const Octet* results, Octet* totals)",
         *(
             f"{_type(access)}::store(p, {first_slot + index}, at, results[{index}]);"

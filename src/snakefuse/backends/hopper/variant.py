@@ -155,8 +155,8 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         gather=None if fits_tma else _full_access(work.x, work.channels),
         stacks_chunks=fits_tma and work.taps == 1,
         padding_mode=work.spec.padding_mode,
-        prologue=_fuse(work.prologue, work.operands[:split], work.channels, ()),
-        epilogue=_fuse(work.epilogue, work.operands[split:], work.columns, outputs),
+        prologue=fuse(work.prologue, work.operands[:split], work.channels, ()),
+        epilogue=fuse(work.epilogue, work.operands[split:], work.columns, outputs),
         sums_over_rows=work.is_convolution and None in outputs,
         is_ragged=work.is_ragged,
         is_unit=work.is_unit,
@@ -179,7 +179,7 @@ def _in_place(work: Contraction) -> Weights:
     return Weights.PACKED
 
 
-def _fuse(program: Program, operands: Sequence[View], width: int, outputs: tuple[Access | None, ...]) -> FusedProgram:
+def fuse(program: Program, operands: Sequence[View], width: int, outputs: tuple[Access | None, ...]) -> FusedProgram:
     def access(view: View) -> Access:
         if view.row == 0:
             return Access(Reader.COLUMN_VALUE, view.dtype)

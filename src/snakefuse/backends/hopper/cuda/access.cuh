@@ -2,7 +2,7 @@
 #pragma once
 
 #include "numbers.cuh"
-#include "params.cuh"
+#include "tensors.cuh"
 
 using Octet = float[8];
 
@@ -12,7 +12,7 @@ struct Site {
   bool is_past_end;  // of a ragged item, where zeros are stored
 
   template <class T>
-  T* in(const Params& p, int slot) const {
+  T* in(const Tensors& p, int slot) const {
     const Strides& strides = p.strides[slot];
     return reinterpret_cast<T*>(p.data[slot]) + batch * strides.batch + row * strides.row;
   }
@@ -22,7 +22,7 @@ struct Site {
 
 // An operand that is the same on every row.
 template <class T>
-float load_column_value(const Params& p, int slot, int batch, int column) {
+float load_column_value(const Tensors& p, int slot, int batch, int column) {
   const Strides& strides = p.strides[slot];
   return to_float(reinterpret_cast<const T*>(p.data[slot])[batch * strides.batch + column * strides.column]);
 }
@@ -32,7 +32,7 @@ template <class T>
 struct RowValue {
   T value;
 
-  void load(const Params& p, int slot, const Site& at) { value = at.width > 0 ? *at.in<T>(p, slot) : T{}; }
+  void load(const Tensors& p, int slot, const Site& at) { value = at.width > 0 ? *at.in<T>(p, slot) : T{}; }
   float operator[](int) const { return to_float(value); }
 };
 
@@ -41,7 +41,7 @@ template <class T>
 struct Strided {
   T values[8];
 
-  void load(const Params& p, int slot, const Site& at) {
+  void load(const Tensors& p, int slot, const Site& at) {
     const i64 stride = p.strides[slot].column;
     const T* first = at.in<T>(p, slot) + at.column * stride;
 #pragma unroll
@@ -50,7 +50,7 @@ struct Strided {
 
   float operator[](int e) const { return to_float(values[e]); }
 
-  static void store(const Params& p, int slot, const Site& at, const Octet& octet) {
+  static void store(const Tensors& p, int slot, const Site& at, const Octet& octet) {
     const i64 stride = p.strides[slot].column;
     T* first = at.in<T>(p, slot) + at.column * stride;
 #pragma unroll
@@ -65,13 +65,13 @@ struct Aligned {
   static constexpr int kVectors = sizeof(T) / 2;
   uint4 vectors[kVectors];
 
-  void load(const Params& p, int slot, const Site& at) {
+  void load(const Tensors& p, int slot, const Site& at) {
     const uint4* first = reinterpret_cast<const uint4*>(at.in<T>(p, slot) + at.column);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) vectors[v] = at.width > 0 ? first[v] : uint4{};
   }
 
-  static void prefetch(const Params& p, int slot, const Site& at) {
+  static void prefetch(const Tensors& p, int slot, const Site& at) {
     prefetch_to_l2_if(at.width > 0, at.in<T>(p, slot) + at.column);
   }
 
@@ -86,7 +86,7 @@ struct Aligned {
     }
   }
 
-  static void store(const Params& p, int slot, const Site& at, const Octet& octet) {
+  static void store(const Tensors& p, int slot, const Site& at, const Octet& octet) {
     T* first = at.in<T>(p, slot) + at.column;
     uint4 vectors[kVectors];
     if constexpr (kVectors == 2) {
@@ -113,12 +113,13 @@ struct SumSite {
   bool is_first_row, is_last_row;  // of this thread
 };
 
-inline float* partial_sums(const Params& p, int slot, const Site& at, const SumSite& sum) {
+inline float* partial_sums(const Tensors& p, int slot, const Site& at, const SumSite& sum) {
   return Site{at.batch, sum.share}.in<float>(p, slot);
 }
 
 // Over time, for convolutions. Lanes four apart hold the same columns.
-inline void sum_down(const Params& p, int slot, const Site& at, const SumSite& sum, const Octet& terms, Octet& totals) {
+inline void sum_down(const Tensors& p, int slot, const Site& at, const SumSite& sum, const Octet& terms,
+                     Octet& totals) {
 #pragma unroll
   for (int e = 0; e < 8; ++e) totals[e] = (sum.is_first_row ? 0.0f : totals[e]) + (at.width > 0 ? terms[e] : 0.0f);
   if (!sum.is_last_row) return;
@@ -131,7 +132,7 @@ inline void sum_down(const Params& p, int slot, const Site& at, const SumSite& s
 }
 
 // Over columns, for matmuls. Four adjacent lanes hold the same row.
-inline void sum_across(const Params& p, int slot, const Site& at, const SumSite& sum, const Octet& terms, Octet&) {
+inline void sum_across(const Tensors& p, int slot, const Site& at, const SumSite& sum, const Octet& terms, Octet&) {
   float total = 0.0f;
 #pragma unroll
   for (int e = 0; e < 8; ++e) total += e < at.width ? terms[e] : 0.0f;

@@ -1,6 +1,7 @@
 // Takes a tile from the accumulators, through the epilogue, to its outputs.
 #pragma once
 
+#include "params.cuh"
 #include "programs.cuh"  // generated
 
 using Accumulators = float[kBlocks][kColumns / 2];

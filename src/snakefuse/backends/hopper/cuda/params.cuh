@@ -1,8 +1,7 @@
-// The kernel's argument, and how it maps a tile number to work. arguments.py writes the same layout.
+// conv.cu's argument, and how it maps a tile number to work. arguments.py writes the same layout.
 #pragma once
 
-#include "config.h"
-#include "ptx.cuh"
+#include "tensors.cuh"
 
 constexpr int kRowBytes = 2 * kChunk;            // of a row in shared memory, which is also the swizzle's width
 constexpr int kTapBytes = kColumns * kRowBytes;  // of the weights for one tap of one chunk
@@ -14,10 +13,6 @@ constexpr int kMaxThreads = 32 * kProducerWarps + 128 * kMaxWarpgroups;
 // Slots in Params::data. The operands and the outputs follow.
 constexpr int kInput = 0, kWeight = 1;
 
-struct Strides {
-  i64 batch, row, column;
-};
-
 // See geometry.Polyphase.
 struct TapRun {
   int first_tap, length, offset;
@@ -28,11 +23,11 @@ struct RingLayout {
   int stages;
 };
 
-struct Params {
+struct TensorMaps {
   TensorMap input_map, weight_map;
-  const int* lengths;  // if kIsRagged: the extent, then each item's output rows. See protocol.Ragged.
-  char* data[kTensors];
-  Strides strides[kTensors];
+};
+
+struct Params : TensorMaps, Tensors {
   RingLayout input_ring, weight_ring, second_weight;
   u32 column_values_offset;
   int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
@@ -41,7 +36,6 @@ struct Params {
   int box_rows, boxes, taps_per_stage, weights_stay;
   u32 tiles, column_tiles, row_tiles;
   TapRun runs[kMaxRuns];
-  float constants[kConstants + 1];
 };
 
 // The tiles to visit. A ragged launch leaves out the rows past its extent.

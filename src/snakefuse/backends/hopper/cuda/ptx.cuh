@@ -106,7 +106,7 @@ inline void prefetch_to_l2_if(bool condition, const void* address) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p prefetch.global.L2 [%1];}" ::"r"(u32{condition}), "l"(address));
 }
 
-// Tensor cores. The multiply itself is generated, since its text lists every accumulator.
+// Tensor cores. wgmma itself is generated, since its text lists every accumulator.
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -1,0 +1,16 @@
+// The part of a kernel's argument that programs read. arguments.py writes the same layout.
+#pragma once
+
+#include "config.h"
+#include "ptx.cuh"
+
+struct Strides {
+  i64 batch, row, column;
+};
+
+struct Tensors {
+  const int* lengths;  // of a ragged launch: the extent, then each item's output rows. See protocol.Ragged.
+  char* data[kTensors];
+  Strides strides[kTensors];
+  float constants[kConstants / 2 * 2 + 2];  // never none, and a whole number of 8 bytes
+};
