@@ -9,7 +9,7 @@ from layers import problems, unit_problem
 
 import snakefuse as sf
 from snakefuse.backends.contraction import lower
-from snakefuse.backends.hopper import HopperBackend, antialias, plan, source, tiles
+from snakefuse.backends.hopper import HopperBackend, antialias, registers, source, tiles
 from snakefuse.backends.hopper.variant import variant_of
 
 nvrtc = pytest.importorskip("snakefuse.backends.hopper.nvrtc")
@@ -26,11 +26,12 @@ def configurations():
             ):
                 variant = variant_of(lower(relayout.with_adjacent_channels(problem)), weight_is_snapshot=False)
                 for part in tiles.PARTS:
-                    if plan.register_split(variant, part):
+                    if registers.register_split(variant, part):
                         yield pytest.param(variant, part, id=f"{name}-{channels}-{part.columns}x{part.blocks}")
     for part in tiles.PARTS:
         variant = variant_of(lower(unit_problem(part.columns)), weight_is_snapshot=True)
-        yield pytest.param(variant, part, id=f"unit-{part.columns}x{part.blocks}")
+        if registers.register_split(variant, part):
+            yield pytest.param(variant, part, id=f"unit-{part.columns}x{part.blocks}")
 
 
 @pytest.mark.parametrize(("variant", "part"), list(configurations()))
@@ -39,7 +40,7 @@ def test_no_spills(variant, part):
     assert NO_SPILLS in log
     assert not re.search("warning|serialized|ignored", log)
     # setmaxnreg waits forever for registers that the block was not launched with.
-    split, producers = plan.register_split(variant, part), variant.producer_warpgroups
+    split, producers = registers.register_split(variant, part), variant.producer_warpgroups
     at_launch = int(re.search(r"Used (\d+) registers", log)[1])
     for consumers in range(2, split.warpgroups + 1):
         assert consumers * split.consumer + producers * split.producer <= (consumers + producers) * at_launch

@@ -146,7 +146,7 @@ def test_pairs_that_stay_apart(on, name):
 def test_a_unit_saves_its_buffer(on):
     model = stage(64, unit(64, taps=3))
     fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace._binder.lives
-    with mock.patch.object(type(on.implementation), "takes_unit", return_value=False):
+    with mock.patch("snakefuse.backends.choose_for_unit", return_value=None):
         apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace._binder.lives
     assert len(fused.moments) == len(apart.moments) - 1
 
@@ -166,4 +166,4 @@ def test_each_tile(part, monkeypatch):
         monkeypatch.setattr(plan.tiles, "ladder", only)
         fast = accelerated(HOPPER.or_skip(), model, 2)
         assert_agrees(fast, model, torch.randn(2, 8, 210 * tile.rows + 11, device="cuda"))
-        assert taken or tile.warpgroups == 3
+        assert taken or tile.warpgroups == 3 or part in [(96, 3), (128, 2)]  # which have no room for a skip

@@ -3,7 +3,8 @@
     variant    which of the kernel's forms a layer needs
     tiles      the tile shapes, and the heuristic that picks one
     memory     how shared memory is divided
-    plan       a problem's tile, registers and grid
+    registers  how those are
+    plan       a problem's tile and grid
     units      which residual units run as one kernel
     antialias  which anti-aliased activations run on tensor cores, and their grid
     source     the generated headers

@@ -6,24 +6,13 @@ from typing import NamedTuple
 from snakefuse.backends.contraction import Contraction
 from snakefuse.backends.hopper import tiles
 from snakefuse.backends.hopper.memory import Memory, lay_out
+from snakefuse.backends.hopper.registers import register_split
 from snakefuse.backends.hopper.tiles import Layer, Part, Tile
 from snakefuse.backends.hopper.variant import Variant, variant_of
 from snakefuse.geometry import Polyphase, TapRun, ceil_div, round_up
 
 MAX_RUNS = 32
 _MAX_HALO = 256
-
-
-class RegisterSplit(NamedTuple):
-    """How setmaxnreg divides an SM's registers: to each thread of up to so many consumers, and of the producers."""
-
-    warpgroups: int
-    consumer: int
-    producer: int
-
-
-_TMA_SPLITS = (RegisterSplit(3, 160, 32), RegisterSplit(2, 232, 40))
-_GATHER_SPLITS = (RegisterSplit(2, 152, 104),)
 
 
 class Plan(NamedTuple):
@@ -77,28 +66,6 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> P
     tile_count = work.batch * row_tiles * column_tiles * layer.slices
     parts = tuple(dict.fromkeys(each.part for each in ladder))
     return Plan(variant, tile, parts, memory, _short_runs(work.polyphase), row_tiles, column_tiles, tile_count)
-
-
-def register_split(variant: Variant, part: Part) -> RegisterSplit | None:
-    """None if the part would spill. The smallest is never refused, as it leaves a huge epilogue the most room."""
-    splits = _GATHER_SPLITS if variant.gather else _TMA_SPLITS
-    fitting = (split for split in splits if _registers(variant, part, 32) <= split.consumer)
-    return next(fitting, splits[-1] if part == tiles.PARTS[0] else None)
-
-
-def slab_columns(variant: Variant, part: Part) -> int:
-    """How many columns a unit's second product gives at a time: as many as the registers hold."""
-    split = register_split(variant, part)
-    assert split is not None
-    widths = (each for each in range(part.columns, 0, -32) if part.columns % each == 0)
-    return next((each for each in widths if _registers(variant, part, each) <= split.consumer), 32)
-
-
-def _registers(variant: Variant, part: Part, slab: int) -> int:
-    if not variant.is_unit:
-        return part.registers + variant.epilogue_registers
-    rounded, slab_part = part.blocks * part.columns // 4, Part(slab, part.blocks)
-    return max(part.registers + variant.prologue.registers, rounded + slab_part.registers + variant.epilogue_registers)
 
 
 @lru_cache(maxsize=1024)

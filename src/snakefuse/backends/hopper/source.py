@@ -10,7 +10,8 @@ import torch
 from snakefuse.backends.contraction import HALVES, Contraction
 from snakefuse.backends.cuda_language import CUDA, CUDA_FOR_HALVES
 from snakefuse.backends.hopper.memory import SHARED_BYTES
-from snakefuse.backends.hopper.plan import MAX_RUNS, register_split, slab_columns
+from snakefuse.backends.hopper.plan import MAX_RUNS
+from snakefuse.backends.hopper.registers import octets_ahead, register_split, slab_columns
 from snakefuse.backends.hopper.tiles import Part
 from snakefuse.backends.hopper.variant import Access, FusedProgram, Reader, Variant, Weights
 from snakefuse.expr.program import Node
@@ -130,7 +131,7 @@ def _programs(variant: Variant, part: Part) -> str:
         *_block(
             "struct Epilogue",
             *_constants(
-                kOutputs=len(epilogue.outputs), kIsUnrolled=epilogue.is_unrolled, kRowsInFlight=epilogue.rows_in_flight
+                kOutputs=len(epilogue.outputs), kIsUnrolled=epilogue.is_unrolled, kAhead=octets_ahead(variant, part)
             ),
             *_members(epilogue, first_operand, len(prologue.program.constants)),
             *_write(epilogue, first_operand + len(epilogue.operands), variant.sums_over_rows),

@@ -20,6 +20,11 @@ class Part(NamedTuple):
         """A thread's accumulators, and the addresses of its rows past the first block."""
         return self.blocks * self.columns // 2 + 3 * (self.blocks - 1)
 
+    @property
+    def octets(self) -> int:
+        """A thread's, each eight adjacent columns of one row."""
+        return self.blocks * self.columns // 16
+
 
 class Tile(NamedTuple):
     """A part for each of `team_size` warpgroups, one below the other. Two `teams` take turns."""

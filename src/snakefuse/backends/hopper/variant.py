@@ -86,12 +86,12 @@ class FusedProgram:
 
     @property
     def rows_in_flight(self) -> int:
-        """How many octets ahead of their use operands are loaded."""
+        """How many octets ahead of their use operands are loaded, at the least."""
         return max(1, min(4, 16 // max(1, self.operand_registers))) if self.is_unrolled else 1
 
     @cached_property
     def registers(self) -> int:
-        """What a thread needs beside its accumulators, estimated from ptxas's reports."""
+        """What a thread needs beside its accumulators and its operands, estimated from ptxas's reports."""
         addresses = sum(
             10 if access and access.reader is Reader.STRIDED else 4
             for access in (*self.operands, *self.outputs)
@@ -99,9 +99,8 @@ class FusedProgram:
         )
         sums = 8 * self.outputs.count(None)
         temporaries = 32 if self.instructions > 24 else 0
-        loaded = 8 * len(self.column_values) + self.rows_in_flight * self.operand_registers
         stores = max(1, len(self.outputs) - self.outputs.count(None))
-        return 27 + stores + loaded + addresses + sums + temporaries
+        return 27 + stores + 8 * len(self.column_values) + addresses + sums + temporaries
 
 
 class Variant(NamedTuple):

@@ -84,15 +84,15 @@ class TileEpilogue {
   // Made before the main loop, so that the operands are on their way while it runs. `warp_row` is within the tile.
   TileEpilogue(const Params& p, const Tile& tile, int warp_row)
       : p(p), tile(tile), warp_row(warp_row), length(kIsRagged ? p.lengths[1 + tile.batch] : 0) {
-    if (!kIsUnit) load_first_operands();
+#pragma unroll
+    for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
 #pragma unroll 1
-    for (int step = kIsUnit ? 0 : kAhead; step < kSteps; ++step) Epilogue::Operands::prefetch(p, site(step));
+    for (int step = kAhead; step < kSteps; ++step) Epilogue::Operands::prefetch(p, site(step));
   }
 
   // `take(step, octet)` gives the sums. `member` is the warp's place in its team.
   template <class Take>
   void run(Take take, const float* hoisted, int member) {
-    if (kIsUnit) load_first_operands();  // it had no registers for them before
     float column_values[8][Epilogue::kColumnValues + 1];
     Octet totals[Epilogue::kOutputs];
 #pragma unroll(Epilogue::kIsUnrolled ? kSteps : 1)
@@ -119,12 +119,7 @@ class TileEpilogue {
 
  private:
   // Operands are loaded this many steps before their use.
-  static constexpr int kAhead = Epilogue::kRowsInFlight < kSteps ? Epilogue::kRowsInFlight : kSteps;
-
-  void load_first_operands() {
-#pragma unroll
-    for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
-  }
+  static constexpr int kAhead = Epilogue::kAhead;
 
   int columns_left(int step) const { return p.columns - tile.column - column_in_tile(step); }
 
