@@ -29,6 +29,7 @@ def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> b
         *(work.phases, len(plan.runs[0]), phases.tap_step if work.taps > 1 else 1, memory.row_step, phases.input_step),
         *(plan.tile.teams, plan.tile.team_size, plan.tile.rows),
         *(memory.box_rows, memory.boxes, memory.taps_per_stage, memory.weights_stay),
+        *(plan.weights_are_settled, plan.stages_together),
         *(plan.tile_count, plan.column_tiles, plan.row_tiles),
         *runs,
         *[0] * (3 * MAX_RUNS - len(runs)),

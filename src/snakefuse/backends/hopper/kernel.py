@@ -45,7 +45,13 @@ class HopperKernel:
         self._fixed = fixed_arguments(work, plan, self._outputs.views)
 
     def pack(self, weight: Any) -> Any:
-        return self._packer(weight) if self._packer else weight
+        if not self._packer:
+            return weight
+        packed = self._packer(weight)
+        if self.plan.weights_are_settled:
+            # Later launches read it without waiting, so one of torch's, which overlaps nothing, goes between.
+            packed.new_empty(1).fill_(1)
+        return packed
 
     def run(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None

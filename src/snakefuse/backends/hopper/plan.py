@@ -1,5 +1,6 @@
 """From a problem to its tile, its shared memory and its grid. Needs no device."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from snakefuse.geometry import Polyphase, TapRun, ceil_div, round_up
 
 MAX_RUNS = 32
 _MAX_HALO = 256
+_SPARE_STAGES = 1
 
 
 class Plan(NamedTuple):
@@ -24,6 +26,8 @@ class Plan(NamedTuple):
     row_tiles: int
     column_tiles: int
     tile_count: int
+    stages_together: int
+    weights_are_settled: bool  # see HopperKernel.pack
 
     @property
     def threads(self) -> int:
@@ -65,7 +69,9 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> P
     row_tiles, column_tiles = ceil_div(work.rows_per_phase, tile.rows), ceil_div(work.columns, tile.columns)
     tile_count = work.batch * row_tiles * column_tiles * layer.slices
     parts = tuple(dict.fromkeys(each.part for each in ladder))
-    return Plan(variant, tile, parts, memory, _short_runs(work.polyphase), row_tiles, column_tiles, tile_count)
+    runs = _short_runs(work.polyphase)
+    together = _stages_together(variant, tile, layer, memory, runs)
+    return Plan(variant, tile, parts, memory, runs, row_tiles, column_tiles, tile_count, together, weight_is_snapshot)
 
 
 @lru_cache(maxsize=1024)
@@ -115,3 +121,19 @@ def _short_runs(phases: Polyphase) -> tuple[tuple[TapRun, ...], ...]:
     ]
     longest = max(map(len, cut))
     return tuple((*runs, *[TapRun(0, 0, 0)] * (longest - len(runs))) for runs in cut)
+
+
+def _stages_together(
+    variant: Variant, tile: Tile, layer: Layer, memory: Memory, runs: Sequence[Sequence[TapRun]]
+) -> int:
+    """After so many of a tile's stages a team's warpgroups go on one at a time, or with -1 never.
+
+    One that waits holds the stage before, so the rest must fit in the rings beside that. And a ring must hold no more
+    than one tile, or the first warpgroup could signal twice before the second has listened.
+    """
+    if tile.teams > 1 or variant.stacks_chunks or layer.runs > 1 or len({phase[0].length for phase in runs}) > 1:
+        return -1
+    per_chunk = ceil_div(layer.longest_run, memory.taps_per_stage)
+    in_turn = min(memory.weights.stages - _SPARE_STAGES, (memory.inputs.stages - 1) * per_chunk)
+    stages = layer.chunks * per_chunk
+    return stages - in_turn if in_turn > 0 and stages >= memory.weights.stages else -1

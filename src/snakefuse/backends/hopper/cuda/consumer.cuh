@@ -1,7 +1,8 @@
 // The warpgroups that multiply.
 //
 // A team of `team_size` warpgroups shares a tile, each taking kBlocks blocks of 64 rows. With two teams, they take
-// turns on the tensor cores, so that one's epilogue hides under the other's main loop.
+// turns on the tensor cores, so that one's epilogue hides under the other's main loop. One team's
+// warpgroups do the same for a tile's last stages.
 #pragma once
 
 #include "epilogue.cuh"
@@ -43,9 +44,11 @@ inline void multiply_tap(u32 rows, u32 columns, Accumulators& accumulators) {
   wgmma_commit();
 }
 
-// Issues all of a tile's multiplies, and returns with the last of them in flight.
-inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Ring& inputs, Ring& weights,
+// Issues all of a tile's multiplies, and returns with the last of them in flight. `place` is within the team.
+inline HeldStages multiply(const Params& p, const Tile& tile, int place, Ring& inputs, Ring& weights,
                            Accumulators& accumulators) {
+  const int first_row = place * 64 * kBlocks;
+  int together = place > 0 ? p.stages_together : -1;
   HeldStages held;
   tile.for_each_stage(p, [&](const TapRun& run, int) {
     const u32 tap_rows = p.row_step * (kRowBytes / 16);
@@ -54,6 +57,7 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Rin
 #pragma unroll 1
     do {
       u32 columns = descriptor_start(weights.data());
+      barrier_sync_if(together-- == 0, kTurnBarrier + place - 1, 2 * 128);
       wait_until_both_full(inputs, weights);
       multiply_tap(rows, columns, accumulators);
 
@@ -72,6 +76,7 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int first_row, Rin
     held.input = inputs.empty_barrier();
     inputs.advance();
   });
+  if (p.stages_together >= 0 && place + 1 < p.team_size) barrier_arrive(kTurnBarrier + place, 2 * 128);
   return held;
 }
 
@@ -119,7 +124,7 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
     Accumulators accumulators = {};
     pin(accumulators);
     if (p.teams == 2 && !is_first) barrier_sync(kTurnBarrier + team, both_teams);
-    HeldStages held = multiply(p, tile, first_row, inputs, weights, accumulators);
+    HeldStages held = multiply(p, tile, member / 4, inputs, weights, accumulators);
     if (p.teams == 2 && index < tiles.count) barrier_arrive(kTurnBarrier + (team ^ 1), both_teams);
     wgmma_wait<0>();
     pin(accumulators);

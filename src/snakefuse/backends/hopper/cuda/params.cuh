@@ -33,7 +33,7 @@ struct Params : TensorMaps, Tensors {
   int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
   int phases, runs_per_phase, tap_step, row_step, input_step;
   int teams, team_size, tile_rows;
-  int box_rows, boxes, taps_per_stage, weights_stay;
+  int box_rows, boxes, taps_per_stage, weights_stay, weights_are_settled, stages_together;
   u32 tiles, column_tiles, row_tiles;
   TapRun runs[kMaxRuns];
 };
@@ -96,12 +96,12 @@ struct Tile {
 };
 
 // Calls visit(tile) for each tile of this block, once the previous kernel's writes can be seen.
-template <bool kWaits = true, class Visit>
-void for_each_tile(const Params& p, const Tiles& tiles, Visit visit) {
+template <class Visit>
+void for_each_tile(const Params& p, const Tiles& tiles, Visit visit, bool waits = true) {
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < tiles.count; index += gridDim.x) {
     const Tile tile(p, tiles, index);
-    if (kWaits) wait_for_previous_kernel();
+    if (waits) wait_for_previous_kernel();
     visit(tile);
   }
 }

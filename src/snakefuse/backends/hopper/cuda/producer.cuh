@@ -52,10 +52,10 @@ inline void copy_second_weight(const Params& p, const Ring& stage) {
   copy_bytes(stage.data(), source, p.second_weight.stage_bytes, stage.full_barrier());
 }
 
-// A ragged launch's weights are as old as its lengths, so they need not wait for the previous kernel.
+// Weights that were packed well before need not wait for the previous kernel.
 inline void copy_weights(const Params& p, const Tiles& tiles, Ring& ring, const Ring& second_weight) {
   bool is_first = true;
-  for_each_tile<!kIsRagged>(p, tiles, [&](const Tile& tile) {
+  const auto copy_tile = [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
       if constexpr (kWeights == Weights::kPacked) {
         copy_packed_weights(p, tile, run, chunk, p.weights_stay && !is_first, ring);
@@ -65,7 +65,8 @@ inline void copy_weights(const Params& p, const Tiles& tiles, Ring& ring, const 
     });
     if (kIsUnit && is_first) copy_second_weight(p, second_weight);
     is_first = false;
-  });
+  };
+  for_each_tile(p, tiles, copy_tile, !p.weights_are_settled);
 }
 
 // One stage is one chunk of channels, for the tile's rows and their halo. TMA's zero fill is the padding.

@@ -44,6 +44,11 @@ inline void barrier_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+inline void barrier_sync_if(bool condition, int name, int threads) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p bar.sync %1, %2;}"
+               ::"r"(u32{condition}), "r"(name), "r"(threads) : "memory");
+}
+
 inline void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
