@@ -2,7 +2,7 @@
 
     contraction  conv1d, conv_transpose1d, matmul and linear
     pointwise    a program by itself
-    padding, antialias, spectral
+    padding, antialias, spectral, moments
     ragged       the same, where each item of a batch has its own length
 
 Like the kernels, a composition works in fp32 and rounds each output once.

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from snakefuse.expr.evaluate import evaluate, working_dtype
+from snakefuse.expr.program import Program
 from snakefuse.reference import AudioOperation
 from snakefuse.reference.antialias import Antialias, Filters
+from snakefuse.reference.moments import SCATTER, TOTAL, Moments
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
 
@@ -20,7 +22,10 @@ def compose_ragged(
     operation: AudioOperation, x: Tensor, operands: Sequence[Tensor], input_lengths: Tensor, lengths: Tensor
 ) -> list[Tensor]:
     if isinstance(operation, Pointwise):
-        return _pointwise(operation, x, operands, lengths)
+        return _pointwise(operation.program, x, operands, lengths)
+    if isinstance(operation, Moments):
+        total = _pointwise(TOTAL, x, (), lengths)[0][..., None]
+        return [total, _pointwise(SCATTER, x, (total, *operands), lengths)[0][..., None]]
     if isinstance(operation, Pad):
         return [zero_tails(_pad(operation, x, input_lengths), lengths)]
     assert isinstance(operation, Antialias)
@@ -40,10 +45,10 @@ def _times(count: int, x: Tensor) -> Tensor:
     return torch.arange(count, device=x.device)
 
 
-def _pointwise(operation: Pointwise, x: Tensor, operands: Sequence[Tensor], lengths: Tensor) -> list[Tensor]:
-    outputs = operation.program.outputs
+def _pointwise(program: Program, x: Tensor, operands: Sequence[Tensor], lengths: Tensor) -> list[Tensor]:
+    outputs = program.outputs
     terms = (each._replace(is_sum=False, dtype=working_dtype(x.dtype)) if each.is_sum else each for each in outputs)
-    values = evaluate(replace(operation.program, outputs=tuple(terms)), x, operands, x.dtype)
+    values = evaluate(replace(program, outputs=tuple(terms)), x, operands, x.dtype)
     values = [zero_tails(value, lengths) for value in values]
     return [value.sum(-1) if output.is_sum else value for value, output in zip(values, outputs, strict=True)]
 
