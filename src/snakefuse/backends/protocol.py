@@ -83,7 +83,7 @@ class AudioProblem(NamedTuple):
     x: TensorInfo
     operands: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    is_ragged: bool = False  # only Pointwise, Pad and Antialias can be
+    is_ragged: bool = False  # only Pointwise, Pad and Antialias can be, and Moments always is
     allows_partial_sums: bool = False  # a sum may come with one more, last axis, which the caller sums over
 
 

@@ -23,6 +23,7 @@ from snakefuse.backends.webgpu.product import Product, layer_of
 from snakefuse.backends.webgpu.signals import SignalKernel
 from snakefuse.backends.webgpu.spectral import MAX_N_FFT, Analysis, Synthesis
 from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.moments import Moments
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
 from snakefuse.reference.spectral import Istft, Stft
@@ -77,7 +78,7 @@ class WebGpuBackend:
 
     def bind_audio(self, problem: AudioProblem) -> AudioKernel:
         match operation := problem.operation:
-            case Pointwise() | Pad() | Antialias() | AntialiasBackward():
+            case Pointwise() | Moments() | Pad() | Antialias() | AntialiasBackward():
                 return SignalKernel(self.gpu, operation, problem)
             case Stft():
                 return Analysis(self.gpu, operation, problem)

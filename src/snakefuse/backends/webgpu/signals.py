@@ -15,6 +15,7 @@ from snakefuse.backends.webgpu.launch import COPY, Lengths
 from snakefuse.backends.webgpu.memory import Array
 from snakefuse.backends.webgpu.round_trip import round_trip
 from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.moments import SCATTER, TOTAL, Moments
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
 
@@ -25,7 +26,7 @@ class SignalKernel:
     """The rows are the last axis, the columns the one before, and the items all the others."""
 
     def __init__(
-        self, gpu: Gpu, operation: Pointwise | Pad | Antialias | AntialiasBackward, problem: AudioProblem
+        self, gpu: Gpu, operation: Pointwise | Moments | Pad | Antialias | AntialiasBackward, problem: AudioProblem
     ) -> None:
         self._gpu, self._operation, self._problem = gpu, operation, problem
         self._has_columns = problem.is_ragged or math.prod(problem.x.shape[-2:-1]) <= _MOST_COLUMNS
@@ -45,6 +46,9 @@ class SignalKernel:
         match operation := self._operation:
             case Pointwise():
                 record_program(commands, operation.program, x, operands, outputs, lengths)
+            case Moments():
+                record_program(commands, TOTAL, x, (), outputs[:1], lengths)
+                record_program(commands, SCATTER, x, (outputs[0], *operands), outputs[1:], lengths)
             case Pad():
                 record_program(commands, COPY, x, (), outputs, lengths, operation)
             case _:
