@@ -148,7 +148,7 @@ def test_reflection_waits_for_its_samples_and_then_adds_no_delay():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("kokoro", r"noise_res\.0\.adain1\.0\.norm: sum`: it needs statistics of the whole signal"),
+        ("kokoro", r"noise_res\.0\.adain1\.0\.norm: moments`: it needs statistics of the whole signal"),
         ("encodec", r"layers\.1\.lstm: lstm`: it runs in torch"),
         ("code2wav", "pre_transformer.*: it runs in torch"),
         ("vocos_same", r"head\.istft.*: it runs in torch"),

@@ -132,6 +132,10 @@ class Builder:
     def sum(self, x: Signal) -> Signal:
         return self._once(("sum", x), lambda: ir.Sum(x.channels, ONE, (x,), self.scope))
 
+    def scatter(self, x: Signal) -> Signal:
+        total = self.sum(x)
+        return self._once(("scatter", x), lambda: ir.Scatter(x.channels, ONE, (total,), self.scope))
+
     def count(self, length: Length) -> Signal:
         return self._once(length, lambda: ir.Count(1, ONE, of=length))
 

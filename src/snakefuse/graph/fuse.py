@@ -2,7 +2,8 @@
 
 Every signal but a map or a slice is an anchor, with a kernel of its own. A map belongs to the last anchor that it
 waits for. If that is a convolution of its shape, the map is part of the epilogue: so bias, skip adds, branch means and
-the next activation end up there. Any other map is computed again by each kernel that reads it.
+the next activation end up there. Any other map is computed again by each kernel that reads it, unless its moments are
+taken, for which it is stored anyway.
 
 Anchors are taken last to first, so all that is wanted of one is known by its turn.
 """
@@ -19,10 +20,12 @@ from snakefuse.graph import ir
 from snakefuse.graph.ir import Signal
 from snakefuse.graph.length import ONE
 from snakefuse.graph.programs import program_of, stretch_of
+from snakefuse.graph.schedule import scheduled
 from snakefuse.graph.siblings import merge_siblings
 from snakefuse.graph.steps import Buffer, Operand, Step, Window
 from snakefuse.reference.antialias import Antialias, Resampling
 from snakefuse.reference.contraction import Operation
+from snakefuse.reference.moments import Moments
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
 
@@ -44,6 +47,7 @@ def fuse(stages: dict[Signal, int], exports: Sequence[Signal], dtype: torch.dtyp
     known = {after[signal]: stage for signal, stage in stages.items()}
     merged = {each: known[each if each in known else each.inputs[0]] for each in ir.ancestry(known)}
     steps, windows = _Fuser(merged, dtype).run([after[each] for each in exports])
+    steps = {stage: scheduled(each) for stage, each in steps.items()}
     return Fused(steps, {signal: windows[each] for signal, each in after.items() if each in windows})
 
 
@@ -53,6 +57,8 @@ class _Fuser:
         self._wanted: dict[Signal, dict[torch.dtype | None, None]] = defaultdict(dict)  # None: any will do
         self._buffers: dict[tuple[Signal, torch.dtype], Buffer] = {}
         self._drafts: list[tuple[int, Callable[[], Step]]] = []  # last to first
+        self._scatters = {each.inputs[0]: each for each in stages if isinstance(each, ir.Scatter)}  # by their sums
+        self._measured = {total.inputs[0] for total in self._scatters}
 
         self._followers: dict[Signal, list[Signal]] = {}
         self._hosts: dict[Signal, Signal] = {}
@@ -77,7 +83,9 @@ class _Fuser:
                 self._emit_conv(anchor)
             elif isinstance(anchor, ir.Imported):
                 windows[anchor] = self._want(anchor, FP32)
-            else:
+            elif anchor in self._scatters:
+                self._emit_moments(anchor)
+            elif not isinstance(anchor, ir.Scatter):  # which comes with its sum
                 for dtype in self._dtypes(anchor):
                     self._emit(anchor, dtype)
         steps = defaultdict(list)
@@ -87,6 +95,9 @@ class _Fuser:
 
     def _turn(self, anchor: Signal) -> tuple[int, int]:
         return self._stages[anchor], -1 if isinstance(anchor, ir.Imported) else anchor.serial
+
+    def _is_recomputed(self, signal: Signal) -> bool:
+        return signal not in self._hosts and signal not in self._measured
 
     def _want(self, signal: Signal, dtype: torch.dtype | None) -> Later:
         stored, start = (signal.inputs[0], signal.start) if isinstance(signal, ir.Slice) else (signal, 0)
@@ -120,7 +131,8 @@ class _Fuser:
 
         def epilogue() -> tuple[list[tuple[Signal, torch.dtype]], Callable[[], tuple[Program, list[Signal]]] | None]:
             outputs = [(signal, dtype) for signal in (conv, *hosted) for dtype in self._dtypes(signal)]
-            stretch = stretch_of([each for each, _ in outputs], lambda each: self._hosts.get(each, conv) is conv)
+            roots = [each for each, _ in outputs]
+            stretch = stretch_of(roots, lambda each: self._hosts.get(each) is conv or self._is_recomputed(each))
             fits = stretch.is_whole and len(outputs) <= _MAX_OUTPUTS
             return outputs, partial(program_of, stretch, conv, outputs) if fits else None
 
@@ -157,7 +169,7 @@ class _Fuser:
 
     def _emit_pointwise(self, root: Signal, result: Signal, dtype: torch.dtype, output: Later) -> None:
         """Write `root` into `result`: itself, its sum, or a join that it is part of."""
-        stretch = stretch_of([root], lambda each: each not in self._hosts)
+        stretch = stretch_of([root], lambda each: each is result or self._is_recomputed(each))
         stored = [each for each in stretch.leaves if not isinstance(each, (ir.Constant, ir.Count))]
         first = max(stored, key=lambda each: (each.length == root.length, each.channels))
         program, read = program_of(stretch, first, [(root, dtype)], sums=isinstance(result, ir.Sum))
@@ -166,6 +178,12 @@ class _Fuser:
         fixed = partial(Step, Pointwise(program, "pointwise"), length=root.length)
         description = _describe(result, name, program)
         self._drafts.append((self._stages[result], lambda: fixed(x(), operands(), [output()], description=description)))
+
+    def _emit_moments(self, total: Signal) -> None:
+        (signal,) = total.inputs
+        x, outputs = self._want(signal, FP32), [self._want(each, FP32) for each in (total, self._scatters[total])]
+        fixed = partial(Step, Moments(), length=signal.length, description=_describe(total, "moments"))
+        self._drafts.append((self._stages[total], lambda: fixed(x(), [signal.length], [each() for each in outputs])))
 
     def _emit(self, anchor: Signal, dtype: torch.dtype) -> None:
         output = self._want(anchor, dtype)

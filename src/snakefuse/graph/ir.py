@@ -109,6 +109,10 @@ class Sum(Signal):
     """Over time."""
 
 
+class Scatter(Signal):
+    """The sum over time of a signal's squared deviations from its mean. Its input is that signal's Sum."""
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Antialias(Signal):
     """Its inputs are x and then the program's operands. A filter that is None is the default one."""

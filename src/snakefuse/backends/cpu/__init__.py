@@ -2,7 +2,7 @@
 
 scope                    what it cannot do, and where torch is faster
 convolution              a product's kernel, from its `layer`, `layout`, `packing` and `winograd` scheme
-elementwise, antialias, spectral      the operators with no weight
+elementwise, moments, antialias, spectral      the operators with no weight
 stages, launch           what those are put together from, and how they are called
 machine, compiler, threads
 code/                    the kernels themselves
@@ -14,9 +14,11 @@ from snakefuse.backends.cpu import compiler, machine, scope
 from snakefuse.backends.cpu.antialias import Resampler
 from snakefuse.backends.cpu.convolution import Convolution
 from snakefuse.backends.cpu.elementwise import Elementwise
+from snakefuse.backends.cpu.moments import TwoPasses
 from snakefuse.backends.cpu.spectral import Analysis, Synthesis
 from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
 from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.moments import Moments
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
 from snakefuse.reference.spectral import Istft, Stft
@@ -50,6 +52,8 @@ class CpuBackend:
         match operation := problem.operation:
             case Pointwise() | Pad():
                 return Elementwise(operation, problem, machine.host())
+            case Moments():
+                return TwoPasses(problem, machine.host())
             case Antialias() | AntialiasBackward():
                 return Resampler(operation, problem, machine.host())
             case Stft():

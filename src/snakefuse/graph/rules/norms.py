@@ -1,4 +1,4 @@
-"""Means and normalisation, in fp32. A variance takes a second pass, since E[x²] - E[x]² would cancel."""
+"""Means and normalisation, in fp32. A variance sums squared deviations, since E[x²] - E[x]² would cancel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,15 +22,22 @@ def _sum(build: Builder, x: Signal, axis: str) -> Signal:
     return x if axis == "1" else build.conv(x, ones, None, ConvSpec(), is_exact=True)
 
 
-def _mean(build: Builder, x: Signal, axis: str, correction: float = 0) -> Signal:
-    count = build.count(x.length) if axis == "t" else build.scalar(x.channels if axis == "c" else 1)
-    return build.apply("div", _sum(build, x, axis), build.apply("sub", count, correction) if correction else count)
+def _count(build: Builder, x: Signal, axis: str) -> Signal:
+    return build.count(x.length) if axis == "t" else build.scalar(x.channels if axis == "c" else 1)
 
 
-def _deviations(build: Builder, x: Signal, axis: str) -> tuple[Signal, Signal]:
-    """x less its mean, and the square of that."""
-    centred = build.apply("sub", x, _mean(build, x, axis))
-    return centred, build.apply("mul", centred, centred)
+def _mean(build: Builder, x: Signal, axis: str) -> Signal:
+    return build.apply("div", _sum(build, x, axis), _count(build, x, axis))
+
+
+def _centred(build: Builder, x: Signal, axis: str) -> Signal:
+    return build.apply("sub", x, _mean(build, x, axis))
+
+
+def _variance(build: Builder, x: Signal, axis: str, correction: float = 0) -> Signal:
+    centred, count = _centred(build, x, axis), _count(build, x, axis)
+    scatter = build.scatter(x) if axis == "t" else _sum(build, build.apply("mul", centred, centred), axis)
+    return build.apply("div", scatter, build.apply("sub", count, correction) if correction else count)
 
 
 def _scaled(build: Builder, centred: Signal, variance: Signal, eps: float, weight: Any, bias: Any) -> Signal:
@@ -57,8 +64,7 @@ def variance(
 ) -> Signal:
     if isinstance(dim, bool):
         raise UnknownError("it works on several axes at once")
-    _, squares = _deviations(build, input.signal, input.axis(dim))
-    return _mean(build, squares, input.axis(dim), unbiased if correction is None else correction)
+    return _variance(build, input.signal, input.axis(dim), unbiased if correction is None else correction)
 
 
 @rule("std")
@@ -81,8 +87,8 @@ def instance_norm(
 ) -> Signal:
     if running_mean is not None or running_var is not None:
         return batch_norm(build, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    centred, squares = _deviations(build, input.shaped("bct"), "t")
-    return _scaled(build, centred, _mean(build, squares, "t"), eps, weight, bias)
+    x = input.shaped("bct")
+    return _scaled(build, _centred(build, x, "t"), _variance(build, x, "t"), eps, weight, bias)
 
 
 @rule("batch_norm")
@@ -112,18 +118,22 @@ def group_norm(
     averaging = torch.block_diag(*[torch.full((size, size), 1 / size, device=build.device)] * num_groups)[:, :, None]
 
     def group_mean(values: Signal) -> Signal:
-        return build.conv(_mean(build, values, "t"), averaging, None, ConvSpec())
+        return build.conv(values, averaging, None, ConvSpec())
 
-    centred = build.apply("sub", x, group_mean(x))
-    return _scaled(build, centred, group_mean(build.apply("mul", centred, centred)), eps, weight, bias)
+    # A channel varies about its own mean, and that about its group's.
+    means, variances = _mean(build, x, "t"), _variance(build, x, "t")
+    centre = group_mean(means)
+    offsets = build.apply("sub", means, centre)
+    variances = group_mean(build.apply("add", variances, build.apply("mul", offsets, offsets)))
+    return _scaled(build, build.apply("sub", x, centre), variances, eps, weight, bias)
 
 
 @rule("layer_norm")
 def layer_norm(
     build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> Signal:
-    centred, squares = _deviations(build, _by_channel(input, normalized_shape), "c")
-    return _scaled(build, centred, _mean(build, squares, "c"), eps, weight, bias)
+    x = _by_channel(input, normalized_shape)
+    return _scaled(build, _centred(build, x, "c"), _variance(build, x, "c"), eps, weight, bias)
 
 
 @rule("rms_norm")

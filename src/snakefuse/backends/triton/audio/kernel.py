@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snakefuse.backends.protocol import AudioKernel, AudioProblem, Ragged
 from snakefuse.backends.triton.audio.antialias import plan_antialias
+from snakefuse.backends.triton.audio.moments import plan_merging, plan_moments
 from snakefuse.backends.triton.audio.padding import plan_padding
 from snakefuse.backends.triton.audio.plan import AudioPlan
 from snakefuse.backends.triton.audio.pointwise import plan_adding_up, plan_pointwise
@@ -16,6 +17,7 @@ from snakefuse.backends.triton.audio.spectral_kernel import SpectralKernel
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.launcher import Launcher, target_of
 from snakefuse.reference.antialias import Antialias, AntialiasBackward
+from snakefuse.reference.moments import Moments
 from snakefuse.reference.padding import Pad
 from snakefuse.reference.pointwise import Pointwise
 from snakefuse.reference.spectral import Istft, IstftBackward, Stft, StftBackward
@@ -23,6 +25,7 @@ from snakefuse.reference.spectral import Istft, IstftBackward, Stft, StftBackwar
 # Each takes the problem's operation, the problem and the target.
 _PLANNERS: dict[type, Callable[[Any, AudioProblem, Target], AudioPlan]] = {
     Pointwise: plan_pointwise,
+    Moments: plan_moments,
     Pad: plan_padding,
     Antialias: plan_antialias,
     AntialiasBackward: plan_antialias,
@@ -38,6 +41,8 @@ def bind(problem: AudioProblem) -> AudioKernel:
     plan = make_audio_plan(problem, target_of(problem.device))
     if isinstance(problem.operation, (Stft, Istft)):
         return SpectralKernel(problem.operation, plan, problem.device)
+    if isinstance(problem.operation, Moments):
+        return MomentsKernel(plan, plan_merging(problem), problem.device)
     return (RaggedAudioKernel if problem.is_ragged else TritonAudioKernel)(plan, problem.device)
 
 
@@ -69,6 +74,19 @@ class RaggedAudioKernel:
         self._launch(x, *operands, *written, ragged.lengths, ragged.input_lengths, *self._plan.scalars)
         for index, (add_up, scalars) in self._sums.items():
             add_up(written[index], ragged.outputs[index], *scalars)
+        return [*ragged.outputs]
+
+
+class MomentsKernel:
+    def __init__(self, plan: AudioPlan, merging: AudioPlan, device: torch.device) -> None:
+        self._plan, self._merging, self._device = plan, merging, device
+        self._launch, self._merge = _launcher(plan, device), _launcher(merging, device)
+
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        assert ragged
+        partials = [buffer.info.allocate(self._device) for buffer in self._plan.buffers]
+        self._launch(x, *operands, *partials, ragged.lengths, ragged.input_lengths, *self._plan.scalars)
+        self._merge(*partials, *ragged.outputs, ragged.lengths, *self._merging.scalars)
         return [*ragged.outputs]
 
 

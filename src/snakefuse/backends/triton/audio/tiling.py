@@ -47,8 +47,8 @@ class Tiling:
         else:
             size = self._columns.size
             self._width = cover(size, 128) if size <= 128 else least_padding(size, (256, 128, 64))
-        self._height = elements // self._width
-        self._row_blocks = ceil_div(self._rows.size, self._height)
+        self.height = elements // self._width
+        self._row_blocks = ceil_div(self._rows.size, self.height)
         self._column_blocks = ceil_div(self._columns.size, self._width)
         self._vector = 1 if self._columns.size % 8 else 8
 
@@ -70,7 +70,7 @@ class Tiling:
     def locate(self, signature: Signature) -> list[str]:
         """The entry point's first lines. They define `at`, `row_block` and `column_block`."""
         sizes = f"{signature.integer(self._rows.size)}, {signature.integer(self._columns.size, self._vector)}"
-        tile = f"{self._height}, {self._width}, {signature.is_wide}"
+        tile = f"{self.height}, {self._width}, {signature.is_wide}"
         lines = [f"at, row_block, column_block, index0 = tiles.locate({sizes}, {tile})"]
         if self._is_ragged:
             lines.append("at = tiles.within_extent(at, index0, lengths)")
