@@ -48,13 +48,16 @@ class GraphMaker:
 
     def capture(self, launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # torch.cuda.graph would also wait for the device and empty torch's caches, which takes tens of milliseconds.
-        graph = torch.cuda.CUDAGraph()
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+        # Starting a capture may reset the generator's offset in device memory, which graphs that draw noise read.
+        self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
             try:
                 launch()
             finally:
                 graph.capture_end()
+        current.wait_stream(self._stream)
         self._first = self._first or graph
         return graph
 
