@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from harness import BFLOAT, FLOAT, HALF, problem_of
 
 import snakefuse as sf
+from snakefuse.backends.protocol import AudioProblem, TensorInfo
+from snakefuse.reference.moments import Moments
 
 
 def _empty(*shape, dtype=HALF):
@@ -53,6 +55,7 @@ def problems(channels=192, length=1000):
     trained = sf.FusedActivation.snake(_trained(alpha))
     backward = backward_problem(conv(_trained(x), epilogue=trained))
     found = {name: problem_of(call) for name, call in calls.items()} | {"backward": backward}
+    found["one row"] = problem_of(conv(_last(channels, 1, FLOAT), weight[..., :1], padding=0))._replace(is_ragged=True)
     return found | {f"{name}, ragged": found[name]._replace(is_ragged=True) for name in ("residual", "depthwise")}
 
 
@@ -78,6 +81,10 @@ def audio_problems(channels=96, length=1000):
         found[f"{name}, 64-bit offsets"] = widened(found[name])
     for name in ("snake alone", "antialias", "pad"):
         found[f"{name}, ragged"] = found[name]._replace(is_ragged=True)
+    counts = TensorInfo((2, 1, 1), (1, 1, 1), torch.int32, is_aligned=False)
+    total = TensorInfo((2, channels, 1), (channels, 1, channels), FLOAT)
+    found["moments"] = AudioProblem(Moments(), x.device, found["clamp"].x, (counts,), (total, total), is_ragged=True)
+    found["moments, 64-bit offsets"] = widened(found["moments"])
     return found
 
 

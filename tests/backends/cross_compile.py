@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,7 +20,9 @@ from triton.compiler import ASTSource
 from snakefuse.backends.protocol import AudioProblem, TensorInfo
 from snakefuse.backends.triton import storage
 from snakefuse.backends.triton.audio.kernel import make_audio_plan
+from snakefuse.backends.triton.audio.moments import plan_merging
 from snakefuse.backends.triton.blocks import Target
+from snakefuse.backends.triton.launcher import options_for
 from snakefuse.backends.triton.plan import make_plan
 from snakefuse.backends.triton.source import entry_point
 
@@ -38,7 +41,16 @@ TYPES = {
 LENGTHS = TensorInfo((3,), (1,), torch.int32)
 
 
+class Merging(NamedTuple):
+    """The second launch of these."""
+
+    moments: AudioProblem
+
+
 def build(problem, gpu, target):
+    if isinstance(problem, Merging):
+        plan = plan_merging(problem.moments)
+        return plan, compile_module(plan.text, [*[problem.moments.x] * 5, LENGTHS], [], gpu, plan.warps, 1)
     if isinstance(problem, AudioProblem):
         plan = make_audio_plan(problem, target)
         tensors = [
@@ -55,16 +67,15 @@ def build(problem, gpu, target):
 
 
 def compile_module(text, tensors, descriptors, gpu, warps, stages, registers=None):
-    function = entry_point(text)
+    overlaps = dict(TARGETS.values())[gpu].can_overlap_launches
+    function = entry_point(text, overlaps)
     types = [f"*{TYPES[str(tensor.dtype)]}" for tensor in tensors]
     types += [f"tensordesc<{types[0][1:]}{each.block}>" for each in descriptors]
     types += [parameter.annotation_type for parameter in function.params[len(types) :]]
     aligned = {(index,): [["tt.divisibility", 16]] for index, tensor in enumerate(tensors) if tensor.is_aligned}
     ast = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
     with storage.in_our_cache():
-        return triton.compile(
-            ast, gpu, {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
-        )
+        return triton.compile(ast, gpu, options_for(warps, stages, registers, overlaps))
 
 
 def spilled_bytes(kernel, name):
@@ -78,11 +89,18 @@ def spilled_bytes(kernel, name):
     return int(re.search(r"(\d+) bytes spill stores", log)[1])
 
 
+def waits_first(assembly):
+    """Whether every thread waits for the kernel before it, ahead of any branch, exit or access to a tensor."""
+    first = re.search(r"^\s*(@\S+\s+)?(griddepcontrol\S+|bra|ret|exit|cp\.async|\w+\.global)", assembly, re.MULTILINE)
+    return bool(first) and first[0].strip() == "griddepcontrol.wait;"
+
+
 if __name__ == "__main__":
     name, *wanted = sys.argv[1:]
     gpu, target = TARGETS[name]
     cases = problems() | audio_problems()
     cases["tf32"] = cases["float32"]._replace(allows_tf32=True)
+    cases["merging"] = Merging(cases["moments"])
     for case in wanted or cases:
         plan, kernel = build(cases[case], gpu, target)
         assembly = kernel.asm["amdgcn" if name == "gfx942" else "ptx"]
@@ -91,6 +109,8 @@ if __name__ == "__main__":
             "contraction": plan.blocks.contraction if hasattr(plan, "blocks") else None,
             "fits": kernel.metadata.shared <= target.shared_bytes,
             "spilled": spilled_bytes(kernel, name),
+            "overlaps": getattr(kernel.metadata, "launch_pdl", False),
+            "waits_first": waits_first(assembly),
             "tensor_cores": bool(re.search("mma|mfma", assembly)),
             "async_loads": "cp.async" in assembly,
             "wide_loads": bool(re.search(r"ld\.global\S*\.v4|_load_dwordx4", assembly)),

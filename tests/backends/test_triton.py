@@ -23,7 +23,7 @@ def cross_compile(*arguments, cache):
 
 GPUS = ["sm_80", "sm_90", "gfx942"]
 ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue"]
-WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad"]
+WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad", "moments", "merging", "one row"]
 ON_EVERY_GPU = [*ON_TENSOR_CORES, *WITH_WIDE_LOADS, "depthwise", "narrow", "float32", "tf32"]
 
 
@@ -35,7 +35,9 @@ def test_compiles_for(gpu, tmp_path):
     assert list(reports) == cases
     assert all(report["fits"] for report in reports.values())
     assert {case: report["spilled"] for case, report in reports.items() if report["spilled"]} == {}
-    assert [reports[case]["contraction"] for case in ("depthwise", "narrow")] == ["depthwise", "narrow"]
+    thin = ["depthwise", "narrow", "one row"]
+    assert [reports[case]["contraction"] for case in thin] == ["depthwise", "narrow", "one_row"]
+    assert all(report["overlaps"] == report["waits_first"] == (gpu == "sm_90") for report in reports.values())
     assert all(reports[case]["tensor_cores"] for case in ON_TENSOR_CORES)
     assert all(reports[case]["wide_loads"] for case in WITH_WIDE_LOADS)
     if gpu != "gfx942":

@@ -19,6 +19,10 @@ class Target(NamedTuple):
     def warp_size(self) -> int:
         return 32 if self.is_nvidia else 64
 
+    @property
+    def can_overlap_launches(self) -> bool:
+        return self.is_nvidia and self.has_tma  # both came with compute capability 9
+
 
 class Blocks(NamedTuple):
     contraction: str  # a function in device/conv.py
@@ -39,6 +43,11 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
     if work.is_narrow:
         channels = cover(work.channels, 256 if is_channels_last else 64)
         return Blocks("narrow", 2048 // channels, 1, channels)
+
+    # A ragged problem has one row only if it has no time axis.
+    if work.is_ragged and work.input_rows == work.output_rows == 1 and not uses_tf32:
+        channels = cover(work.channels, 256)
+        return Blocks("one_row", 1, cover(work.columns, min(64, 4096 // channels)), channels)
 
     contraction = "dense_by_descriptor" if by_descriptor else "dense"
     if work.x.dtype == torch.float32 and not uses_tf32:

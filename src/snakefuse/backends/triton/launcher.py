@@ -14,6 +14,9 @@ from snakefuse.backends.triton import is_interpreting, storage
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.source import entry_point
 
+# Programmatic dependent launch, on the GPUs that have it: see device/overlap.py. It is read as a kernel is bound.
+OVERLAPS_LAUNCHES = True
+
 # Neither Triton's compiler nor its interpreter may be entered by two threads at once.
 _lock = threading.Lock()
 # By all that Triton specialises on. Its own look-up takes some hundred microseconds, at every new length.
@@ -27,7 +30,8 @@ class Launcher:
         self, text: str, grid: int, warps: int, stages: int, device: torch.device, registers: int | None = None
     ) -> None:
         self._text, self._grid, self._device = text, (grid, 1, 1), device
-        self._options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
+        self._overlaps = OVERLAPS_LAUNCHES and target_of(device).can_overlap_launches
+        self._options = options_for(warps, stages, registers, self._overlaps)
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> None:
@@ -53,8 +57,14 @@ class Launcher:
         with _lock, storage.in_our_cache(), numpy.errstate(all="ignore"):
             if not is_interpreting():
                 _start_triton()
-            compiled = entry_point(self._text)[self._grid](*arguments, **self._options)
+            compiled = entry_point(self._text, self._overlaps)[self._grid](*arguments, **self._options)
         return None if is_interpreting() else compiled
+
+
+def options_for(warps: int, stages: int, registers: int | None, overlaps: bool) -> dict[str, int]:
+    """Triton refuses NVIDIA's options on other GPUs, even with their default values."""
+    nvidias = {"maxnreg": registers, "launch_pdl": overlaps}
+    return {"num_warps": warps, "num_stages": stages} | {name: value for name, value in nvidias.items() if value}
 
 
 @cache

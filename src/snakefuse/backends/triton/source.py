@@ -103,7 +103,7 @@ class Signature:
         """The whole text. It ends in the entry point, which takes the tensors and then `values`."""
         parameters = [*self.tensors, *(f"{each}: {kind}" for each, kind in self.scalars.items())]
         header = [f"@triton.jit(do_not_specialize={list(self.scalars)})", f"def {name}({', '.join(parameters)}):"]
-        return "\n".join([_IMPORTS, *definitions, *header, *(f"    {line}" for line in body), ""])
+        return "\n".join([_IMPORTS, *definitions, *header, *(f"    {line}" for line in ("begin()", *body)), ""])
 
     def _scalar(self, value: float, type_name: str) -> str:
         name = f"s{len(self.values)}"
@@ -155,8 +155,10 @@ def print_epilogue(
 
 
 @cache
-def entry_point(text: str) -> Any:
+def entry_point(text: str, overlaps: bool) -> Any:
     """Run a generated module. Triton reads a kernel's source back, so the text is lodged where `inspect` looks."""
+    begin = "follow_previous_kernel" if overlaps else "start_at_once"
+    text = f"from snakefuse.backends.triton.device.overlap import {begin} as begin\n{text}"
     filename = f"<snakefuse kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": __name__}

@@ -1,10 +1,11 @@
 """Convolution, transposed convolution and matmul with a fused prologue and epilogue.
 
-`conv` finds its block and runs the epilogue. One of three contractions does the sums in between:
+`conv` finds its block and runs the epilogue. One of four contractions does the sums in between:
 
     dense      an implicit GEMM on tensor cores
     depthwise  for groups of very few input channels: a block spans many groups, and each column reads its own
     narrow     for groups of very few output channels: a block is one column, reduced across the input channels
+    one_row    a matrix times a vector, of which `dense` would pad the vector to a tile
 """
 
 from typing import NamedTuple
@@ -202,6 +203,26 @@ def multiply(x: tl.tensor, w: tl.tensor, accumulator: tl.tensor, options: Option
         return tl.dot(round_to_tf32(x), w, accumulator, input_precision="tf32")  # packing has rounded the weight
     else:
         return tl.dot(x, w, accumulator, input_precision="ieee")
+
+
+@triton.jit
+def one_row(
+    inputs: Inputs, sizes: Sizes, block: Block, prologue: tl.constexpr, geometry: Geometry, options: Options
+) -> tl.tensor:
+    weight = inputs.weight
+    columns = block.first_column + tl.arange(0, options.columns)[:, None]
+    weights = weight.data + block.group * weight.group + columns * weight.column
+    products = tl.zeros((options.columns, options.channels), tl.float32)
+    for step in range(sizes.steps):
+        tap, offset, exists = find_tap(step % geometry.run_length, block, geometry)
+        channels = step // geometry.run_length * options.channels + tl.arange(0, options.channels)[None, :]
+        has_channel = (channels < sizes.channels) & exists
+        in_x = block.group * sizes.channels + channels
+        x = load_input(inputs, sizes, block, offset, in_x, has_channel, prologue, geometry, options)
+        has_weight = has_channel & (columns < sizes.columns)
+        w = tl.load(weights + tap * weight.tap + channels * weight.channel, has_weight, other=0)
+        products += x.to(tl.float32) * w.to(tl.float32)
+    return tl.sum(products, 1)[None, :]
 
 
 @triton.jit
