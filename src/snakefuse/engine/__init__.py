@@ -6,6 +6,7 @@ verify      checks a plan against the original, and picks the precision
 report      what `report()` returns
 plan        a model's stages at one precision, at no length in particular
 runner      runs the stages: torch's calls, and the kernels between them
+repeats     CUDA graphs of torch's calls, for a size that keeps coming
 workspace   the arena, and the cache of what is bound to it
 binding     a plan's kernels for one batch size and capacity
 replay      a binding on an arena, and its CUDA graphs

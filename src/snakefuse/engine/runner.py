@@ -1,13 +1,14 @@
 """Runs a plan's stages: torch's calls on tensors of their true size, and the kernels between them in the arena."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from snakefuse.engine.adapter import workspace_for
-from snakefuse.engine.plan import Plan, Stage
+from snakefuse.engine.plan import Plan
+from snakefuse.engine.repeats import Calls, runs_of
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.length import Length
 from snakefuse.graph.sizes import BATCH
@@ -26,6 +27,7 @@ class Runner:
     def __init__(self, plan: Plan, backend: str | None) -> None:
         self.plan, self.backend, self.workspace = plan, backend, workspace_for(plan, backend)
         self.has_calls = any(stage.calls for stage in plan.stages)
+        self.runs = runs_of(plan)  # of torch's calls, by stage
         conditions = plan.conditions.items()
         self.obstacle = lru_cache(4096)(lambda frames: next((why for c, why in conditions if not c.is_met(frames)), ""))
 
@@ -61,11 +63,11 @@ class Runner:
         constants = (each.clone() if isinstance(each, Tensor) else each for each in self.plan.results)
         return [filled(each, share.values) for each in constants]
 
-    def _call_torch(self, stage: Stage, share: _Share) -> None:
-        values, guesses = share.values, self.plan.guesses
-        for index, call, dropped in stage.calls:
+    def _call_torch(self, size: Size, calls: Calls, values: dict[int, Any]) -> None:
+        guesses = self.plan.guesses
+        for index, call, dropped in calls:
             values[index] = call.run(values)
-            if index in guesses and values[index] != _at(guesses[index], share.size):
+            if index in guesses and values[index] != _at(guesses[index], size):
                 raise OtherPathError(f"a size in `{call.scope or 'forward'}` is not the one that was expected")
             for each in dropped:
                 del values[each]
@@ -78,7 +80,9 @@ class Runner:
             replay.set_lengths(frames)
             for number, stage in enumerate(self.plan.stages):
                 for share in shares:
-                    self._call_torch(stage, share)
+                    call_torch = partial(self._call_torch, share.size)
+                    for run in self.runs[number]:
+                        run(call_torch, share.values, share.size if len(shares) == 1 else None)
                     for port in stage.imports:
                         replay.write(port, share.item, share.size, share.values[port.index])
                 replay.run(number)

@@ -2,7 +2,7 @@
 
 analyse     the next four, in turn
 arguments   which axes of the model's arguments are batch and time
-capture     the model  ->  a trace that holds at other sizes, with recorder, symbols and trace
+capture     the model  ->  a trace that holds at other sizes, with recorder, replayable, symbols and trace
 lower       the trace  ->  signals (ir), by rules/ and sizes, through views, builder and antialias
 partition   which calls stay in torch, and in which stage
 fuse        signals  ->  steps, after siblings and before schedule

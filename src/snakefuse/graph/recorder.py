@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from snakefuse.graph.replayable import is_replayable
 from snakefuse.graph.symbols import FloatSymbol, IntSymbol, Symbol
 from snakefuse.graph.trace import Call, Ref, Trace, expect, mapped, pick, refs_in, tensors_in
 
@@ -70,7 +71,7 @@ def is_recording() -> bool:
 
 def record(model: Callable[..., Any], args: Sequence[Any], opaque: Collection[Hashable]) -> Recording:
     """A module of an `opaque` kind is recorded as one call."""
-    recorder = _Recorder(getattr(model, "__self__", model), len(args), opaque)
+    recorder = _Recorder(getattr(model, "__self__", model), args, opaque)
     for index, arg in enumerate(args):
         if isinstance(arg, Tensor):
             recorder.bind(arg, Ref(index))
@@ -117,15 +118,17 @@ def _intercepting(recorder: "_Recorder") -> Iterator[None]:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, root: Any, argument_count: int, opaque: Collection[Hashable]) -> None:
+    def __init__(self, root: Any, args: Sequence[Any], opaque: Collection[Hashable]) -> None:
         super().__init__()
-        self.root, self._opaque, self._first = root, opaque, argument_count
+        self.root, self._opaque, self._first = root, opaque, len(args)
+        self.device = tensors_in(list(args))[0].device
         self.paths = {each: path for path, each in root.named_modules()} if isinstance(root, nn.Module) else {}
         self.calls: dict[int, Call] = {}
         self.modules: dict[int, nn.Module | None] = {}
         self.failure: Exception | None = None
         self.is_busy = False  # inside a call that is being recorded
         self.has_drawn = False
+        self.is_replayable = False  # that call, so far
         self.bindings = WeakIdKeyDictionary()
         self._own_storages = WeakIdKeyDictionary()  # of constants that this run made
         self._stack: tuple[nn.Module, ...] = ()
@@ -171,7 +174,8 @@ class _Recorder(TorchFunctionMode):
 
     def compute(self, function: Callable[..., Any], *args: Any) -> Any:
         value = function(*mapped(_plain, args))
-        ref = self._append(function, function.__name__, self.referenced(args))
+        reads_no_values = function is Tensor.size or not tensors_in(args)
+        ref = self._append(function, function.__name__, self.referenced(args), is_replayable=reads_no_values)
         return (FloatSymbol if isinstance(value, float) else IntSymbol)(self, ref, value)
 
     def settle(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -218,7 +222,7 @@ class _Recorder(TorchFunctionMode):
             referenced = self.referenced((before, kwargs))
             given = tensors_in((args, kwargs))
             versions = [_version_of(each) for each in given]
-            self.has_drawn = is_opaque
+            self.has_drawn, self.is_replayable = is_opaque, not is_opaque
             result = func(*mapped(_plain, args), **mapped(_plain, kwargs))
             results = [args[0]] if writes else pytree.tree_leaves(result)
 
@@ -234,7 +238,8 @@ class _Recorder(TorchFunctionMode):
             if any(torch.is_autocast_enabled(each) for each in ("cpu", "cuda")):
                 self.refuse("it turns autocast on")
 
-            ref = self._append(func, name, *referenced, is_random=self.has_drawn, writes=writes)
+            traits = {"is_random": self.has_drawn, "writes": writes, "is_replayable": self.is_replayable}
+            ref = self._append(func, name, *referenced, **traits)
             if writes or isinstance(result, Tensor):
                 self.bind(results[0], ref)
             else:
@@ -292,7 +297,9 @@ class _Watchdog(TorchDispatchMode):
             if draws or not given or any(each in recorder.bindings for each in given):
                 recorder.refuse(f"compiled code runs `{func.__name__}`")
         with recorder.busy():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            recorder.is_replayable &= is_replayable(func, (args, kwargs), result, recorder.device)
+        return result
 
 
 def _name_of(function: Any) -> str:

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     scope: str  # the path of the module that made it
     is_random: bool = False
     writes: bool = False  # to its first argument, which is then its result
+    is_replayable: bool = False  # a CUDA graph can hold it
 
     @property
     def refs(self) -> list[int]:
