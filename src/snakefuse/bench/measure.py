@@ -41,12 +41,21 @@ CONTENDERS: dict[str, Contender] = {
 }
 
 
+def input_sets(workload: Workload, device: torch.device, dtype: torch.dtype) -> list[Inputs]:
+    """The same in every process, and enough of them that a call does not find its own in the cache."""
+    torch.manual_seed(0)
+    return [workload.inputs(device, dtype) for _ in range(8 if device.type == "cuda" else 3)]
+
+
+def max_error(result: Tensor, exact: Tensor) -> float:
+    return (result.to(exact.device).reshape(exact.shape) - exact).abs().max().item()
+
+
 @torch.inference_mode()
 def measure(
     workload: Workload, device: torch.device, dtype: torch.dtype, contenders: Mapping[str, Contender] = CONTENDERS
 ) -> Row:
-    torch.manual_seed(0)
-    sets = [workload.inputs(device, dtype) for _ in range(8 if device.type == "cuda" else 3)]
+    sets = input_sets(workload, device, dtype)
     exact = workload.exact(sets[0])
     with sf.record() as launches:
         workload.fused(sets[0])()
@@ -57,7 +66,7 @@ def measure(
     try:
         for name, prepare in contenders.items():
             calls = [prepare(workload, inputs) for inputs in sets]
-            error = (calls[0]().to(exact.device).reshape(exact.shape) - exact).abs().max().item()
+            error = max_error(calls[0](), exact)
             figures[name] = Figure(microseconds(calls, device), error)
     finally:
         cudnn.benchmark = was_tuning

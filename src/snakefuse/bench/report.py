@@ -1,6 +1,7 @@
 """Measured rows as a table, as JSON and as a chart."""
 
 import io
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from rich import box
 from rich.table import Table
 
 from snakefuse.bench.measure import Row
+
+_PEER_COLORS = ("0.75", "0.45", "#e0a030", "#4a78b5")
 
 
 def median_speedup(rows: Sequence[Row]) -> float:
@@ -45,18 +48,20 @@ def as_records(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def as_chart(rows: Sequence[Row], title: str, file_format: str) -> bytes:
+    """A row may lack a peer that others have."""
     from matplotlib.figure import Figure
 
-    names = list(rows[0].figures)
+    names = list(max((row.figures for row in rows), key=len))
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(names)
     for index, name in enumerate(names):
         places = [place + (index - (len(names) - 1) / 2) * width for place in range(len(rows))]
-        color = "#1a7f5a" if name == "snakefuse" else str(0.75 - 0.3 * index / max(1, len(names) - 2))
-        bars = axes.bar(places, [row.figures[name].microseconds for row in rows], width, label=name, color=color)
+        color = "#1a7f5a" if name == "snakefuse" else _PEER_COLORS[index % len(_PEER_COLORS)]
+        times = [row.figures[name].microseconds if name in row.figures else math.nan for row in rows]
+        bars = axes.bar(places, times, width, label=name, color=color)
         if name == "snakefuse":
-            axes.bar_label(bars, [f"{row.speedup():.1f}×" for row in rows], fontsize=8)
+            axes.bar_label(bars, [f"{row.speedup():.1f}×" for row in rows], fontsize=8, padding=2, rotation=90)
     axes.set_xticks(range(len(rows)), [row.workload.name.replace(" ", "\n") for row in rows], fontsize=8)
     axes.set(title=title, ylabel="µs, lower is better")
     axes.margins(y=0.15)
