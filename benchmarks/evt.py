@@ -8,7 +8,6 @@ nvcc of the same major version.
 
 import argparse
 import ctypes
-import fcntl
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -23,6 +22,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+import turns
 from torch import Tensor
 
 from snakefuse.bench.measure import Contender
@@ -100,13 +100,8 @@ def build(tiling: Tiling, folder: Path) -> Path:
 def build_all(folder: Path, jobs: int | None = None) -> Iterator[Path]:
     """One process builds at a time, and the others then find its libraries."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with ThreadPoolExecutor(jobs or os.cpu_count()) as pool:
-            yield from pool.map(partial(build, folder=folder), TILINGS)
-    finally:
-        os.close(lock)
+    with turns.locked(folder), ThreadPoolExecutor(jobs or os.cpu_count()) as pool:
+        yield from pool.map(partial(build, folder=folder), TILINGS)
 
 
 def candidates(folder: Path) -> dict[str, Contender]:

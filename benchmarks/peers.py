@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from snakefuse.bench.measure import Contender
 from snakefuse.bench.workloads import Inputs, Workload, eager_snake
 
 
@@ -20,7 +21,8 @@ def _channels_last_conv(workload: Workload, inputs: Inputs) -> Callable[..., Ten
 @cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     torch._dynamo.config.recompile_limit = 64  # one kernel for each shape
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    # Inductor would start a compiler for every core, in each of the processes that prepare side by side.
+    return torch.compile(function, dynamic=False, fullgraph=True, options={"compile_threads": 1})
 
 
 def _bias_and_snake(y: Tensor, bias: Tensor, alpha: Tensor) -> Tensor:
@@ -41,6 +43,16 @@ def cublas_and_compiled_snake(workload: Workload, inputs: Inputs) -> Callable[[]
     return lambda: _compiled(eager_snake)(inputs.x @ inputs.weight, inputs.alpha)
 
 
-def cublas_alone(workload: Workload, inputs: Inputs) -> Callable[[], Tensor]:
-    """It leaves Snake out, so its error means nothing."""
-    return partial(torch.matmul, inputs.x, inputs.weight)
+def _cublas_alone(workload: Workload, inputs: Inputs, *, transposed: bool) -> Callable[[], Tensor]:
+    """The same M×N×K with no epilogue, so its error means nothing. A convolution's input stands in for each tap."""
+    x, weight = inputs.x, inputs.weight
+    if workload.op == "conv1d":
+        x = x[0].T.repeat(1, workload.taps)
+        weight = weight.flatten(1).T
+    return partial(torch.matmul, x.contiguous(), weight.T.contiguous().T if transposed else weight.contiguous())
+
+
+CUBLAS_ALONE: dict[str, Contender] = {
+    "K×N weight": partial(_cublas_alone, transposed=False),
+    "N×K weight": partial(_cublas_alone, transposed=True),
+}

@@ -5,6 +5,7 @@ and no result waits for a slow job. It needs POSIX signals.
 """
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,10 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+OUT_OF_TIME = "out of time"
+LONGEST_TURN = 90  # seconds. A kernel that never ends should cost its own job, and not the run.
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,16 @@ class Job:
     name: str
     work: Callable[[Host], None]
     joins: bool = False  # the joint turn waits for it
+    last: bool = False  # its turns wait until the other jobs have ended
 
 
 @dataclass(frozen=True)
 class Unfinished:
     job: str
     reason: str
+
+    def __str__(self) -> str:
+        return f"{self.job} did not finish: {self.reason}"
 
 
 class _Worker:
@@ -99,6 +108,17 @@ def _work(job: Job, connection: Connection) -> None:
         connection.send(("end", None))
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One process at a time, while the others go on. Never wait for it during a turn: its holder is then suspended."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:100]
 
@@ -106,20 +126,30 @@ def describe(error: BaseException) -> str:
 def run(jobs: Sequence[Job], seconds: float) -> Iterator[object]:
     """What the jobs send, as it comes, and an `Unfinished` for each that fails or outlasts `seconds`."""
     deadline = time.monotonic() + seconds
+    if seconds <= 0:
+        yield from (Unfinished(job.name, OUT_OF_TIME) for job in jobs)
+        return
     workers = [_Worker(job) for job in jobs]
     in_turn: list[_Worker] = []
+    turn_ends = deadline
     try:
         while workers and (left := deadline - time.monotonic()) > 0:
             # Results that are waiting are passed on before the next turn begins.
             if not in_turn and not wait([worker.connection for worker in workers], 0):
-                in_turn = _next_turn(workers)
+                in_turn, turn_ends = _next_turn(workers), time.monotonic() + LONGEST_TURN
+            if in_turn and time.monotonic() > turn_ends:
+                stuck = in_turn.pop()
+                stuck.end()
+                workers.remove(stuck)
+                yield Unfinished(stuck.job.name, f"its turn took over {LONGEST_TURN} s")
+                continue
             for worker in workers:
                 worker.suspend(bool(in_turn) and worker not in in_turn)
             for worker in in_turn:
                 worker.grant()
 
             listened_to = {worker.connection: worker for worker in in_turn or workers}
-            for connection in wait(list(listened_to), min(left, 60)):
+            for connection in wait(list(listened_to), min(left, 1)):
                 worker = listened_to[connection]
                 kind, content = worker.receive()
                 if kind == "result":
@@ -133,8 +163,10 @@ def run(jobs: Sequence[Job], seconds: float) -> Iterator[object]:
                     workers.remove(worker)
                     if content is not None:
                         yield Unfinished(worker.job.name, content)
-        yield from (Unfinished(worker.job.name, "out of time") for worker in workers)
+        yield from (Unfinished(worker.job.name, OUT_OF_TIME) for worker in workers)
     finally:
+        for worker in workers:  # a process takes a while to give its GPU memory back, so they do that together
+            worker.signal(signal.SIGKILL)
         for worker in workers:
             worker.end()
 
@@ -143,4 +175,5 @@ def _next_turn(workers: list[_Worker]) -> list[_Worker]:
     joining = [worker for worker in workers if worker.job.joins]
     if joining and all(worker.wants == "joint" for worker in joining):
         return joining
-    return [worker for worker in workers if worker.wants == "alone"][:1]
+    eligible = [worker for worker in workers if not worker.job.last] or workers
+    return [worker for worker in eligible if worker.wants == "alone"][:1]

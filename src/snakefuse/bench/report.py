@@ -1,7 +1,6 @@
 """Measured rows as a table, as JSON and as a chart."""
 
 import io
-import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -56,12 +55,16 @@ def as_chart(rows: Sequence[Row], title: str, file_format: str) -> bytes:
     axes = figure.subplots()
     width = 0.84 / len(names)
     for index, name in enumerate(names):
-        places = [place + (index - (len(names) - 1) / 2) * width for place in range(len(rows))]
+        bars = {
+            place + (list(row.figures).index(name) - (len(row.figures) - 1) / 2) * width: row.figures[name].microseconds
+            for place, row in enumerate(rows)
+            if name in row.figures
+        }
         color = "#1a7f5a" if name == "snakefuse" else _PEER_COLORS[index % len(_PEER_COLORS)]
-        times = [row.figures[name].microseconds if name in row.figures else math.nan for row in rows]
-        bars = axes.bar(places, times, width, label=name, color=color)
+        drawn = axes.bar(list(bars), list(bars.values()), width, label=name, color=color)
         if name == "snakefuse":
-            axes.bar_label(bars, [f"{row.speedup():.1f}×" for row in rows], fontsize=8, padding=2, rotation=90)
+            labels = [f"{row.speedup():.1f}×" for row in rows]
+            axes.bar_label(drawn, labels, fontsize=8, padding=2, rotation=90 if len(names) > 3 else 0)
     axes.set_xticks(range(len(rows)), [row.workload.name.replace(" ", "\n") for row in rows], fontsize=8)
     axes.set(title=title, ylabel="µs, lower is better")
     axes.margins(y=0.15)

@@ -1,24 +1,24 @@
-"""What `models.py` measures on a whole decoder: ours, and its peers. Each `measure_*` is one process's job."""
+"""What is measured on a whole decoder: ours, and its peers. Each `measure_*` is one process's job."""
 
-import gc
 import os
 import random
 import statistics
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
+from jobs import Bench, Job, free_memory
+from results import Key
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from turns import Host, describe
+from turns import Host, locked
 
 import snakefuse as sf
 from snakefuse.bench.timing import Call, wall_microseconds
@@ -28,9 +28,13 @@ from zoo import ZOO, peer
 
 SHAPES = {"long": (10, 1), "short": (1, 1), "batch": (10, 16)}  # seconds, batch
 UNSEEN_CALLS, UNSEEN_SECONDS = 200, (1, 30)
+READY_SECONDS = {"dac": 10, "bigvgan": 25}
 SMALL_SHARE = 0.05  # of each duration, for the small models
 SECONDS_A_CELL = 0.25
 PROFILED_CALLS = 5
+SUMMARY = ["precision", "launches", "in torch"]
+MEMORY, ACCURACY = ["memory", "eager memory"], ["SNR", "fp16 SNR"]
+LENGTHS = ["median excess", "worst excess", "compiled"]
 
 
 @dataclass(frozen=True)
@@ -56,19 +60,6 @@ def peers_of(model: str) -> list[Peer]:
 
 
 @dataclass(frozen=True)
-class Result:
-    model: str
-    shape: str | None
-    quantity: str
-    value: float | str
-
-
-@dataclass(frozen=True)
-class Failure(Result):
-    """Its value says why there is no figure."""
-
-
-@dataclass(frozen=True)
 class Subject:
     """A model of the zoo, at one size and on one device."""
 
@@ -80,6 +71,9 @@ class Subject:
         if self.device.type == "cuda":
             torch.set_num_threads(2)  # many processes build at once
         return ZOO[self.name].build(self.full).to(self.device)
+
+    def keys(self, quantities: Sequence[str], shape: str | None = None) -> list[Key]:
+        return [Key(self.name, shape, quantity) for quantity in quantities]
 
     def frames(self, seconds: float) -> int:
         return max(2, round(seconds * ZOO[self.name].frames_per_second * (1 if self.full else SMALL_SHARE)))
@@ -93,48 +87,56 @@ class Subject:
         return [x if dim is None else x.narrow(dim, 0, frames).clone() for x, dim in zip(inputs, dims, strict=True)]
 
 
-@dataclass(frozen=True)
-class Bench:
-    """Times one subject, and sends the results."""
+def jobs(
+    subjects: Sequence[Subject], parts: Collection[str], shapes: Sequence[str], families: Sequence[str], scratch: Path
+) -> Iterator[Job]:
+    """Ours come first, which gives them the first turns."""
+    getting_ready = [subject for subject in subjects if subject.name in READY_SECONDS] or subjects
+    for subject in subjects:
+        if own := {part for part in parts if part != "ready" or subject in getting_ready}:
+            owes = subject.keys(["ready"] * ("ready" in own) + LENGTHS * ("lengths" in own))
+            if "speed" in own:
+                owes += subject.keys(SUMMARY + MEMORY + ACCURACY)
+                owes += [key for shape in shapes for key in subject.keys(["ours", "SNR", "GFLOP"], shape)]
+            work = partial(measure_ours, subject=subject, parts=own, shapes=shapes, scratch=scratch)
+            yield Job(f"{subject.name}, ours", work, joins="ready" in own, owes=owes)
+    if "speed" not in parts:
+        return
+    for subject in subjects:
+        for family in families:
+            if peers := [each for each in peers_of(subject.name) if each.family == family]:
+                # torch.compile starts again for each shape, so each gets a process.
+                for share in [[shape] for shape in shapes] if family == "compiled" else [shapes]:
+                    work = partial(measure_peers, subject=subject, peers=peers, shapes=share, scratch=scratch)
+                    owes = [key for shape in share for key in subject.keys(list(map(str, peers)), shape)]
+                    yield Job(", ".join([subject.name, family, *share]), work, owes=owes)
 
-    subject: Subject
-    host: Host
 
-    def send(self, quantity: str, value: float | str, shape: str | None = None) -> None:
-        self.host.send(Result(self.subject.name, shape, quantity, value))
+def _once(call: Call, device: torch.device) -> float:
+    return wall_microseconds(call, device, repeats=1) / 1e3
 
-    @contextmanager
-    def attempt(self, quantity: str, shape: str | None = None) -> Iterator[None]:
-        """An error takes the place of this figure, and the job goes on."""
-        try:
-            yield
-        except Exception as error:
-            traceback.print_exc()
-            self.host.send(Failure(self.subject.name, shape, quantity, describe(error)))
-        _free_memory()
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        with self.host.turn():
-            _wait_for_idle_gpu(self.subject.device)
-            yield
+def _median(bench: Bench, call: Call, *, graph: bool = False) -> float:
+    """Milliseconds a call. Compiling and warming up need no turn."""
+    for _ in range(3):  # TorchScript fuses on the second call
+        call()
+    free_memory()
+    with bench.turn():
+        if graph and bench.device.type == "cuda":
+            call = _captured(call).replay
+        repeats = min(max(3, int(SECONDS_A_CELL * 1e3 / _once(call, bench.device))), 50)
+        microseconds = wall_microseconds(call, bench.device, repeats)
+        del call  # the graph's memory is for whoever is next
+        torch.cuda.empty_cache()
+    return microseconds / 1e3
 
-    def once(self, call: Call) -> float:
-        return wall_microseconds(call, self.subject.device, repeats=1) / 1e3
 
-    def median(self, call: Call, *, graph: bool = False) -> float:
-        """Milliseconds a call. Compiling and warming up need no turn."""
-        for _ in range(3):  # TorchScript fuses on the second call
-            call()
-        _free_memory()
-        with self.turn():
-            if graph and self.subject.device.type == "cuda":
-                call = _captured(call).replay
-            repeats = min(max(3, int(SECONDS_A_CELL * 1e3 / self.once(call))), 50)
-            microseconds = wall_microseconds(call, self.subject.device, repeats)
-            del call  # the graph's memory is for whoever is next
-            torch.cuda.empty_cache()
-        return microseconds / 1e3
+@contextmanager
+def _room(scratch: Path, *, large: bool) -> Iterator[None]:
+    """A batch takes up to 10 GB in fp32, so the processes cannot all run theirs at once."""
+    with locked(scratch) if large else nullcontext():
+        yield
+        free_memory()
 
 
 def _captured(call: Call) -> torch.cuda.CUDAGraph:
@@ -144,50 +146,27 @@ def _captured(call: Call) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _free_memory() -> None:
-    """Dozens of processes share the device."""
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def _wait_for_idle_gpu(device: torch.device) -> None:
-    """A suspended process's queued kernels run on. While they do, a tiny kernel of ours waits out their time slice."""
-    if device.type != "cuda":
-        return
-    probe = torch.zeros(1, device=device)
-    start = idle_since = time.perf_counter()
-    while (now := time.perf_counter()) < min(idle_since + 0.02, start + 2):
-        wall_microseconds(probe.zero_, device, repeats=1)
-        if time.perf_counter() - now > 1e-3:
-            idle_since = time.perf_counter()
-
-
 @torch.no_grad()
-def measure_peers(host: Host, subject: Subject, peers: Sequence[Peer], shapes: Sequence[str]) -> None:
+def measure_peers(host: Host, subject: Subject, peers: Sequence[Peer], shapes: Sequence[str], scratch: Path) -> None:
     """`peers` are of one family."""
-    bench, family = Bench(subject, host), peers[0].family
-    try:
-        model = subject.build()
-        if family == "nvidia":
-            model = _with_nvidias_kernel(model).to(subject.device)
-        _fold_weight_norm(model)
-    except Exception as error:
-        traceback.print_exc()
-        for each in peers:
-            for shape in shapes:
-                host.send(Failure(subject.name, shape, str(each), describe(error)))
-        return
+    bench, family = Bench(host, subject.device), peers[0].family
+    model = subject.build()
+    if family == "nvidia":
+        model = _with_nvidias_kernel(model).to(subject.device)
+    _fold_weight_norm(model)
 
     for each in peers:
         model.to(each.dtype)
         # Inductor would start a compiler for every core, in each of these processes.
         forward = torch.compile(model, dynamic=False, options={"compile_threads": 4}) if family == "compiled" else model
         for shape in shapes:
-            with bench.attempt(str(each), shape):
+            key = Key(subject.name, shape, str(each))
+            large = SHAPES[shape][1] > 1 and family != "compiled"  # those are smaller, and compile as they first run
+            with _room(scratch, large=large), bench.attempt(key):
                 call = partial(forward, *subject.inputs(*SHAPES[shape], each.dtype))
                 if not call().isfinite().all():
                     raise ArithmeticError("the output is not finite")
-                bench.send(str(each), bench.median(call, graph=each.graph), shape)
+                bench.send(key, _median(bench, call, graph=each.graph))
 
 
 def _fold_weight_norm(model: nn.Module) -> None:
@@ -222,13 +201,13 @@ def _with_nvidias_kernel(model: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def measure_ours(host: Host, subject: Subject, parts: Sequence[str], shapes: Sequence[str], cache: Path) -> None:
-    """`cache` is a folder that does not exist yet."""
+def measure_ours(host: Host, subject: Subject, parts: Collection[str], shapes: Sequence[str], scratch: Path) -> None:
+    cache = scratch / subject.name
     if "ready" in parts or "lengths" in parts:  # a warm cache would also hide a kernel that a new length asks for
         os.environ["SNAKEFUSE_CACHE_DIR"] = str(cache / "snakefuse")
         os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
         os.environ["CUDA_CACHE_PATH"] = str(cache / "driver")
-    bench = Bench(subject, host)
+    bench, whole = Bench(host, subject.device), partial(Key, subject.name, None)
     model, example = subject.build(), subject.inputs(*SHAPES["long"])
 
     def get_ready() -> nn.Module:
@@ -240,37 +219,52 @@ def measure_ours(host: Host, subject: Subject, parts: Sequence[str], shapes: Seq
         with host.turn(joint=True):
             start = time.perf_counter()
             fast = get_ready()
-            bench.send("ready", time.perf_counter() - start)
+            bench.send(whole("ready"), time.perf_counter() - start)
     else:
         fast = get_ready()
     report = fast.report()
-    bench.send("precision", report.precision)
-    bench.send("launches", len(report.launches))
-    bench.send("in torch", len(report.in_torch))
+    summary = report.precision, len(report.launches), len(report.in_torch)
+    for key, value in zip(subject.keys(SUMMARY), summary, strict=True):
+        bench.send(key, value)
 
     # Memory comes before any longer input can grow the plan, and lengths before any other shape can warm it up.
     if "speed" in parts and subject.device.type == "cuda":  # torch counts no other device's memory
-        with bench.attempt("memory"):
+        with bench.attempt(*subject.keys(MEMORY)):
             during_call = _peak_bytes(partial(fast, *example))
-            bench.send("memory", (during_call + fast.report().activation_bytes + _graph_pool_bytes()) / 1e6)
-            bench.send("eager memory", _peak_bytes(partial(model, *example)) / 1e6)
+            bench.send(whole("memory"), (during_call + fast.report().activation_bytes + _graph_pool_bytes()) / 1e6)
+            bench.send(whole("eager memory"), _peak_bytes(partial(model, *example)) / 1e6)
+        free_memory()
     if "lengths" in parts:
-        with bench.attempt("worst excess"):
-            _measure_unseen_lengths(bench, fast, cache)
+        with bench.attempt(*subject.keys(LENGTHS)):
+            _measure_unseen_lengths(bench, subject, fast, cache)
+        free_memory()
     for shape in shapes:
-        inputs = subject.inputs(*SHAPES[shape])
+        (seconds, batch), key = SHAPES[shape], partial(Key, subject.name, shape)
+        inputs = subject.inputs(seconds, batch)
         if "speed" in parts:
-            with bench.attempt("ours", shape):
-                bench.send("SNR", _snr(_seeded(fast, inputs), _exact(model, inputs)), shape)
-                bench.send("ours", bench.median(partial(fast, *inputs)), shape)
+            with _room(scratch, large=batch > 1), bench.attempt(key("SNR"), key("ours")):
+                bench.send(key("SNR"), _snr(_seeded(fast, inputs), _exact(model, inputs)))
+                bench.send(key("ours"), _median(bench, partial(fast, *inputs)))
+            with bench.attempt(key("GFLOP")):
+                bench.send(key("GFLOP"), batch * _flops(model, subject.inputs(seconds, 1)) / 1e9)
         if "kernels" in parts:
-            with bench.attempt("kernels", shape):
-                _profile(bench, partial(fast, *inputs), shape)
+            with bench.attempt(key("kernels")):
+                bench.send(key("kernels"), _profile(bench, partial(fast, *inputs)))
+        free_memory()
     if "speed" in parts:
-        with bench.attempt("fp16 SNR"):  # last, as it spoils the model
+        with bench.attempt(*subject.keys(ACCURACY)):  # last, as it spoils the model
             exact = _exact(model, example)
-            bench.send("SNR", _snr(_seeded(fast, example), exact))
-            bench.send("fp16 SNR", _snr(_in_fp16(subject.name, model, example), exact))
+            bench.send(whole("SNR"), _snr(_seeded(fast, example), exact))
+            bench.send(whole("fp16 SNR"), _snr(_in_fp16(subject.name, model, example), exact))
+
+
+def _flops(model: nn.Module, inputs: Sequence[Tensor]) -> int:
+    """Of the original's convolutions and matmuls."""
+    from torch.utils.flop_counter import FlopCounterMode  # it imports Triton, which a first call is to pay for
+
+    with FlopCounterMode(display=False) as counter:
+        model(*inputs)
+    return counter.get_total_flops()
 
 
 def _seeded(model: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
@@ -323,8 +317,7 @@ def _graph_pool_bytes() -> int:
     return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 
 
-def _measure_unseen_lengths(bench: Bench, fast: nn.Module, cache: Path) -> None:
-    subject = bench.subject
+def _measure_unseen_lengths(bench: Bench, subject: Subject, fast: nn.Module, cache: Path) -> None:
     shortest, longest = map(subject.frames, UNSEEN_SECONDS)
     unseen = [frames for frames in range(shortest, longest + 1) if frames != subject.frames(SHAPES["long"][0])]
     lengths = random.Random(0).sample(unseen, min(UNSEEN_CALLS, len(unseen)))
@@ -334,11 +327,11 @@ def _measure_unseen_lengths(bench: Bench, fast: nn.Module, cache: Path) -> None:
     with bench.turn():
         for frames in lengths:
             call = partial(fast, *subject.cropped(whole, frames))
-            excess.append(abs(bench.once(call) - bench.once(call)))  # either may be the one that captures a graph
-    bench.send("unseen lengths", len(lengths))
-    bench.send("median excess", statistics.median(excess))
-    bench.send("worst excess", max(excess))
-    bench.send("compiled", _count_kernels(cache) - kernels_before)
+            first, second = _once(call, bench.device), _once(call, bench.device)
+            excess.append(abs(first - second))  # either may be the one that captures a graph
+    values = statistics.median(excess), max(excess), _count_kernels(cache) - kernels_before
+    for key, value in zip(subject.keys(LENGTHS), values, strict=True):
+        bench.send(key, value)
 
 
 def _count_kernels(cache: Path) -> int:
@@ -347,15 +340,15 @@ def _count_kernels(cache: Path) -> int:
     return ours + len(list((cache / "triton").rglob("*.cubin")))
 
 
-def _profile(bench: Bench, call: Call, shape: str) -> None:
+def _profile(bench: Bench, call: Call) -> str:
     """Each kernel's median start and duration. On a CPU, torch's outermost operators stand in for kernels."""
-    on_gpu = bench.subject.device.type == "cuda"
+    on_gpu = bench.device.type == "cuda"
     activity = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
     for _ in range(3):
         call()
     with bench.turn(), torch.profiler.profile(activities=[activity]) as profile:
         for _ in range(PROFILED_CALLS):
-            bench.once(call)
+            _once(call, bench.device)
     if on_gpu:
         events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     else:
@@ -372,4 +365,4 @@ def _profile(bench: Bench, call: Call, shape: str) -> None:
         duration = statistics.median(event.time_range.elapsed_us() for _, event in pairs)
         rows.append(f"| {index} | {start:.0f} | {duration:.1f} | `{events[index].name[:80]}` |")
         total += duration
-    bench.send("kernels", "\n".join([*rows, f"| | | {total:.1f} | in all |"]), shape)
+    return "\n".join([*rows, f"| | | {total:.1f} | in all |"])
