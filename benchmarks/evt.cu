@@ -1,5 +1,6 @@
 // snake(A B + bias, alpha) as one CUTLASS SM90 kernel. evt.py builds it once for each tiling, which it gives as macros.
 // None of snakefuse is in it: the sine is the hardware's, with no reduction of the angle, which is the fastest there is.
+// 1 / alpha is computed beforehand.
 
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
@@ -36,19 +37,20 @@ using PerChannel = fusion::Sm90RowBroadcast<0, TileShape, float>;
 
 template <class Values>
 struct BiasAndSnake {
-  CUTLASS_DEVICE Values operator()(Values const& sums, Values const& bias, Values const& alpha) const {
+  CUTLASS_DEVICE Values operator()(Values const& sums, Values const& bias, Values const& alpha,
+                                   Values const& inverse) const {
     Values results;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < Values::kElements; ++i) {
       const float y = sums[i] + bias[i], sine = __sinf(alpha[i] * y);
-      results[i] = y + __fdividef(sine * sine, alpha[i]);
+      results[i] = y + sine * sine * inverse[i];
     }
     return results;
   }
 };
 
 using Tree = fusion::Sm90EVT<fusion::Sm90Compute<BiasAndSnake, Half, float, cutlass::FloatRoundStyle::round_to_nearest>,
-                             fusion::Sm90AccFetch, PerChannel, PerChannel>;
+                             fusion::Sm90AccFetch, PerChannel, PerChannel, PerChannel>;
 
 using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, TileShape, ClusterShape,
@@ -73,11 +75,12 @@ auto columns_apart(int64_t stride) { return cute::make_stride(cute::_1{}, stride
 // x is (length + taps - 1, channels), weight (columns, taps, channels) and y (length, columns). The rows of x that one
 // output reads lie side by side, so they are one row of a matrix whose rows overlap. Returns null, or why it failed.
 extern "C" __attribute__((visibility("default"))) char const* run(
-    peer::Half const* x, peer::Half const* weight, float const* bias, float const* alpha, peer::Half* y, int length,
-    int channels, int columns, int taps, int multiprocessors, int dependent_launch, cudaStream_t stream) {
+    peer::Half const* x, peer::Half const* weight, float const* bias, float const* alpha, float const* inverse,
+    peer::Half* y, int length, int channels, int columns, int taps, int multiprocessors, int dependent_launch,
+    cudaStream_t stream) {
   using namespace peer;
   const int depth = taps * channels;
-  const Tree::Arguments tree{{}, {bias}, {alpha}, {}};
+  const Tree::Arguments tree{{}, {bias}, {alpha}, {inverse}, {}};
 #if SWAPPED
   Gemm::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGemm,
                             {columns, length, depth, 1},

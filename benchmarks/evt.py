@@ -3,13 +3,12 @@
     python benchmarks/evt.py [FOLDER] [--jobs N]    # builds them and stops: it needs nvcc, but no GPU
 
 The folder can be taken to another machine. A library uses the CUDA runtime that torch has loaded, so build it with an
-nvcc of the same major version.
+nvcc of the same major version. Empty the folder to try another release of CUTLASS.
 """
 
 import argparse
 import ctypes
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
 import subprocess
@@ -77,17 +76,15 @@ TILINGS = [
 ]
 
 
-def cutlass_version() -> str:
-    return importlib.metadata.version("nvidia-cutlass")
-
-
 def build(tiling: Tiling, folder: Path) -> Path:
-    """The library's path. It is compiled only if the folder lacks it."""
-    key = hashlib.sha256(repr((SOURCE.read_text(encoding="utf-8"), tiling.flags, cutlass_version())).encode())
+    """The library's path. It is compiled only if the folder lacks it, so a full folder needs no nvcc or CUTLASS."""
+    key = hashlib.sha256(repr((SOURCE.read_text(encoding="utf-8"), tiling.flags)).encode())
     library = folder.resolve() / f"{key.hexdigest()[:16]}.so"
     if library.exists():
         return library
-    headers = Path(importlib.util.find_spec("cutlass_library").origin).parent / "source" / "include"
+    if (package := importlib.util.find_spec("cutlass_library")) is None:
+        raise RuntimeError(f"needs nvidia-cutlass to build {library}")
+    headers = Path(package.origin).parent / "source" / "include"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         output = Path(scratch) / library.name
         command = ["nvcc", *tiling.flags, f"-I{headers}", SOURCE, "-o", output]
@@ -116,7 +113,7 @@ def candidates(folder: Path) -> dict[str, Contender]:
 @cache
 def _load(library: Path) -> Callable[..., bytes | None]:
     run = ctypes.CDLL(str(library)).run
-    run.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int] * 6 + [ctypes.c_void_p]
+    run.argtypes = [ctypes.c_void_p] * 6 + [ctypes.c_int] * 6 + [ctypes.c_void_p]
     run.restype = ctypes.c_char_p
     return run
 
@@ -125,7 +122,8 @@ def _prepare(library: Path, dependent_launch: bool, workload: Workload, inputs: 
     """The input is padded here, which is not timed."""
     run, padding = _load(library), workload.geometry["padding"]
     x = F.pad(inputs.x[0], (padding, padding)).T.contiguous()
-    operands = x, inputs.weight.transpose(1, 2).contiguous(), inputs.bias.float(), inputs.alpha.float()
+    alpha = inputs.alpha.float()
+    operands = x, inputs.weight.transpose(1, 2).contiguous(), inputs.bias.float(), alpha, alpha.reciprocal()
     sizes = workload.length, workload.channels, workload.columns, workload.taps
     multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
 
