@@ -56,7 +56,7 @@ def _wait_for_idle_gpu(device: torch.device) -> None:
         return
     probe = torch.zeros(1, device=device)
     start = idle_since = time.perf_counter()
-    while (now := time.perf_counter()) < min(idle_since + 0.02, start + 2):
+    while (now := time.perf_counter()) < min(idle_since + 0.02, start + 5):
         wall_microseconds(probe.zero_, device, repeats=1)
         if time.perf_counter() - now > 1e-3:
             idle_since = time.perf_counter()

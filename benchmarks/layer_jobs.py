@@ -52,6 +52,7 @@ FAMILY = {
 }
 
 WORST_ERROR = 0.05  # of any sample: five times what eager's roundings to fp16 come to
+LONGEST_TURN = 30  # seconds, for one layer's columns
 PEAK_SIZES = [(4096, 4096, 4096), (8192, 8192, 8192), (8448, 4096, 4096), (8448, 4096, 16384)]  # 8448 = 132 * 64
 WORKSPACE = {taps: Key("overheads", f"{taps} taps", "workspace") for taps in (3, 31)}
 FIRST_CALL = {backend: Key("overheads", backend, "first call") for backend in ("hopper", "triton")}
@@ -97,7 +98,8 @@ def jobs(tables: Sequence[str], families: Sequence[str], widths: Sequence[int], 
             if rows and columns:
                 work = partial(measure_layers, layers=rows, columns=columns, setting=setting)
                 owes = [time_of(layer, column) for layer in rows for column in columns]
-                yield Job(f"{table if len(rows) > 1 else rows[0].name}, {columns[0]}", work, owes=owes)
+                name = f"{table if len(rows) > 1 else rows[0].name}, {columns[0]}"
+                yield Job(name, work, owes=owes, longest_turn=LONGEST_TURN)
 
 
 def peak_job(setting: Setting) -> Job:
@@ -187,6 +189,7 @@ def _figures(
     for name, prepare in candidates.items():
         try:
             calls = [prepare(workload, inputs) for inputs in sets]
+            calls[0]().fill_(math.nan)  # or the next output's memory could still hold the last candidate's result
             error = math.nan if exact is None else max_error(calls[0](), exact)
             if exact is not None and not error <= WORST_ERROR:
                 raise ArithmeticError(f"a sample is off by {error:.1e}")
@@ -219,8 +222,8 @@ def measure_peak(host: Host, setting: Setting) -> None:
 
 
 def measure_first_call(host: Host, backend: str, setting: Setting, cache: Path) -> None:
-    """With empty caches, our own and the CUDA driver's. `cache` is a folder that does not exist yet."""
-    os.environ |= {"SNAKEFUSE_CACHE_DIR": str(cache), "CUDA_CACHE_DISABLE": "1"}
+    """`cache` is a folder that does not exist yet. The CUDA driver's own cache is off in every job."""
+    os.environ |= {"SNAKEFUSE_CACHE_DIR": str(cache / "snakefuse"), "TRITON_CACHE_DIR": str(cache / "triton")}
     bench, workload = Bench(host, setting.device), setting.sized(workloads.HEADLINE[6])
     call = workload.fused(workload.inputs(setting.device, setting.dtype))
     with bench.turn():

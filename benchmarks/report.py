@@ -4,7 +4,7 @@
     python benchmarks/report.py
     python benchmarks/report.py --parts layers --out folder
     python benchmarks/report.py --parts speed kernels --models dac --shapes long --peers eager
-    python benchmarks/report.py --device cpu --small --peers eager    # tries the script out
+    python benchmarks/report.py --device cpu --small --peers eager    # a trial, in which the GPU's own cells fail
 
 The parts. `layers` stands for the first four, and `models` for the next three.
 
@@ -27,6 +27,7 @@ import argparse
 import contextlib
 import importlib.metadata
 import math
+import os
 import signal
 import sys
 import tempfile
@@ -67,7 +68,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, metavar="FOLDER", help="write there in place of docs/, on top of the page that it holds")
     add("--evt", type=Path, default=evt.FOLDER, metavar="FOLDER", help="where the CUTLASS libraries are kept")
     add("--record", type=Path, metavar="FILE", help="write each figure there too, as a line of JSON")
-    add("--replay", type=Path, metavar="FILE", help="measure nothing, and take the figures from such a file")
+    add("--replay", nargs="+", type=Path, metavar="FILE", help="measure nothing, and take the figures from these")
     add("--small", action="store_true", help="a trial on tiny shapes, which leaves docs/ alone")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_args(argv)
@@ -152,11 +153,12 @@ def publish(results: Sequence[Result], folder: Path | None, partial: bool) -> No
 def main() -> None:
     arguments = parse()
     if arguments.replay:
-        lines = arguments.replay.read_text(encoding="utf-8").splitlines()
+        lines = [line for path in arguments.replay for line in path.read_text(encoding="utf-8").splitlines()]
         publish([Result.from_json(line) for line in lines], arguments.out, arguments.partial)
         return
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `timeout` too should end the jobs and get the tables
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # a suspended job could hold the lock of the driver's cache
     start, results, unfinished = time.monotonic(), [], []
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))

@@ -45,8 +45,9 @@ class Figures:
 
     @classmethod
     def of(cls, results: Iterable[Result]) -> "Figures":
-        """A later failure does not replace a figure."""
-        return cls({result.key: result for result in reversed(list(results))})
+        """Of the results for one key the first counts, and any figure before a failure."""
+        ranked = sorted(results, key=lambda result: result.failed)
+        return cls({result.key: result for result in reversed(ranked)})
 
     @property
     def complete(self) -> bool:

@@ -17,7 +17,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 OUT_OF_TIME = "out of time"
-LONGEST_TURN = 90  # seconds. A kernel that never ends should cost its own job, and not the run.
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Job:
     work: Callable[[Host], None]
     joins: bool = False  # the joint turn waits for it
     last: bool = False  # its turns wait until the other jobs have ended
+    longest_turn: float = 90  # seconds. A kernel that never ends should cost its own job, and not the run.
 
 
 @dataclass(frozen=True)
@@ -131,17 +131,17 @@ def run(jobs: Sequence[Job], seconds: float) -> Iterator[object]:
         return
     workers = [_Worker(job) for job in jobs]
     in_turn: list[_Worker] = []
-    turn_ends = deadline
+    turn_began = time.monotonic()
     try:
         while workers and (left := deadline - time.monotonic()) > 0:
             # Results that are waiting are passed on before the next turn begins.
             if not in_turn and not wait([worker.connection for worker in workers], 0):
-                in_turn, turn_ends = _next_turn(workers), time.monotonic() + LONGEST_TURN
-            if in_turn and time.monotonic() > turn_ends:
+                in_turn, turn_began = _next_turn(workers), time.monotonic()
+            if in_turn and time.monotonic() - turn_began > in_turn[-1].job.longest_turn:
                 stuck = in_turn.pop()
                 stuck.end()
                 workers.remove(stuck)
-                yield Unfinished(stuck.job.name, f"its turn took over {LONGEST_TURN} s")
+                yield Unfinished(stuck.job.name, f"its turn took over {stuck.job.longest_turn} s")
                 continue
             for worker in workers:
                 worker.suspend(bool(in_turn) and worker not in in_turn)

@@ -83,6 +83,12 @@ def test_a_second_run_adds_to_the_first(publish):
     assert results.ABSENT in written["upsample"]
 
 
+def test_the_first_figure_counts():
+    failure = results.Result(results.PEAK, "out of memory", failed=True)
+    figures = results.Figures.of([failure, *(results.Result(results.PEAK, each) for each in (1.0, 2.0)), failure])
+    assert figures.number(results.PEAK) == 1.0
+
+
 @pytest.mark.parametrize("reason", ["its process died", turns.OUT_OF_TIME])
 def test_a_job_that_does_not_finish(publish, monkeypatch, reason):
     (job,) = (job for job in planned() if job.name == f"1200×768 d3, {layer_jobs.FUSED_GRAPH}")
