@@ -50,7 +50,7 @@ def as_chart(rows: Sequence[Row], title: str, file_format: str) -> bytes:
     """A row may lack a peer that others have."""
     from matplotlib.figure import Figure
 
-    names = list(max((row.figures for row in rows), key=len))
+    names = list(max(rows, key=lambda row: len(row.figures)).figures)
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(names)
