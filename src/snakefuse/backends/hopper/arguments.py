@@ -7,7 +7,7 @@ from itertools import chain
 
 from snakefuse.backends.contraction import Contraction, View
 from snakefuse.backends.hopper.plan import MAX_RUNS, Plan
-from snakefuse.geometry import ceil_div, round_up
+from snakefuse.geometry import TapRun, ceil_div, round_up
 
 TENSOR_MAP_BYTES = 128
 _ALIGNMENT = 64
@@ -18,7 +18,6 @@ def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> b
     weight = View(work.weight.batch, 0, 0, work.weight.dtype)
     views = [work.x, weight, *work.operands, *outputs]
     memory, phases = plan.memory, work.polyphase
-    runs = list(chain.from_iterable(chain.from_iterable(plan.runs)))
     integers = [
         *memory.inputs,
         *memory.weights,
@@ -30,11 +29,10 @@ def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> b
         *(plan.tile.teams, plan.tile.team_size, plan.tile.rows),
         *(memory.box_rows, memory.boxes, memory.taps_per_stage, memory.weights_stay),
         *(plan.weights_are_settled, plan.stages_together),
-        *(plan.tile_count, plan.column_tiles, plan.row_tiles),
-        *runs,
-        *[0] * (3 * MAX_RUNS - len(runs)),
+        *(plan.tile_count // plan.row_tiles, plan.column_tiles, plan.row_tiles),
     ]
     packed = strides_and_constants(views, work.constants) + struct.pack(f"={len(integers)}i", *integers)
+    packed += b"".join(_run(run, work, plan) for run in chain.from_iterable(plan.runs)).ljust(16 * MAX_RUNS, b"\0")
     return packed + bytes(-(8 * (1 + len(views)) + len(packed)) % _ALIGNMENT)
 
 
@@ -43,3 +41,10 @@ def strides_and_constants(views: Sequence[View], constants: Sequence[float]) -> 
     strides = [stride for view in views for stride in (view.batch, view.row, view.column)]
     padded = [*constants, *[0.0] * (2 - len(constants) % 2)]
     return struct.pack(f"={len(strides)}q{len(padded)}f", *strides, *(ctypes.c_float(each).value for each in padded))
+
+
+def _run(run: TapRun, work: Contraction, plan: Plan) -> bytes:
+    memory, chunks = plan.memory, ceil_div(work.channels, plan.variant.chunk)
+    inputs = (run.length > 0) * (ceil_div(chunks, memory.taps_per_stage) if plan.variant.stacks_chunks else chunks)
+    weights = inputs * ceil_div(run.length, memory.taps_per_stage)
+    return struct.pack("=3i2H", *run, inputs % (2 * memory.inputs.stages), weights % (2 * memory.weights.stages))

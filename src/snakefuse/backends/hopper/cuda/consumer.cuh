@@ -82,16 +82,12 @@ inline HeldStages multiply(const Params& p, const Tile& tile, int place, Ring& i
 
 // Steps over the stages of the other team's tile.
 inline void skip_tile(const Params& p, const Tile& tile, Ring& inputs, Ring& weights) {
-  int runs = 0, stages = 0;
 #pragma unroll 1
   for (int r = 0; r < p.runs_per_phase; ++r) {
-    const int taps = p.runs[tile.phase * p.runs_per_phase + r].length;
-    runs += taps > 0;
-    stages += (taps + p.taps_per_stage - 1) / p.taps_per_stage;
+    const TapRun& run = p.runs[tile.phase * p.runs_per_phase + r];
+    inputs.skip(run.input_stages);
+    weights.skip(run.weight_stages);
   }
-  const int loads = kStacksChunks ? (p.chunks + p.taps_per_stage - 1) / p.taps_per_stage : p.chunks;
-  inputs.skip(runs * loads);
-  weights.skip(stages * loads);
 }
 
 inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& weights, const Ring& second_weight,
@@ -101,7 +97,7 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
   float* column_values = reinterpret_cast<float*>(shared + p.column_values_offset) + warpgroup * kColumnValueCount;
 
   u32 index = blockIdx.x;
-  int turn = 0, hoisted_batch = -1, hoisted_column = -1;
+  int turn = 0, hoisted_batch = -1, hoisted_column = -1, length = 0;
   for_each_tile(p, tiles, [&](const Tile& tile) {
     const bool is_first = index == blockIdx.x;
     index += gridDim.x;
@@ -109,17 +105,19 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
     turn = (turn + 1) & (p.teams - 1);
     if (!is_ours) return skip_tile(p, tile, inputs, weights);
 
-    // Work out what depends only on the column while the first stages are on their way
+    // Work out what depends only on the item and the column while the first stages are on their way
     const int column = tile.group * p.columns + tile.column;
-    const bool hoists = kColumnValueCount > 0 && (tile.batch != hoisted_batch || column != hoisted_column);
+    const bool has_moved = tile.batch != hoisted_batch || column != hoisted_column;
+    const bool hoists = (kColumnValueCount > 0 || kIsRagged) && has_moved;
     if (hoists) {
+      if (kIsRagged) length = p.lengths[1 + tile.batch];
       barrier_sync(kWarpgroupBarrier + warpgroup, 128);
       hoist_column_values<Epilogue>(p, tile, column_values);
       if (kIsUnit) hoist_column_values<Prologue>(p, tile, column_values + kEpilogueValueCount);
       hoisted_batch = tile.batch, hoisted_column = column;
     }
 
-    TileEpilogue epilogue(p, tile, first_row + warp % 4 * 16);
+    TileEpilogue epilogue(p, tile, first_row + warp % 4 * 16, length);
 
     Accumulators accumulators = {};
     pin(accumulators);

@@ -82,8 +82,8 @@ void take_octet(const float (&accumulators)[kBlocks][kCount], int step, Octet& o
 class TileEpilogue {
  public:
   // Made before the main loop, so that the operands are on their way while it runs. `warp_row` is within the tile.
-  TileEpilogue(const Params& p, const Tile& tile, int warp_row)
-      : p(p), tile(tile), warp_row(warp_row), length(kIsRagged ? p.lengths[1 + tile.batch] : 0) {
+  TileEpilogue(const Params& p, const Tile& tile, int warp_row, int length)
+      : p(p), tile(tile), warp_row(warp_row), length(length) {
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) ahead[step].load(p, site(step));
 #pragma unroll 1

@@ -16,6 +16,7 @@ constexpr int kInput = 0, kWeight = 1;
 // See geometry.Polyphase.
 struct TapRun {
   int first_tap, length, offset;
+  u16 input_stages, weight_stages;  // that it takes, less every two laps of the ring
 };
 
 struct RingLayout {
@@ -34,7 +35,7 @@ struct Params : TensorMaps, Tensors {
   int phases, runs_per_phase, tap_step, row_step, input_step;
   int teams, team_size, tile_rows;
   int box_rows, boxes, taps_per_stage, weights_stay, weights_are_settled, stages_together;
-  u32 tiles, column_tiles, row_tiles;
+  u32 tiles_across, column_tiles, row_tiles;  // the first counts every item, group and phase
   TapRun runs[kMaxRuns];
 };
 
@@ -43,12 +44,12 @@ struct Tiles {
   u32 down, count;
 
   // Called by whole warps. The lengths are older than the previous kernel, so this need not wait for it.
-  explicit Tiles(const Params& p) : down(p.row_tiles), count(p.tiles) {
+  explicit Tiles(const Params& p) : down(p.row_tiles) {
     if constexpr (kIsRagged) {
       const u32 extent = __shfl_sync(kAllLanes, p.lengths[0], 0), rows = p.tile_rows * p.phases;
       down = (extent + rows - 1) / rows;
-      count = p.tiles / p.row_tiles * down;
     }
+    count = p.tiles_across * down;
   }
 };
 
@@ -89,9 +90,10 @@ struct Tile {
  private:
   static u32 take(u32& index, u32 radix) {
     if (radix == 1) return 0;
-    const u32 digit = index % radix;
-    index /= radix;
-    return digit;
+    const u32 whole = index;
+    if (whole < radix) return index = 0, whole;
+    index = whole / radix;
+    return whole - index * radix;
   }
 };
 

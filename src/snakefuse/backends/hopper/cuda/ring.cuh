@@ -45,11 +45,13 @@ class Ring {
     parity_ ^= wraps;
   }
 
-  void skip(u32 count) {
-    const u32 ahead = (barrier_ - first_barrier_) / kBarrierStride + count, stage = ahead % layout_.stages;
+  // By less than two laps.
+  void skip(int count) {
+    const int ahead = (barrier_ - first_barrier_) / kBarrierStride + count;
+    const int laps = (ahead >= layout_.stages) + (ahead >= 2 * layout_.stages), stage = ahead - laps * layout_.stages;
     data_ = first_data_ + stage * layout_.stage_bytes;
     barrier_ = first_barrier_ + stage * kBarrierStride;
-    parity_ ^= ahead / layout_.stages % 2;
+    parity_ ^= laps % 2;
   }
 
  private:
