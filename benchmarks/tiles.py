@@ -1,46 +1,49 @@
 """Times every Hopper tile on a spread of layers, shows what the heuristic loses, and fits its costs again.
 
-    python benchmarks/tiles.py
+    python benchmarks/tiles.py times.json    # measures, unless that file exists
 
-It needs scipy. Run it after a change to the kernel, and put the costs that it prints into hopper/tiles.py.
+The layers are single operators, and those of the decoders in tests/zoo.py. It needs scipy. Run it after a change to
+the kernel, and put the costs that it prints into hopper/tiles.py.
 """
 
-from collections.abc import Callable
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy
 import torch
-from scipy.optimize import least_squares
+import turns
+from jobs import Bench
+from model_jobs import ZOO, Subject
+from model_tables import MODELS
+from scipy.optimize import minimize
 from torch import Tensor
 
 import snakefuse as sf
-from snakefuse.backends.hopper import tiles
+from snakefuse.backends.contraction import lower
+from snakefuse.backends.hopper import plan, tiles
 from snakefuse.backends.hopper.tiles import Costs, Layer, Tile
+from snakefuse.backends.protocol import Problem
 from snakefuse.bench import workloads
-from snakefuse.bench.timing import microseconds
+from snakefuse.bench.timing import Call
 from snakefuse.bench.workloads import Inputs, Workload
+from snakefuse.engine.replay import GraphMaker
 from snakefuse.ops import dispatch
 
-GPU = torch.device("cuda")
-CYCLES_PER_MICROSECOND = 1700
-Prepare = Callable[[Workload, Inputs], Callable[[], object]]
+GPU = torch.device("cuda", 0)
+Prepare = Callable[[Workload, Inputs], Call]
 
 
 class Sweep(NamedTuple):
+    source: str  # a model at one length, or the operators
     layer: Layer
     rows: int
     processors: int
-    times: dict[Tile, float]
-
-    def loss(self, costs: Costs) -> float:
-        """The time of the tile that these costs pick, over the best."""
-        picked = min(self.times, key=lambda tile: self.modelled(tile, costs))
-        return self.times[picked] / min(self.times.values())
-
-    def modelled(self, tile: Tile, costs: Costs) -> float:
-        return tiles.cycles(tile, self.layer, 1, self.rows, self.processors, costs) / CYCLES_PER_MICROSECOND
+    times: list[tuple[Tile, float]]
 
 
 def conv(length: int, channels: int, taps: int = 7) -> Workload:
@@ -51,66 +54,145 @@ def with_prologue(workload: Workload, inputs: Inputs) -> Callable[[], Tensor]:
     return partial(workload.fused(inputs), prologue=sf.FusedActivation.snake(inputs.alpha), epilogue=None)
 
 
-def with_skip(workload: Workload, inputs: Inputs) -> Callable[[], Tensor]:
-    skip = sf.channels_last(torch.randn_like(inputs.x))
-    return partial(workload.fused(inputs), epilogue=lambda y: (y + skip, sf.snake(y + skip, inputs.alpha)))
-
-
-PLAIN = [*workloads.HEADLINE[::3], *workloads.MATMULS, *workloads.UPSAMPLERS]
-PLAIN += [conv(6000, 768), conv(30000, 384), conv(120000, 192), conv(240000, 96), Workload("matmul", 4096, 4096, 4096)]
+PLAIN = [*workloads.HEADLINE[::3], *workloads.MATMULS, *workloads.UPSAMPLERS, Workload("matmul", 4096, 4096, 4096)]
 PLAIN += [conv(100, 768), conv(400, 384), conv(2000, 192), conv(4000, 96), Workload("matmul", 940, 512, 1536)]
-PLAIN += [conv(120000, 192, 1), conv(6000, 768, 1), conv(3000, 512, 3)]
-PLAIN += [conv(220000, 32, 3), conv(110000, 64, 11), conv(55000, 128), conv(7000, 256, 11)]
+PLAIN += [conv(3000, 512, 3), conv(7000, 256, 11), conv(55000, 128), conv(110000, 64, 11), conv(220000, 32, 3)]
 CASES: list[tuple[Workload, Prepare]] = [(workload, Workload.fused) for workload in PLAIN]
-CASES += [(workload, with_skip) for workload in (conv(120000, 192, 1), conv(6000, 768, 1), conv(24000, 192))]
 CASES += [(workload, with_prologue) for workload in (conv(4800, 256), conv(48000, 128, 3), conv(48000, 128, 11))]
 
 
-def sweep(workload: Workload, prepare: Prepare) -> Sweep:
-    calls = [prepare(workload, workload.inputs(GPU, torch.float16)) for _ in range(8 if workload.flops < 2e10 else 3)]
-    # With every candidate on the ladder, they are all compiled side by side.
-    with mock.patch.object(tiles, "ladder", lambda candidates, *_: candidates):
-        with mock.patch.object(tiles, "pick", wraps=tiles.pick) as pick:
-            dispatch.bound_kernels.clear()
-            calls[0]()
-        candidates, layer, _, rows, processors = pick.call_args.args
-        times = {}
-        for tile in candidates:
-            if tile.columns <= max(32, layer.columns):
-                with mock.patch.object(tiles, "pick", return_value=tile):
-                    dispatch.bound_kernels.clear()
-                    times[tile] = microseconds(calls, GPU, repeats=5)
-    return Sweep(layer, rows, processors, times)
+def _plausible(candidates: Sequence[Tile], layer: Layer, *_: object) -> tuple[Tile, ...]:
+    """As a ladder, it has them all compiled side by side."""
+    return tuple(tile for tile in candidates if tile.columns < layer.columns + 32)
 
 
-def fit(sweeps: list[Sweep]) -> Costs:
-    """Only the order of a layer's tiles matters, and only among the fast ones."""
-
-    def errors(logarithms: numpy.ndarray) -> list[float]:
-        costs, found = Costs(*numpy.exp(logarithms)), []
-        for each in sweeps:
-            times = numpy.array(list(each.times.values()))
-            weights = (times.min() / times) ** 4
-            error = numpy.log([each.modelled(tile, costs) for tile in each.times] / times)
-            shared = numpy.average(error, weights=weights)
-            found += [*(weights * (error - shared)), 0.2 * shared]
-        return found
-
-    solution = least_squares(errors, numpy.log(tiles.COSTS), loss="soft_l1", f_scale=0.02)
-    return Costs(*(float(f"{cost:.3g}") for cost in numpy.exp(solution.x)))
+def _sweep(source: str, problem: Problem, rows: int, bind: Callable[[], list[Call]], graphs: GraphMaker) -> Sweep:
+    """`bind` gives calls of a kernel that it binds anew."""
+    with mock.patch.object(tiles, "pick", wraps=tiles.pick) as pick:
+        bind()
+    candidates, layer, _, _, processors = pick.call_args.args
+    times = []
+    for tile in candidates:
+        with mock.patch.object(tiles, "pick", return_value=tile):
+            times.append((tile, _microseconds(bind(), graphs)))
+    return Sweep(source, layer, -(-rows // lower(problem).phases), processors, times)
 
 
-def main() -> None:
-    sweeps = []
+def _microseconds(calls: Sequence[Call], graphs: GraphMaker) -> float:
+    """Brief, as there are thousands."""
+    graph = graphs.capture(lambda: [call() for call in calls])
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+    for event in events:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return 1e3 * numpy.median([*map(torch.cuda.Event.elapsed_time, events, events[1:])]) / len(calls)
+
+
+@mock.patch.object(tiles, "ladder", _plausible)
+def sweep_operators(host: turns.Host) -> None:
+    def bind(calls: list[Call]) -> list[Call]:
+        dispatch.bound_kernels.clear()
+        for call in calls:
+            call()
+        return 2 * calls
+
+    cases = []
     for workload, prepare in CASES:
-        sweeps.append(result := sweep(workload, prepare))
-        best = min(result.times, key=result.times.__getitem__)
-        name = f"{workload.op} {workload.name} k{workload.taps} {prepare.__name__}"
-        print(f"{name:50} best {tuple(best)!s:15} {result.times[best]:6.1f} µs, picked {result.loss(tiles.COSTS):.2f}×")
-    for label, costs in (("current", tiles.COSTS), ("fitted", fit(sweeps))):
-        losses = [each.loss(costs) for each in sweeps]
-        print(f"{label}: mean {numpy.mean(losses):.3f}×, worst {max(losses):.2f}× with {costs}")
+        calls = [prepare(workload, workload.inputs(GPU, torch.half)) for _ in range(8 if workload.flops < 2e10 else 3)]
+        with mock.patch("snakefuse.backends.choose", wraps=sf.backends.choose) as choose:
+            bind(calls)
+        cases.append((choose.call_args.args[0], partial(bind, calls)))
+    with Bench(host, GPU).turn():
+        graphs = GraphMaker(GPU)
+        for problem, each in cases:
+            host.send(_sweep("operators", problem, lower(problem).output_rows, each, graphs))
+
+
+@mock.patch.object(tiles, "ladder", _plausible)
+def sweep_model(host: turns.Host, name: str) -> None:
+    subject = Subject(name, GPU, full=True)
+    fast = sf.accelerate(subject.build(), tuple(subject.inputs(1, 1)), time_dim=ZOO[name].time_dim)
+    workspace = fast._captured.runner.workspace
+
+    def bind(replay: Any, bound: Any) -> list[Call]:
+        return 4 * [replay._launcher(bound._replace(kernel=sf.backends.BACKENDS["hopper"].bind(bound.problem)))]
+
+    with Bench(host, GPU).turn():
+        graphs = GraphMaker(GPU)
+        for seconds in (1, 3, 10):
+            fast(*subject.inputs(seconds, 1))
+            replay = workspace._replays[next(reversed(workspace._bindings))]
+            for bound in _distinct_layers(replay):
+                rows = int(replay._lengths[bound.step.length][0])
+                host.send(_sweep(f"{name}, {seconds} s", bound.problem, rows, partial(bind, replay, bound), graphs))
+
+
+def _distinct_layers(replay: Any) -> Iterator[Any]:
+    """Dilation makes next to no difference."""
+    seen = set()
+    for bound in (each for stage in replay.binding.stages for each in stage):
+        if bound.launch.backend == "hopper" and isinstance(bound.problem, Problem):
+            key = (
+                plan.layer_of(lower(bound.problem), bound.kernel.plan.variant)._replace(row_step=1),
+                bound.problem.shape,
+            )
+            if key not in seen:
+                seen.add(key)
+                yield bound
+
+
+class Table:
+    """Every sweep's tiles in one row each, so that the model runs on arrays."""
+
+    def __init__(self, sweeps: Sequence[Sweep]) -> None:
+        rows = [(index, sweep, *timed) for index, sweep in enumerate(sweeps) for timed in sweep.times]
+        indices, owners, chosen, times = zip(*rows, strict=True)
+        self._sweep, self._times = numpy.array(indices), numpy.array(times)
+        self._starts = numpy.searchsorted(self._sweep, range(len(sweeps)))
+        self.best = numpy.minimum.reduceat(self._times, self._starts)
+        layers, lengths, processors = (numpy.array([each[field] for each in owners], float) for field in (1, 2, 3))
+        self._arguments = Tile(*numpy.array(chosen, float).T), Layer(*layers.T), 1, lengths, processors
+
+    def losses(self, costs: Costs, doubt: float = 1e-6) -> numpy.ndarray:
+        """Each pick's time over the best. Tiles that the model puts within `doubt` of each other share the pick."""
+        modelled = numpy.log(tiles.cycles(*self._arguments, costs))
+        shares = numpy.exp((numpy.minimum.reduceat(modelled, self._starts)[self._sweep] - modelled) / doubt)
+        return numpy.bincount(self._sweep, shares * self._times) / numpy.bincount(self._sweep, shares) / self.best
+
+
+def fit(sweeps: Sequence[Sweep]) -> Costs:
+    """Only the picks matter. They are made soft at first, which gives the search a slope to follow."""
+    table, start = Table(sweeps), numpy.log(tiles.COSTS)
+    # The operators count as much as all the models together.
+    is_operator = numpy.array([each.source == "operators" for each in sweeps])
+    weights = numpy.where(is_operator, 1 / is_operator.sum(), 1 / (~is_operator).sum()) * table.best**0.25
+
+    def objective(logarithms: numpy.ndarray, doubt: float) -> float:
+        losses = numpy.log(table.losses(Costs(*numpy.exp(logarithms)), doubt))
+        return 100 * numpy.average(losses, weights=weights) + 0.02 * ((logarithms - start) ** 2).sum()
+
+    logarithms = start
+    for doubt in (0.05, 0.02, 0.01):
+        logarithms = minimize(objective, logarithms, (doubt,), method="L-BFGS-B").x
+    return Costs(*(float(f"{cost:.3g}") for cost in numpy.exp(logarithms)))
+
+
+def main(record: Path) -> None:
+    if not record.exists():
+        jobs = [turns.Job(name, partial(sweep_model, name=name)) for name in MODELS]
+        results = list(turns.run([turns.Job("operators", sweep_operators), *jobs], seconds=600))
+        print(*(each for each in results if isinstance(each, turns.Unfinished)), sep="\n")
+        record.write_text(json.dumps([each for each in results if isinstance(each, tuple)]))
+    sweeps = [Sweep(*each) for each in json.loads(record.read_text())]
+    table, sources, fitted = Table(sweeps), numpy.array([each.source for each in sweeps]), fit(sweeps)
+    print("The picks' time over the best tiles', with the current costs and the fitted ones")
+    for source in sorted(set(sources)):
+        weights = table.best * (sources == source)
+        losses = (numpy.average(table.losses(costs), weights=weights) for costs in (tiles.COSTS, fitted))
+        print(f"{source:24}", *(f"{loss:.3f}" for loss in losses))
+    print(fitted)
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

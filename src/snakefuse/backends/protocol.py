@@ -76,6 +76,14 @@ class Kernel(Protocol):
         """
 
 
+@runtime_checkable
+class Reversible(Protocol):
+    """A kernel that can work from the last row to the first. What the kernel before it wrote last is still in cache."""
+
+    def reversed(self) -> Kernel:
+        """With the same results and the same weight format."""
+
+
 class AudioProblem(NamedTuple):
     """One checked call of an operator that has no weight."""
 

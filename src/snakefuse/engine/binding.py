@@ -1,11 +1,11 @@
 """A plan's kernels and buffers for one batch size and one capacity. It serves every length up to that."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from snakefuse import backends
-from snakefuse.backends.protocol import AudioProblem, Backend, CompilesAhead, Problem, TensorInfo
+from snakefuse.backends.protocol import AudioProblem, Backend, CompilesAhead, Problem, Reversible, TensorInfo
 from snakefuse.engine import memory
 from snakefuse.engine.plan import Plan
 from snakefuse.engine.problems import Problems
@@ -73,14 +73,19 @@ class Binding:
             problem: backend.bind(problem) if isinstance(problem, Problem) else backend.bind_audio(problem)
             for problem, backend in self._backends.items()
         }
+        reversed_kernels = {
+            problem: each.reversed() for problem, each in kernels.items() if isinstance(each, Reversible)
+        }
 
-        def bound(step: Step, problem: Problem | AudioProblem) -> Bound:
-            launch = Launch(problem.operation.name, self._backends[problem].name)
-            return Bound(step, problem, kernels[problem], self._binder.packed(step, kernels[problem]), launch)
+        def bound(steps: Sequence[Step], problems: Sequence[Problem | AudioProblem]) -> Iterator[Bound]:
+            is_reversed = False
+            for step, problem in zip(steps, problems, strict=True):
+                is_reversed = not is_reversed and problem in reversed_kernels
+                kernel = (reversed_kernels if is_reversed else kernels)[problem]
+                launch = Launch(problem.operation.name, self._backends[problem].name)
+                yield Bound(step, problem, kernel, self._binder.packed(step, kernel), launch)
 
-        return [
-            list(map(bound, stage.steps, each)) for stage, each in zip(self.plan.stages, self._problems, strict=True)
-        ]
+        return [[*bound(stage.steps, each)] for stage, each in zip(self.plan.stages, self._problems, strict=True)]
 
     def locate(self, window: Window) -> tuple[TensorInfo, int]:
         """With its offset in the arena, in elements."""

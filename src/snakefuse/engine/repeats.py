@@ -15,9 +15,6 @@ from snakefuse.engine.replay import GraphMaker, is_capturing
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.trace import Call, refs_in
 
-# The graph keeps its temporaries' memory. It is read as a model is accelerated.
-REPLAYS_TORCH_CALLS = True
-
 _FEWEST_CALLS = 16  # a replay costs as much as several
 _REPEATS = 3  # in a row, of which the last is captured
 _MOST_BYTES = 32 * 2**20  # of a run's results. Calls on larger tensors take the GPU as long as the host.
@@ -108,7 +105,7 @@ class ReplayableRun(Run):
 def runs_of(plan: Plan) -> list[list[Run]]:
     """By stage."""
     device = plan.arguments.device
-    may_replay = REPLAYS_TORCH_CALLS and device.type == "cuda"
+    may_replay = device.type == "cuda"
     return [
         [ReplayableRun(calls, device) if is_replayable and may_replay else Run(calls) for calls, is_replayable in stage]
         for stage in split_calls(plan)

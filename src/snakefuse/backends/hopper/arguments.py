@@ -13,7 +13,7 @@ TENSOR_MAP_BYTES = 128
 _ALIGNMENT = 64
 
 
-def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> bytes:
+def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View], is_reversed: bool = False) -> bytes:
     """See cuda/params.cuh."""
     weight = View(work.weight.batch, 0, 0, work.weight.dtype)
     views = [work.x, weight, *work.operands, *outputs]
@@ -28,7 +28,7 @@ def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View]) -> b
         *(work.phases, len(plan.runs[0]), phases.tap_step if work.taps > 1 else 1, memory.row_step, phases.input_step),
         *(plan.tile.teams, plan.tile.team_size, plan.tile.rows),
         *(memory.box_rows, memory.boxes, memory.taps_per_stage, memory.weights_stay),
-        *(plan.weights_are_settled, plan.stages_together),
+        *(plan.weights_are_settled, plan.stages_together, is_reversed),
         *(plan.tile_count // plan.row_tiles, plan.column_tiles, plan.row_tiles),
     ]
     packed = strides_and_constants(views, work.constants) + struct.pack(f"={len(integers)}i", *integers)

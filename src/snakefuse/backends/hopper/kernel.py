@@ -1,5 +1,6 @@
 """A plan bound to its compiled code. A call only fills in addresses."""
 
+import copy
 import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -42,7 +43,12 @@ class HopperKernel:
         warps = plan.row_tiles * work.phases * 4 * plan.tile.team_size
         self._outputs = OutputBuffers(problem, warps if work.is_convolution else ceil_div(work.columns, 32))
         self._addresses = struct.Struct(f"={3 + len(work.operands) + len(work.outputs)}Q")
-        self._fixed = fixed_arguments(work, plan, self._outputs.views)
+        self._work, self._fixed = work, fixed_arguments(work, plan, self._outputs.views)
+
+    def reversed(self) -> "HopperKernel":
+        twin = copy.copy(self)
+        twin._fixed = fixed_arguments(self._work, self.plan, self._outputs.views, is_reversed=True)
+        return twin
 
     def pack(self, weight: Any) -> Any:
         if not self._packer:
@@ -64,7 +70,7 @@ class HopperKernel:
         weight_map = self._weight_map.at(addresses[1]) if self._weight_map else _NO_MAP
         self._launch(b"".join((input_map, weight_map, self._addresses.pack(lengths, *addresses), self._fixed)))
         if any(self._copies_out):
-            outputs = [copy(output) if copy else output for copy, output in zip(self._copies_out, outputs, strict=True)]
+            outputs = [move(output) if move else output for move, output in zip(self._copies_out, outputs, strict=True)]
         return self._outputs.finish(outputs)
 
 

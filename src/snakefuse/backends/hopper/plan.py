@@ -14,7 +14,6 @@ from snakefuse.geometry import Polyphase, TapRun, ceil_div, round_up
 
 MAX_RUNS = 32
 _MAX_HALO = 256
-_SPARE_STAGES = 1
 
 
 class Plan(NamedTuple):
@@ -100,6 +99,7 @@ def layer_of(work: Contraction, variant: Variant) -> Layer:
         epilogue_loads=sum(access.registers > 0 for access in variant.epilogue.operands),
         gather_instructions=variant.prologue.instructions if variant.gather else 0,
         second_channels=work.is_unit * work.columns,
+        outputs=len(work.outputs),
     )
 
 
@@ -134,6 +134,6 @@ def _stages_together(
     if tile.teams > 1 or variant.stacks_chunks or layer.runs > 1 or len({phase[0].length for phase in runs}) > 1:
         return -1
     per_chunk = ceil_div(layer.longest_run, memory.taps_per_stage)
-    in_turn = min(memory.weights.stages - _SPARE_STAGES, (memory.inputs.stages - 1) * per_chunk)
+    in_turn = min(memory.weights.stages - 1, (memory.inputs.stages - 1) * per_chunk)
     stages = layer.chunks * per_chunk
     return stages - in_turn if in_turn > 0 and stages >= memory.weights.stages else -1

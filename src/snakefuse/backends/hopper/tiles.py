@@ -67,6 +67,7 @@ class Layer(NamedTuple):
     epilogue_loads: int  # operands that differ from row to row
     gather_instructions: int  # 0 where TMA loads the input
     second_channels: int  # of a unit's second product, or 0
+    outputs: int
 
     @property
     def halo(self) -> int:
@@ -74,29 +75,31 @@ class Layer(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """In tensor-core cycles, fitted to an H200 by benchmarks/tiles.py. They rank tiles; singly they mean little."""
+    """In tensor-core cycles, fitted to an H100 by benchmarks/tiles.py. They rank tiles; singly they mean little."""
 
-    operand_byte: float = 0.00682  # that a wgmma reads from shared memory
-    input_byte: float = 0.0133  # that an SM fetches from L2
-    weight_byte: float = 0.00373
-    memory_byte: float = 0.000357  # to or from device memory
-    crowding: float = 0.251  # the share that a main loop slows by when all SMs are at work
-    tap: float = 10.2  # of one chunk
-    chunk: float = 69.2
-    gathered_element: float = 0.0798
-    gathered_instruction: float = 0.0256
-    epilogue_instruction: float = 0.0043  # for each element of the tile
-    lone_warpgroup: float = 2.84  # how much slower its epilogue is, with no other's instructions to fill its stalls
-    epilogue_load: float = 320  # the wait for one, for each octet of a thread
-    tile: float = 279
-    launch: float = 5310
+    operand_byte: float = 0.00728  # that a wgmma reads from shared memory
+    input_byte: float = 0.0188  # that an SM fetches from L2
+    weight_byte: float = 0.0161
+    memory_byte: float = 0.0006  # to or from device memory
+    crowding: float = 0.468  # the share that a main loop slows by when all SMs are at work
+    tap: float = 9.37  # of one chunk
+    chunk: float = 43.5
+    gathered_element: float = 0.0705
+    gathered_instruction: float = 0.0176
+    epilogue_instruction: float = 0.014  # for each element of the tile
+    output: float = 0.00651  # likewise
+    lone_warpgroup: float = 1.41  # how much slower its epilogue is, with no other's instructions to fill its stalls
+    beside_main_loop: float = 1.52  # and how much slower again while the other team multiplies
+    epilogue_load: float = 652  # the wait for one, for each octet of a thread
+    tile: float = 299
+    launch: float = 2770
 
 
 COSTS = Costs()
 
 
 def cycles(tile: Tile, layer: Layer, batch: int, rows: Any, processors: int, costs: Costs = COSTS) -> Any:
-    """The modelled time of the whole launch. `rows` is a number, or an array of them."""
+    """The modelled time of the whole launch. Any of the numbers may be an array, so nothing here branches."""
     tiles = batch * ceil_div(rows, tile.rows) * ceil_div(layer.columns, tile.columns) * layer.slices
     waves = ceil_div(tiles, processors)
 
@@ -105,14 +108,17 @@ def cycles(tile: Tile, layer: Layer, batch: int, rows: Any, processors: int, cos
     multiplying += layer.chunks * (layer.runs * costs.chunk + layer.taps * costs.tap)
     inputs = layer.runs * layer.channels * (tile.rows + layer.halo)
     loading = 2 * (inputs * costs.input_byte + layer.taps * layer.channels * tile.columns * costs.weight_byte)
-    if layer.gather_instructions:
-        loading += inputs * (costs.gathered_element + layer.gather_instructions * costs.gathered_instruction)
+    gathering = inputs * (costs.gathered_element + layer.gather_instructions * costs.gathered_instruction)
+    loading += gathering * (layer.gather_instructions > 0)
     main_loop = _overlapped(multiplying, loading) * (1 + costs.crowding * tiles / (waves * processors))
 
-    epilogue = tile.rows * tile.columns * layer.epilogue_instructions * costs.epilogue_instruction
-    epilogue = costs.tile + epilogue * (costs.lone_warpgroup if tile.team_size == 1 else 1)
-    epilogue += tile.blocks * tile.columns / 16 * layer.epilogue_loads * costs.epilogue_load
-    period = main_loop + epilogue if tile.teams == 1 else _overlapped(main_loop, (main_loop + epilogue) / 2)
+    arithmetic = (
+        layer.epilogue_instructions * costs.epilogue_instruction * costs.lone_warpgroup ** (tile.team_size == 1)
+    )
+    epilogue = costs.tile + tile.rows * tile.columns * (arithmetic + layer.outputs * costs.output)
+    epilogue += tile.part.octets * layer.epilogue_loads * costs.epilogue_load
+    in_turns = _overlapped(main_loop, (main_loop + epilogue * costs.beside_main_loop) / 2)
+    period = (tile.teams == 1) * (main_loop + epilogue) + (tile.teams == 2) * in_turns
     streaming = 2 * batch * rows * (layer.channels + layer.columns * layer.slices) * costs.memory_byte
     return costs.launch + _overlapped(main_loop + epilogue + (waves - 1) * period, streaming)
 

@@ -14,9 +14,6 @@ from snakefuse.backends.triton import is_interpreting, storage
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.source import entry_point
 
-# Programmatic dependent launch, on the GPUs that have it: see device/overlap.py. It is read as a kernel is bound.
-OVERLAPS_LAUNCHES = True
-
 # Neither Triton's compiler nor its interpreter may be entered by two threads at once.
 _lock = threading.Lock()
 # By all that Triton specialises on. Its own look-up takes some hundred microseconds, at every new length.
@@ -30,7 +27,7 @@ class Launcher:
         self, text: str, grid: int, warps: int, stages: int, device: torch.device, registers: int | None = None
     ) -> None:
         self._text, self._grid, self._device = text, (grid, 1, 1), device
-        self._overlaps = OVERLAPS_LAUNCHES and target_of(device).can_overlap_launches
+        self._overlaps = target_of(device).can_overlap_launches  # see device/overlap.py
         self._options = options_for(warps, stages, registers, self._overlaps)
         self._compiled: Any = None
 

@@ -34,7 +34,7 @@ struct Params : TensorMaps, Tensors {
   int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
   int phases, runs_per_phase, tap_step, row_step, input_step;
   int teams, team_size, tile_rows;
-  int box_rows, boxes, taps_per_stage, weights_stay, weights_are_settled, stages_together;
+  int box_rows, boxes, taps_per_stage, weights_stay, weights_are_settled, stages_together, is_reversed;
   u32 tiles_across, column_tiles, row_tiles;  // the first counts every item, group and phase
   TapRun runs[kMaxRuns];
 };
@@ -102,7 +102,7 @@ template <class Visit>
 void for_each_tile(const Params& p, const Tiles& tiles, Visit visit, bool waits = true) {
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < tiles.count; index += gridDim.x) {
-    const Tile tile(p, tiles, index);
+    const Tile tile(p, tiles, p.is_reversed ? tiles.count - 1 - index : index);
     if (waits) wait_for_previous_kernel();
     visit(tile);
   }
