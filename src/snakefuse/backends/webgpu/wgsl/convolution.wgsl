@@ -106,7 +106,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     workgroupBarrier();
   }
 
-  let sums = array({% for quad in quads %}array({% for row in rows %}sum{{ quad }}_{{ row }}, {% endfor %}), {% endfor %});
+  let sums = array(
+//% for quad in quads
+    array({% for row in rows %}sum{{ quad }}_{{ row }}, {% endfor %}),
+//% endfor
+  );
   for (var quad = 0; quad < {{ tile.quads_per_thread }}; quad++) {
     let column = block.z % params.column_tiles * COLUMNS + (quad * COLUMN_THREADS + column_thread) * 4;
     let first = vec3i(item, first_row + row_thread, group * params.columns + column);

@@ -4,7 +4,11 @@
 
 //% for op, arguments in program.lanewise
 fn {{ op }}_of_quad({% for each in arguments %}{{ each }}: vec4f, {% endfor %}) -> vec4f {
-  return vec4f({% for lane in "xyzw" %}{{ op }}_of({% for each in arguments %}{{ each }}.{{ lane }}, {% endfor %}), {% endfor %});
+  return vec4f(
+  //% for lane in "xyzw"
+    {{ op }}_of({% for each in arguments %}{{ each }}.{{ lane }}, {% endfor %}),
+  //% endfor
+  );
 }
 
 //% endfor

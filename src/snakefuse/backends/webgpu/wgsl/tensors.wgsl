@@ -20,7 +20,8 @@ struct Params {
 
 @group(0) @binding(0) var<uniform> params: Params;
 //% for binding in bindings
-@group(1) @binding({{ loop.index0 }}) var<storage, {{ binding.access }}> memory{{ loop.index0 }}: array<{{ binding.element }}>;
+@group(1) @binding({{ loop.index0 }})
+var<storage, {{ binding.access }}> memory{{ loop.index0 }}: array<{{ binding.element }}>;
 //% endfor
 
 const LANES = vec4i(0, 1, 2, 3);
@@ -28,7 +29,9 @@ const LANES = vec4i(0, 1, 2, 3);
 fn block_of(workgroup: vec3u) -> vec3i { return params.first + vec3i(workgroup.zyx); }
 
 // A view is three strides and an offset from the binding's start. That may lie past the tensor's, so this wraps.
-fn index_of(view: vec4u, at: vec3i) -> u32 { return view.w + view.x * u32(at.x) + view.y * u32(at.y) + view.z * u32(at.z); }
+fn index_of(view: vec4u, at: vec3i) -> u32 {
+  return view.w + view.x * u32(at.x) + view.y * u32(at.y) + view.z * u32(at.z);
+}
 
 fn from_float32(bits: vec4u) -> vec4f { return bitcast<vec4f>(bits); }
 fn from_int32(bits: vec4u) -> vec4f { return vec4f(bitcast<vec4i>(bits)); }
@@ -77,7 +80,11 @@ fn fetch_{{ name }}(at: vec3i) -> vec4u {
   //% if is_vector
   return vec4u({{ memory }}[first / 4u]{{ ", 0u, 0u" if is_half }});
   //% else
-  let bits = vec4u({% for lane in range(1 if is_splat else 4) %}element_of_{{ name }}(first + {{ lane }}u * params.{{ name }}.z), {% endfor %});
+  let bits = vec4u(
+    //% for lane in range(1 if is_splat else 4)
+    element_of_{{ name }}(first + {{ lane }}u * params.{{ name }}.z),
+    //% endfor
+  );
   return {{ "vec4u(bits.xz | (bits.yw << vec2u(16)), 0u, 0u)" if is_half else "bits" }};
   //% endif
 }
