@@ -97,6 +97,15 @@ def test_a_weight_and_a_row_over_many_bindings(tight):
         check(sf.matmul(a, b), torch.matmul, a, b)
 
 
+@pytest.mark.parametrize(("stride", "dilation", "taps"), [(32, 1, 128), (9, 2, 125), (64, 6, 100)])
+def test_a_transposed_weight_of_which_a_binding_holds_only_a_few_phases(tight, stride, dilation, taps):
+    x, weight = tight.randn(1, 70, 131, dtype=FLOAT), tight.randn(70, 1, taps, dtype=FLOAT)
+    geometry = {"stride": stride, "dilation": dilation, "padding": 13}
+    with tight.only():
+        got = sf.conv_transpose1d(x, weight, **geometry)
+    check(got, lambda x, weight: F.conv_transpose1d(x, weight, **geometry), x, weight)
+
+
 def test_antialias_and_spectra_over_many_bindings(tight):
     def both(x):
         x = x.detach().requires_grad_()
@@ -165,7 +174,7 @@ def test_more_tensors_than_bindings(on):
 
 
 def test_a_tile_that_no_binding_holds_is_refused(tight):
-    with tight.forced(), pytest.raises(RuntimeError, match=r"needs \d+ bytes more than a WebGPU binding's 65536"):
+    with tight.forced(), pytest.raises(RuntimeError, match=r"is \d+ bytes too large .*, which holds 65536 bytes"):
         sf.matmul(torch.ones(200, 1000), torch.ones(1000, 4))
 
 

@@ -75,8 +75,8 @@ class Commands:
             axes = [axis for axis in range(3) if len(workgroups[axis]) > 1]
             if not axes:
                 raise RuntimeError(
-                    f"one tile of this {launch.template} needs {excess} bytes more than a WebGPU binding's "
-                    f"{limits.binding_bytes}"
+                    f"one tile of this {launch.template} kernel is {excess} bytes too large for a WebGPU binding, "
+                    f"which holds {limits.binding_bytes} bytes"
                 )
             axes.sort(key=lambda axis: max(self._excess(launch, half) for half in _halves(workgroups, axis)))
         if axes:

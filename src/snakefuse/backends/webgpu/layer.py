@@ -1,8 +1,10 @@
 """A convolution with zero padding: its packed weight, and the launch of convolution.wgsl or depthwise.wgsl."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -41,6 +43,21 @@ class Layer:
         # To the depthwise kernel the layer is one group, whose columns each have a channel of their own.
         self._groups, self._columns = (1, shape.groups) if self._is_depthwise else (shape.groups, shape.columns)
 
+        # Packed taps lie run by run, and a phase's runs together, so a dispatch need bind only its own phases' weights.
+        # The order does not depend on the padding, so a stream shares them with its model.
+        step = self._polyphase.tap_step
+        runs = [range(first, first + taps * step, step) for first, taps, _, _ in self.table if taps]
+        self._runs = tuple(sorted(runs, key=lambda run: (run.start % step, run.start)))
+        if not self._is_depthwise:
+            places = dict(
+                zip((run.start for run in self._runs), accumulate(map(len, self._runs), initial=0), strict=False)
+            )
+            self.table = [(places[first] if taps else 0, taps, *rest) for first, taps, *rest in self.table]
+
+    @property
+    def weight_format(self) -> Hashable:
+        return self.tile.columns, self.stage.quads, self._runs
+
     @property
     def iterations(self) -> int:
         """A bound on those of one thread's loops together."""
@@ -57,7 +74,8 @@ class Layer:
         padded = F.pad(weight, (0, round_up(channels, depth) - channels, 0, round_up(columns, width) - columns))
         # To (items, groups, column tiles, channel blocks, taps, channels, columns).
         ordered = padded.unflatten(4, (-1, depth)).unflatten(3, (-1, width)).permute(0, 1, 3, 5, 2, 6, 4)
-        return upload(gpu, [ordered.flatten(3).flatten(1, 2)])[0]
+        runs = [ordered[:, :, :, :, list(run)].flatten(3) for run in self._runs]
+        return upload(gpu, [torch.cat(runs, 3).flatten(1, 2)])[0]
 
     def record(
         self,
@@ -91,11 +109,14 @@ class Layer:
             return box[0], scaled(row_tiles(box), tile.rows * input_step, before, after), scaled(groups, channels)
 
         def weighed(box: Box) -> Box:
-            return box[0], box[2], range(weight.shape[2])
+            count, tap_size = len(self.table) // phases, weight.shape[2] // self._shape.taps
+            used = [run for at in box[1][:phases] for run in self.table[at % phases * count :][:count] if run[1]]
+            taps = range(min((run[0] for run in used), default=0), max((run[0] + run[1] for run in used), default=0))
+            return box[0], box[2], scaled(taps, tap_size)
 
         numbers = {
             **{"rows": rows, "input_rows": x.shape[1], "columns": columns, "channels": channels},
-            **{"column_tiles": column_tiles, "channel_blocks": self._channel_blocks, "taps": self._shape.taps},
+            **{"column_tiles": column_tiles, "channel_blocks": self._channel_blocks},
             **{"phases": phases, "runs": len(self.table) // phases},
             **{"tap_step": tap_step, "row_step": row_step, "input_step": input_step},
         }

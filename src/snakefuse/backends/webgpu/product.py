@@ -38,8 +38,11 @@ class Product:
             work.channels,
         )
         self.weight_format: Hashable | None = (
-            *(gpu, self._layer.tile.columns, self._layer.stage.quads),
-            *(self._weight_shape, work.weight, work.x.dtype),
+            gpu,
+            self._layer.weight_format,
+            self._weight_shape,
+            work.weight,
+            work.x.dtype,
         )
 
     def pack(self, weight: Tensor) -> Array:

@@ -66,12 +66,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
       }
     }
 //% endfor
+    let first_weight = (run.first_tap * params.channel_blocks + channel_block * run.taps) * TAP_SIZE + thread;
 //% for load in weight_loads
     var weight{{ load }} = vec4u();
     if thread + {{ load }} * THREADS < run.taps * TAP_SIZE {
-      let place = invocation + {{ load }} * THREADS;
-      let tap = channel_block * params.taps + run.first_tap + i32(place / TAP_SIZE) * params.tap_step;
-      weight{{ load }} = fetch_weight(vec3i(item, block.z, (tap * TAP_SIZE + i32(place % TAP_SIZE)) * 4));
+      weight{{ load }} = fetch_weight(vec3i(item, block.z, (first_weight + {{ load }} * THREADS) * 4));
     }
 //% endfor
 

@@ -7,7 +7,7 @@ const ROWS = {{ tile.rows }};
 const HALO = {{ stage.halo }};
 
 struct TapRun {
-  first_tap: i32,
+  first_tap: i32,  // in the packed weight
   taps: i32,
   offset: i32,
   rows: i32,  // of x that a tile needs for it
