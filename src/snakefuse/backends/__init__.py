@@ -2,7 +2,7 @@
 
     protocol     what a back end is asked, and what it answers
     contraction  the one form of conv, transposed conv and matmul that kernels see
-    audio        what no kernel takes of the operators with no weight
+    audio        what they share of the operators with no weight
     hopper, triton, cpu, webgpu, reference
     cutlass      prints an epilogue as C++; it shares `cuda_language` with hopper
 

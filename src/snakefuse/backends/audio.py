@@ -1,12 +1,15 @@
-"""What no back end's kernels take of the operators with no weight."""
+"""What the back ends share of the operators with no weight: what no kernel takes, and the DFT's matrix."""
+
+import math
 
 import torch
+from torch import Tensor
 
 from snakefuse.backends.contraction import HALVES
 from snakefuse.backends.protocol import AudioProblem
 from snakefuse.reference.antialias import Antialias, AntialiasBackward
 from snakefuse.reference.padding import Pad
-from snakefuse.reference.spectral import Istft, Stft
+from snakefuse.reference.spectral import Framing, Istft, Stft
 
 
 def unsupported_audio(problem: AudioProblem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:
@@ -26,3 +29,14 @@ def unsupported_audio(problem: AudioProblem, max_filter_taps: int, max_n_fft: in
         if taps > max_filter_taps:
             return f"its filters have at most {max_filter_taps} taps, got {taps}"
     return None
+
+
+def dft_matrix(n_fft: int, doubles_mirrored: bool, scale: float = 1.0) -> Tensor:
+    """(bins × 2, n_fft) in fp32 on the CPU: each bin's real part, then its imaginary one."""
+    framing, samples = Framing(n_fft, 1, n_fft, normalized=False), torch.arange(n_fft, device="cpu")
+    angles = samples.double() * (-2 * math.pi / n_fft)
+    waves = torch.stack([angles.cos(), angles.sin()]).round(decimals=12)  # so that the zeros are exact
+    steps = torch.outer(samples[: framing.bins], samples) % n_fft
+    matrix = torch.stack([wave[steps] for wave in (waves * scale).float()], 1)
+    matrix[framing.mirrored_bins] *= 1 + doubles_mirrored
+    return matrix.flatten(0, 1)

@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from snakefuse.backends.audio import dft_matrix
 from snakefuse.backends.cpu.convolution import Convolution
 from snakefuse.backends.cpu.launch import CPU
 from snakefuse.backends.cpu.machine import Machine
@@ -23,6 +24,7 @@ from snakefuse.reference.spectral import Framing, Istft, Stft
 _FLOAT = torch.float32
 _DIVIDED = "v1;input;load 0;div 0 1;store 2 same"
 _SELECTED = "v1;input;load 0;const 0.0;where 1 0 2;store 3 same"
+_matrix = lru_cache(maxsize=8)(dft_matrix)
 
 
 class Analysis:
@@ -47,7 +49,7 @@ class Analysis:
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         operation, framing, pad = self._operation, self._operation.framing, self._operation.pad
         window = framing.full_window(operands, _FLOAT, CPU).detach()
-        matrix = _matrix(framing, operation.scale, is_mirrored=operation.is_gradient) * window
+        matrix = _matrix(framing.n_fft, operation.is_gradient, operation.scale) * window
         envelope = [_envelope(framing, window, self._output.shape[-2], pad)] if operation.is_gradient else []
         signal = x.to(_FLOAT, memory_format=torch.contiguous_format) if x.dtype != _FLOAT else x
         output = self._output.allocate(CPU)
@@ -84,7 +86,7 @@ class Synthesis:
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         operation, framing = self._operation, self._operation.framing
         window = framing.full_window(operands, _FLOAT, CPU).detach()
-        matrix = _matrix(framing, operation.scale, is_mirrored=not operation.is_gradient)
+        matrix = _matrix(framing.n_fft, not operation.is_gradient, operation.scale)
         # A model may put anything, even NaN, in the imaginary parts that no sample depends on.
         tensors = [matrix.any(1)]
         tensors += [] if operation.is_gradient else [_envelope(framing, window, x.shape[-1], self._margins)]
@@ -106,16 +108,6 @@ def _bind(
 ) -> Convolution:
     problem = Problem(operation, CPU, x, weight, None, operands, output.shape, (output,), False, False)
     return Convolution(problem, machine, allows_winograd=False)
-
-
-@lru_cache(maxsize=8)
-def _matrix(framing: Framing, scale: float, is_mirrored: bool) -> Tensor:
-    """(bins × 2, n_fft). With `is_mirrored`, a bin that has a mirror image counts twice."""
-    bins, samples = (torch.arange(count, dtype=torch.float64, device=CPU) for count in (framing.bins, framing.n_fft))
-    angles = torch.outer(bins, samples) % framing.n_fft * (-2 * math.pi / framing.n_fft)
-    waves = torch.stack([angles.cos(), angles.sin()], 1).round(decimals=12)  # so that the zeros are exact
-    waves[framing.mirrored_bins] *= 2 if is_mirrored else 1
-    return (waves * scale).flatten(0, 1).to(_FLOAT)
 
 
 def _envelope(framing: Framing, window: Tensor, frames: int, margins: Pad) -> Tensor:

@@ -1,12 +1,12 @@
 """stft and istft. The transform is a matmul with the DFT's matrix, so one kernel serves every n_fft."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from snakefuse.backends.audio import dft_matrix
 from snakefuse.backends.protocol import AudioProblem, Ragged
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.elementwise import record_program
@@ -17,7 +17,7 @@ from snakefuse.backends.webgpu.memory import Array
 from snakefuse.backends.webgpu.round_trip import round_trip
 from snakefuse.expr.program import parse
 from snakefuse.geometry import ConvSpec, ceil_div, round_up
-from snakefuse.reference.spectral import SMALLEST_ENVELOPE, Framing, Istft, Stft
+from snakefuse.reference.spectral import SMALLEST_ENVELOPE, Istft, Stft
 
 MAX_N_FFT = 4096  # whose matrix takes 67 MB
 
@@ -30,13 +30,8 @@ _OVER_ENVELOPE = parse("v1;input;load 0;mul 0 1;load 1;div 2 3;store 4 float32")
 @lru_cache(maxsize=4)
 def _transform(gpu: Gpu, n_fft: int, is_inverse: bool, doubles_mirrored: bool) -> tuple[Layer, Array]:
     """Between a frame and its bins, each a real part and then an imaginary one."""
-    framing = Framing(n_fft, 1, n_fft, normalized=False)
-    steps = torch.outer(torch.arange(framing.bins, device=_CPU), torch.arange(n_fft, device=_CPU)) % n_fft
-    angles = torch.arange(n_fft, dtype=torch.float64, device=_CPU) * (-2 * math.pi / n_fft)
-    matrix = torch.stack([angles.cos().float()[steps], angles.sin().float()[steps]], 1)
-    matrix[:: (n_fft + 1) // 2, 1] = 0
-    matrix[framing.mirrored_bins] *= 1 + doubles_mirrored
-    weight = matrix.flatten(0, 1).T if is_inverse else matrix.flatten(0, 1)
+    matrix = dft_matrix(n_fft, doubles_mirrored)
+    weight = matrix.T if is_inverse else matrix
     layer = Layer(ConvSpec(), Shape(1, 1, *weight.shape))
     return layer, layer.pack(gpu, weight[None, None, None])
 
