@@ -17,9 +17,10 @@ from torch import Tensor
 
 import snakefuse as sf
 from snakefuse.backends import FORCEABLE, key_for
-from snakefuse.backends.webgpu import tiles
+from snakefuse.backends.webgpu import product, tiles
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.gpu import Gpu
+from snakefuse.backends.webgpu.layer import Layer
 from snakefuse.backends.webgpu.memory import Scratch, Span, upload
 from snakefuse.backends.webgpu.product import Product
 from snakefuse.bench import workloads
@@ -88,7 +89,7 @@ def sweep(gpu: Gpu, shapes: Sequence[Workload]) -> None:
     shapes = [layer for layer in shapes if layer.dilation == 3]
     print(f"\n| TFLOP/s | {' | '.join(layer.name for layer in shapes)} |\n|---{'|--:' * len(shapes)}|")
     for tile in [*tiles.TILES[:4], *CANDIDATES]:
-        with mock.patch.object(tiles, "TILES", [tile]):
+        with mock.patch.object(tiles, "TILES", [tile]), mock.patch.object(product, "shared_layer", Layer):
             rates = [layer.flops / time_layer(gpu, layer)[0] / 1e6 for layer in shapes]
         print(f"| {tuple(tile)} | {' | '.join(f'{rate:.3g}' for rate in rates)} |", flush=True)
 
@@ -98,22 +99,22 @@ def decibels(got: Tensor, expected: Tensor) -> float:
 
 
 def models(is_full: bool) -> None:
-    print("\n| Model | Eager, ms | webgpu, ms | With a new capacity | SNR, dB | Target |\n|---|--:|--:|--:|--:|---|")
+    print("\n| Model | Eager, ms | webgpu, ms | First at 7.5 s | First at 12.5 s | SNR, dB | Target |")
+    print("|---|--:|--:|--:|--:|--:|---|")
     for name, most in MOST_MILLISECONDS.items():
         entry = ZOO[name]
         model, frames = entry.build(is_full), round(10 * entry.frames_per_second) if is_full else 20
         (x,) = entry.inputs(1, frames, is_full)
         fast = sf.accelerate(model, x[..., :20], precision="fp32")
         got = fast(x)
-        ours, shorter = (
-            wall_microseconds(partial(fast, x[..., :end]), CPU, count) / 1e3
-            for end, count in [(None, 7), (frames * 3 // 4, 1)]
-        )
+        others = (entry.inputs(1, frames * quarters // 4, is_full)[0] for quarters in (3, 5))
+        ours = wall_microseconds(partial(fast, x), CPU, 7) / 1e3
+        firsts = " | ".join(f"{wall_microseconds(partial(fast, each), CPU, 1) / 1e3:.1f}" for each in others)
         eager = partial(model.to(EAGER), x.to(EAGER))
         snr, theirs = decibels(got, eager().cpu()), wall_microseconds(eager, EAGER, 3) / 1e3
         is_met = ours <= most and snr >= LEAST_SNR
         print(
-            f"| {name} | {theirs:.1f} | {ours:.1f} | {shorter:.1f} | {snr:.1f} | {most} ms: {verdict(is_met)} |",
+            f"| {name} | {theirs:.1f} | {ours:.1f} | {firsts} | {snr:.1f} | {most} ms: {verdict(is_met)} |",
             flush=True,
         )
 

@@ -4,17 +4,19 @@ import copy
 import threading
 from collections import Counter
 from importlib import import_module
+from unittest import mock
 
 import pytest
 import second_compiler
 import torch
 import torch.nn.functional as F
-from engines import accelerate, assert_agrees, assert_close, seeded
+from engines import accelerate, assert_agrees, assert_close, poison, seeded
 from harness import BFLOAT, FLOAT, HALF, WEBGPU, check, conv1d, snake, webgpu_within
 from torch import nn
 
 import snakefuse as sf
 from snakefuse.backends.webgpu import tiles
+from snakefuse.engine import adapter
 
 
 @pytest.fixture
@@ -47,7 +49,12 @@ def traffic(native, monkeypatch):
     count(native.GPUQueue, "submit")
     count(native.GPUBuffer, "map_async")
     count(native.GPUDevice, "create_shader_module")
+    count(native.GPUDevice, "create_compute_pipeline")
     return counts
+
+
+def spying_on(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 class Vocoder(nn.Module):
@@ -240,7 +247,47 @@ def test_a_new_length_or_constant_compiles_nothing(on, traffic):
         run(batch, length)
         stream.push(torch.randn(1, 8, length))
     assert traffic["submit"] > 0
-    assert traffic["create_shader_module"] == 0
+    assert traffic["create_shader_module"] == traffic["create_compute_pipeline"] == 0
+
+
+def test_only_a_call_longer_than_any_before_is_recorded(on, traffic):
+    model = Vocoder()
+    fast = accelerate(on, model, torch.randn(1, 8, 20))
+    lengths = [*range(1, 21), *(round(20 * 1.2**power) for power in range(1, 24))]
+    traffic.clear()
+    with mock.patch.object(adapter, "AdapterReplay", wraps=adapter.AdapterReplay) as recordings:
+        for length in [*lengths, *reversed(lengths)]:
+            assert_agrees(fast, model, torch.randn(1, 8, length))
+    assert [call.args[0].size.frames for call in recordings.call_args_list] == [40, 80, 160, 320, 640, 1280, 2560]
+    assert traffic["create_shader_module"] == traffic["create_compute_pipeline"] == 0
+
+
+class InTwoStages(Vocoder):
+    def forward(self, x):
+        y = self.up(x).flip(-1)
+        return self.last(F.pad(y, (0, 1))), y[:, :3] * 2  # in fp16, the first one's items are no whole words
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_short_call_after_a_long_one_does_only_its_own_work(on, native, precision, monkeypatch):
+    def work_of(x):
+        with (
+            spying_on(native.GPUComputePassEncoder, "dispatch_workgroups") as dispatches,
+            spying_on(native.GPUCommandEncoder, "copy_buffer_to_buffer") as copies,
+        ):
+            results = fast(x, lengths=[70, 33, 51])[0]
+        return results, [call.args[1:] for call in dispatches.mock_calls], sum(c.args[-1] for c in copies.mock_calls)
+
+    monkeypatch.setattr(adapter, "_GAP_BYTES", 512)
+    x = torch.randn(3, 8, 70)
+    fast = accelerate(on, InTwoStages(), x, precision=precision)
+    expected, grids, moved = work_of(x)
+    fast(torch.randn(3, 8, 700))
+    poison(fast)
+    got, later_grids, later_moved = work_of(x)
+    assert all(map(torch.equal, got, expected))
+    assert later_grids == grids
+    assert later_moved < 1.1 * moved
 
 
 def test_a_packed_weight_goes_up_once(on, traffic):

@@ -2,10 +2,14 @@
 
 A stage is one upload, one submit and one read-back. A dispatch may not both read and write one of WebGPU's buffers, so
 the activations lie in slots, and not in one arena.
+
+Recording a large model takes as long as running it, and makes enough objects to set off Python's full collection, which
+takes far longer. So a recording serves every shorter call too: its launches and transfers stop where the call does.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate, zip_longest
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -14,7 +18,7 @@ from torch import Tensor
 from snakefuse.backends import FORCEABLE
 from snakefuse.backends.webgpu import WebGpuBackend
 from snakefuse.backends.webgpu.commands import Commands
-from snakefuse.backends.webgpu.gpu import Gpu
+from snakefuse.backends.webgpu.gpu import ALIGNMENT, Gpu
 from snakefuse.backends.webgpu.launch import Lengths
 from snakefuse.backends.webgpu.memory import Array, Memory, Scratch, Span, bytes_of, host_bytes, upload
 from snakefuse.engine import memory
@@ -22,8 +26,13 @@ from snakefuse.engine.binding import Binding, Bound
 from snakefuse.engine.plan import Plan, Port
 from snakefuse.engine.replay import ArenaReplay, Replay
 from snakefuse.engine.workspace import Workspace
+from snakefuse.geometry import round_up
+from snakefuse.graph.arguments import Size
 from snakefuse.graph.length import Length
 from snakefuse.graph.steps import Buffer, Operand, Window
+
+_DOUBLING_BYTES = 2**27  # while the slots are smaller, a recording has at least twice the capacity of the last
+_GAP_BYTES = 2**16  # a smaller gap between two items is quicker to move than to leave out with a second copy
 
 
 def workspace_for(
@@ -53,6 +62,14 @@ class AdapterWorkspace(Workspace):
     def bytes(self) -> int:
         return sum(slot.size for slot in self._slots)
 
+    @contextmanager
+    def borrow(self, size: Size) -> Iterator[Replay]:
+        with self._lock:
+            held = max((each.frames for each in self._replays if each.batch == size.batch), default=0)
+            growth = 2 if size.frames > held and self.bytes < _DOUBLING_BYTES else 1
+            with super().borrow(Size(size.batch, max(size.frames, growth * held))) as replay:
+                yield replay
+
     def _place(self, binding: Binding) -> Replay:
         sizes = {buffer: memory.bytes_of(info) for buffer, info in binding.infos.items()}
         tenants = memory.share_slots(sizes, self._lives)
@@ -71,13 +88,19 @@ class AdapterWorkspace(Workspace):
         self._slots, self._scratch = [], Scratch(self._scratch.gpu)
 
 
+class _Cargo(NamedTuple):
+    """The rows of some buffers that a call uses, one after another in an upload or a read-back. All is in bytes."""
+
+    spans: list[tuple[Span, int]]  # each with where it starts
+    places: dict[Buffer, tuple[int, int]]  # where its first item starts, and the step to the next
+    end: int
+
+
 class _Trip(NamedTuple):
     """A stage. Up go the table of lengths, `carried` and the imports; back come the exports and `carried`."""
 
     commands: Commands
     inbox: Memory
-    upload_bytes: int
-    exports: list[Span]
 
 
 class AdapterReplay(Replay):
@@ -92,14 +115,23 @@ class AdapterReplay(Replay):
         size = sum(self._history(buffer, 0, 0).size for buffer in self._histories)
         self.carried = host_bytes(binding.size.batch * size).view(binding.size.batch, size)
         self._carried_start = bytes_of(self._table.shape, torch.int32)
-        self._starts: dict[Port, int] = {}  # of its buffer, in bytes, in an upload or a read-back
-        self._imports: dict[Port, int] = {}  # each one's stage
+        self._imports_start = self._carried_start + bytes_of(self.carried.shape, torch.uint8)
+        self._ports: dict[Port, tuple[int, bool]] = {}  # each one's stage, and whether it is an import
+        self._imports: list[_Cargo] = []  # of each stage, at the current lengths
+        self._exports: list[_Cargo] = []
         self._trips = [self._trip(number, scratch) for number in range(len(binding.stages))]
         self._upload: Tensor | None = None
         self._read_back = host_bytes(0)
 
+    def set_lengths(self, frames: Sequence[int]) -> None:
+        if frames != self._frames:
+            self._frames, stages = (), self.binding.plan.stages  # in case this is cut short
+            self._imports = [self._cargo(stage.imports, self._imports_start, max(frames)) for stage in stages]
+            self._exports = [self._cargo(stage.exports, 0, max(frames)) for stage in stages]
+            super().set_lengths(frames)
+
     def _run(self, stage: int) -> None:
-        commands, inbox, _, exports = self._trips[stage]
+        commands, inbox = self._trips[stage]
         if not self.binding.stages[stage] and not self.binding.plan.stages[stage].imports:
             return
         data, self._upload = self._upload_of(stage), None
@@ -111,27 +143,38 @@ class AdapterReplay(Replay):
             for item, quanta in enumerate(self._frames if self._histories else ())
             for buffer in self._histories
         ]
-        self._read_back = commands.submit([*exports, *last_rows])
+        moves = [(Span(inbox, start, span.size), span.memory, span.start) for span, start in self._imports[stage].spans]
+        exports = [span for span, _ in self._exports[stage].spans]
+        self._read_back = commands.submit([*exports, *last_rows], moves, self._table.view(-1).tolist())
         self.carried.view(-1).copy_(self._read_back[len(self._read_back) - self.carried.numel() :])
 
     @torch.inference_mode(False)  # after an error it is left for the next call
     def _upload_of(self, stage: int) -> Tensor:
-        if self._upload is None or len(self._upload) != self._trips[stage].upload_bytes:
-            self._upload = host_bytes(self._trips[stage].upload_bytes)
+        if self._upload is None or len(self._upload) != self._imports[stage].end:
+            self._upload = host_bytes(self._imports[stage].end)
         return self._upload
 
     def _memory_of(self, port: Port) -> tuple[Tensor, int]:
-        data = self._upload_of(self._imports[port]) if port in self._imports else self._read_back
-        dtype = port.window.buffer.dtype
-        return data.view(dtype), self._starts[port] // dtype.itemsize + self._array(port.window).offset
+        (stage, is_import), dtype = self._ports[port], port.window.buffer.dtype
+        data = self._upload_of(stage) if is_import else self._read_back
+        return data.view(dtype), self._place_of(port)[0] // dtype.itemsize + self._array(port.window).offset
+
+    def _tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
+        """On the host the items may lie closer together than on the adapter."""
+        first, step = super()._tensor(port, 0, 1, frames), self._place_of(port)[1] // port.window.buffer.dtype.itemsize
+        shape, strides = [*first.shape], [*first.stride()]
+        if "b" in port.axes:
+            shape[port.axes.index("b")], strides[port.axes.index("b")] = count, step
+        return first.as_strided(shape, strides, first.storage_offset() + item * step)
+
+    def _place_of(self, port: Port) -> tuple[int, int]:
+        stage, is_import = self._ports[port]
+        return (self._imports if is_import else self._exports)[stage].places[port.window.buffer]
 
     def _trip(self, number: int, scratch: Scratch) -> _Trip:
         stage, commands = self.binding.plan.stages[number], Commands(scratch)
-        imports, size = self._lay_out(stage.imports, self._carried_start + bytes_of(self.carried.shape, torch.uint8))
-        self._imports |= dict.fromkeys(stage.imports, number)
-        inbox = scratch.memory("inbox", size)
-        for span, start in imports:
-            commands.copy(Span(inbox, start, span.size), span.memory)
+        self._ports |= dict.fromkeys(stage.imports, (number, True)) | dict.fromkeys(stage.exports, (number, False))
+        inbox = scratch.memory("inbox", self._cargo(stage.imports, self._imports_start, self.binding.size.frames).end)
         start = self._carried_start
         for item in range(self.binding.size.batch if self._histories else 0):
             for buffer in self._histories:
@@ -140,15 +183,24 @@ class AdapterReplay(Replay):
                 start += first_rows.size
         for bound in self.binding.stages[number]:
             self._record(commands, bound, inbox)
-        return _Trip(commands, inbox, size, [span for span, _ in self._lay_out(stage.exports, 0)[0]])
+        return _Trip(commands, inbox)
 
-    def _lay_out(self, ports: Sequence[Port], start: int) -> tuple[list[tuple[Span, int]], int]:
-        """Their buffers one after another, each with where it starts; and where they end."""
-        buffers = list(dict.fromkeys(port.window.buffer for port in ports))
-        spans = [Span(self._homes[each], 0, memory.bytes_of(self.binding.infos[each])) for each in buffers]
-        *starts, end = accumulate((span.size for span in spans), initial=start)
-        self._starts |= {port: starts[buffers.index(port.window.buffer)] for port in ports}
-        return list(zip(spans, starts, strict=True)), end
+    def _cargo(self, ports: Sequence[Port], start: int, frames: int) -> _Cargo:
+        spans, places, batch = [], {}, self.binding.size.batch
+        for buffer in dict.fromkeys(port.window.buffer for port in ports):
+            item_bytes, _, row_bytes = (each * buffer.dtype.itemsize for each in self.binding.infos[buffer].strides)
+            used = min(item_bytes, max(1, buffer.length.at_most(frames)) * row_bytes)
+            if item_bytes - used < _GAP_BYTES or item_bytes % 4:  # a copy moves whole words
+                count, size = 1, round_up((batch - 1) * item_bytes + used, ALIGNMENT)
+                places[buffer] = start, item_bytes
+            else:
+                count, size = batch, round_up(used, ALIGNMENT)
+                places[buffer] = start, size
+            spans += [
+                (Span(self._homes[buffer], item * item_bytes, size), start + item * size) for item in range(count)
+            ]
+            start += count * size
+        return _Cargo(spans, places, start)
 
     def _history(self, buffer: Buffer, item: int, first_row: int) -> Span:
         item_bytes, _, row_bytes = (each * buffer.dtype.itemsize for each in self.binding.infos[buffer].strides)

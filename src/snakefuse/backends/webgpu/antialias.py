@@ -8,7 +8,7 @@ import torch
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.elementwise import record_sum, sums_of
 from snakefuse.backends.webgpu.gpu import Gpu
-from snakefuse.backends.webgpu.launch import Access, Launch, Lengths, Reach, scaled
+from snakefuse.backends.webgpu.launch import Access, Launch, Lengths, Pace, Reach, scaled
 from snakefuse.backends.webgpu.memory import Array, upload
 from snakefuse.backends.webgpu.source import WORKGROUP_BYTES
 from snakefuse.geometry import ceil_div
@@ -64,6 +64,7 @@ def record_antialias(
             operation.program,
             accesses,
             lengths,
+            pace=Pace(frames),
         )
     )
     for index, each in terms.items():

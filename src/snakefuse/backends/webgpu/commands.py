@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from snakefuse.backends.webgpu.gpu import ALIGNMENT
-from snakefuse.backends.webgpu.launch import Box, Launch
+from snakefuse.backends.webgpu.launch import Box, Launch, Pace
 from snakefuse.backends.webgpu.memory import Memory, Scratch, Span, Triple, triple
-from snakefuse.geometry import round_up
+from snakefuse.geometry import ceil_div, round_up
+
+Move = tuple[Span, Memory, int]  # the arguments of a copy
 
 
 class _Copy(NamedTuple):
@@ -27,12 +29,24 @@ class _Copy(NamedTuple):
     size: int
 
 
+class _Cutoff(NamedTuple):
+    """How many of a dispatch's workgroups along the rows lie within an extent."""
+
+    extent_offset: int
+    pace: Pace
+    first: int
+
+    def count(self, lengths: Sequence[int]) -> int:
+        return ceil_div(lengths[self.extent_offset], self.pace.rows) * self.pace.workgroups - self.first
+
+
 class _Dispatch(NamedTuple):
     pipeline: Any
     workgroups: Triple
     tensors: Any  # their bind group
     parameters_start: int
     parameters_size: int
+    cutoff: _Cutoff | None
 
 
 class Commands:
@@ -59,13 +73,17 @@ class Commands:
             for workgroups in self._parts(launch, (items, rows, columns)):
                 self._dispatch_part(launch, workgroups)
 
-    def submit(self, wanted: Sequence[Span]) -> Tensor:
-        """Returns the bytes that these spans hold afterwards, one after another."""
+    def submit(self, wanted: Sequence[Span], moves: Sequence[Move] = (), lengths: Sequence[int] = ()) -> Tensor:
+        """Makes the moves, runs the commands, and returns the bytes that these spans then hold, one after another.
+
+        Ragged launches need `lengths`, the host's copy of the memory that theirs lie in, and stop at their extent.
+        """
+        arrivals = [copy for move in moves for copy in _copies(*move)]
         *starts, size = accumulate((span.size for span in wanted), initial=0)
         # A new one each time: an interrupted wait would leave it mapped, and wgpu aborts on a submit with such a one.
         outbox = Memory(self.gpu, size, is_readable=True)
         returns = [copy for span, start in zip(wanted, starts, strict=True) for copy in _copies(span, outbox, start)]
-        self.gpu.submit(partial(self._encode, [*self._commands, *returns]))
+        self.gpu.submit(partial(self._encode, [*arrivals, *self._commands, *returns], lengths))
         return outbox.read(size)
 
     def _parts(self, launch: Launch, workgroups: Box) -> Iterator[Box]:
@@ -118,7 +136,10 @@ class Commands:
         start = round_up(len(self._parameters), size)  # so they lie in one page
         self._parameters += bytes(start - len(self._parameters)) + parameters.ljust(size, b"\0")
         counts, tensors = triple([len(each) for each in workgroups]), self.scratch.bind_group(pipeline.layout, spans)
-        self._commands.append(_Dispatch(pipeline.handle, counts, tensors, start, size))
+        cutoff = (
+            launch.lengths and launch.pace and _Cutoff(launch.lengths.outputs.offset, launch.pace, workgroups[1][0])
+        )
+        self._commands.append(_Dispatch(pipeline.handle, counts, tensors, start, size, cutoff))
 
     @cached_property
     def _parameter_memory(self) -> Memory:
@@ -126,14 +147,16 @@ class Commands:
         memory.write(torch.frombuffer(self._parameters, dtype=torch.uint8))
         return memory
 
-    def _encode(self, commands: Sequence[Any], encoder: Any) -> None:
+    def _encode(self, commands: Sequence[Any], lengths: Sequence[int], encoder: Any) -> None:
         for kind, stretch in groupby(commands, type):
             if kind is _Copy:
                 for copy in stretch:
                     encoder.copy_buffer_to_buffer(*copy)
                 continue
             compute = encoder.begin_compute_pass()
-            for pipeline, workgroups, tensors, start, size in stretch:
+            for pipeline, (items, rows, columns), tensors, start, size, cutoff in stretch:
+                if cutoff and (rows := min(rows, cutoff.count(lengths))) <= 0:
+                    continue
                 page, offset = self._parameter_memory.locate(start)
                 if (page, size) not in self._parameter_groups:
                     self._parameter_groups[page, size] = self.gpu.bind_group(
@@ -142,7 +165,7 @@ class Commands:
                 compute.set_pipeline(pipeline)
                 compute.set_bind_group(0, self._parameter_groups[page, size], [offset])
                 compute.set_bind_group(1, tensors)
-                compute.dispatch_workgroups(*reversed(workgroups))
+                compute.dispatch_workgroups(columns, rows, items)
             compute.end()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snakefuse.backends.webgpu.commands import Commands
-from snakefuse.backends.webgpu.launch import COPY, Access, Box, Launch, Lengths, scaled
+from snakefuse.backends.webgpu.launch import COPY, Access, Box, Launch, Lengths, Pace, scaled
 from snakefuse.backends.webgpu.memory import Array
 from snakefuse.expr.program import Output, Program
 from snakefuse.geometry import ceil_div
@@ -68,6 +68,7 @@ def record_program(
             program,
             [Access(each, read) for each in operands],
             lengths,
+            pace=None if sums else Pace(block_rows),
         )
     )
     for index, terms in partials.items():

@@ -61,6 +61,13 @@ class Lengths(NamedTuple):
     inputs: Array
 
 
+class Pace(NamedTuple):
+    """Along the grid's rows, each so many rows of the output take so many workgroups."""
+
+    rows: int
+    workgroups: int = 1
+
+
 @dataclass
 class Launch:
     template: str
@@ -73,6 +80,7 @@ class Launch:
     operands: Sequence[Access | None] = ()  # None for a seed: see source.print_program
     lengths: Lengths | None = None
     table: Sequence[tuple[int, int, int, int]] = ()
+    pace: Pace | None = None  # None if the workgroups past the extent have work too
 
     @cached_property
     def accesses(self) -> dict[str, Access]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from snakefuse.backends.webgpu import tiles
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.gpu import Gpu
-from snakefuse.backends.webgpu.launch import COPY, Access, Box, Launch, Lengths, scaled
+from snakefuse.backends.webgpu.launch import COPY, Access, Box, Launch, Lengths, Pace, scaled
 from snakefuse.backends.webgpu.memory import Array, upload
 from snakefuse.expr.program import Program
 from snakefuse.geometry import ConvSpec, ceil_div, polyphase, round_up
@@ -135,5 +135,6 @@ class Layer:
                 [Access(each, written, columns) for each in operands],
                 lengths,
                 self.table,
+                Pace(phases * tile.rows, phases),
             )
         )

@@ -1,7 +1,7 @@
 """The kernel of a convolution or a matmul. A prologue, any padding but zeros, and a sum are launches of their own."""
 
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -17,10 +17,12 @@ from snakefuse.backends.webgpu.memory import Array, Triple
 from snakefuse.backends.webgpu.round_trip import round_trip
 from snakefuse.reference.padding import Pad
 
+shared_layer = lru_cache(1024)(Layer)  # by every length
+
 
 def layer_of(work: Contraction) -> Layer:
     spec = work.spec if work.spec.padding_mode == "zeros" else work.spec._replace(left=0)
-    return Layer(spec, Shape(work.spec.groups, work.taps, work.columns, work.channels))
+    return shared_layer(spec._replace(right=0), Shape(work.spec.groups, work.taps, work.columns, work.channels))
 
 
 class Product:
@@ -66,7 +68,8 @@ class Product:
             items, rows, channels = x.shape
             shape = items, rows + (pad.left + pad.right if pad else 0), channels
             x, source = commands.scratch.array("prologue", shape, x.dtype), x
-            record_program(commands, work.prologue, source, operands[:split], [x], pad=pad)
+            ends = Lengths(lengths.inputs, lengths.inputs) if lengths and not pad else None
+            record_program(commands, work.prologue, source, operands[:split], [x], ends, pad)
 
         terms = {index: commands.scratch.array(("terms", index), self._shape) for index in sums_of(work.epilogue)}
         stored = [terms.get(index, each) for index, each in enumerate(outputs)]
