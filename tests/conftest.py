@@ -1,5 +1,7 @@
+import importlib.util
 import os
 
+import interpreter
 import pytest
 import second_compiler
 import torch
@@ -8,6 +10,8 @@ from hypothesis import HealthCheck, Phase, settings
 # Triton reads this as each kernel is defined, so one process either interprets or compiles.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        interpreter.hasten()
 
 torch.set_num_threads(1)  # the tests run side by side
 
