@@ -49,10 +49,9 @@ class Layer:
         runs = [range(first, first + taps * step, step) for first, taps, _, _ in self.table if taps]
         self._runs = tuple(sorted(runs, key=lambda run: (run.start % step, run.start)))
         if not self._is_depthwise:
-            places = dict(
-                zip((run.start for run in self._runs), accumulate(map(len, self._runs), initial=0), strict=False)
-            )
-            self.table = [(places[first] if taps else 0, taps, *rest) for first, taps, *rest in self.table]
+            ends = accumulate(map(len, self._runs))
+            places = {run.start: end - len(run) for run, end in zip(self._runs, ends, strict=True)}
+            self.table = [(places[run[0]] if run[1] else 0, *run[1:]) for run in self.table]
 
     @property
     def weight_format(self) -> Hashable:
