@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import inspect
 import math
 import os
 import subprocess
@@ -132,13 +133,14 @@ BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]
 AUDIO_BACKENDS = [*BACKENDS[:4], *TRITON_BACKENDS]  # hopper has only convolutions and products
 
 
-def for_random_cases(test):
-    """`test(on, data)` with hypothesis's data, and a third of the cases where they are slow."""
+def for_random_cases(test, share=1):
+    """`test(target, data)` with hypothesis's data: this share of the usual cases, and a third where they are slow."""
 
-    def run(on):
-        count = settings.default.max_examples
-        settings(max_examples=math.ceil(count / 3) if on.is_spared else count)(given(data=st.data())(test))(on)
+    def run(**fixture):
+        (on,), count = fixture.values(), settings.default.max_examples * share
+        settings(max_examples=math.ceil(count / (3 if on.is_spared else 1)))(given(data=st.data())(test))(on)
 
+    run.__signature__ = inspect.Signature([*inspect.signature(test).parameters.values()][:1])
     return run
 
 

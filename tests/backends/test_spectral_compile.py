@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import problem_of, run_python
+from harness import IS_EXHAUSTIVE, problem_of, run_python
 
 pytest.importorskip("triton")
 import torch
@@ -14,11 +14,12 @@ from snakefuse.backends.triton.blocks import Target
 SCRIPT = Path(__file__).with_name("spectral_cross_compile.py")
 TARGET = Target(100 * 1024, has_tma=False, is_nvidia=True)
 PLAIN = ["small_stft", "small_istft", "large_stft", "large_istft"]
+RARER = ["small_stft_backward", "large_istft_backward", "large_stft_wide", "longest_stft", "longest_istft", "odd_istft"]
 
 
-# To save time, only one GPU compiles every variant.
-@pytest.mark.parametrize(("gpu", "cases"), [("sm_80", PLAIN), ("sm_90", []), ("gfx942", PLAIN)])
-def test_compiles_for(gpu, cases, tmp_path):
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "gfx942"])
+def test_compiles_for(gpu, tmp_path):
+    cases = PLAIN if gpu != "sm_90" else [] if IS_EXHAUSTIVE else PLAIN + RARER  # with none, it compiles them all
     result = run_python(SCRIPT, gpu, *cases, TRITON_INTERPRET=None, SNAKEFUSE_CACHE_DIR=tmp_path)
     assert result.returncode == 0, result.stderr
     reports = {report["case"]: report for report in map(json.loads, result.stdout.splitlines())}

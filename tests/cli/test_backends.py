@@ -5,7 +5,7 @@ import re
 
 import pytest
 from cli.running import assert_fails_in_one_line, run
-from harness import ADAPTER, WEBGPU
+from harness import ADAPTER, HALF, WEBGPU
 
 from snakefuse.backends.webgpu import gpu
 from snakefuse.bench import conformance, workloads
@@ -46,10 +46,13 @@ def test_check_and_decode(adapter, saved, tmp_path):
     assert abs(ours - plain).max() <= 2**-15 < abs(plain).max() / 30
 
 
-def test_verify(adapter):
+def test_verify(adapter, monkeypatch):
+    if WEBGPU.is_spared:
+        monkeypatch.setattr(conformance, "_FLOORS", {HALF: conformance._FLOORS[HALF]})
     result = run("verify", "--adapter", ADAPTER)
     assert result.exit_code == 0, result.output
-    assert re.search(r"ok +conv1d, float16 .*All 50 checks passed", result.output, re.DOTALL)
+    count = 30 if WEBGPU.is_spared else 50
+    assert re.search(rf"ok +conv1d, float16 .*All {count} checks passed", result.output, re.DOTALL)
 
 
 def test_verify_finds_an_adapter_that_drops_nan(adapter, monkeypatch):

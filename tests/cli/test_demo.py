@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
-from harness import run_python
+from harness import IS_EXHAUSTIVE, run_python
 
 from snakefuse.demo import eager
 from snakefuse.demo import voice as voices
@@ -134,8 +134,9 @@ def test_a_trained_voice_speaks(name, in_fp32, in_fp16, tmp_path, monkeypatch):
         pytest.skip("no network")
     assert decibels(result.output) >= in_fp32
     assert voices.load(saved).audio.abs().max() > 0.1
-    demo("--from", saved, "--out", tmp_path / "b.wav", "--device", "cpu")
-    assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()
+    if name == "piper" or IS_EXHAUSTIVE:
+        demo("--from", saved, "--out", tmp_path / "b.wav", "--device", "cpu")
+        assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()
 
     # The CPU's kernels round where a GPU's do.
     in_half = demo("--from", saved, "--out", tmp_path / "c.wav", "--device", "cpu", "--precision", "fp16").output

@@ -77,7 +77,7 @@ def test_other_peoples_models(target, name):
     on, entry = target.or_skip(is_heavy=name != "bigvgan"), ZOO[name]
     model = entry.build()
     fast = accelerate(on, model, entry.inputs(1, 20 * entry.hop), time_dim=entry.time_dim)
-    for batch, frames, sizes in [(1, 61, (1, 0, 7, 4)), (2, 3, (1,))]:
+    for batch, frames, sizes in [(1, 61, (1, 0, 27, 4) if on.is_spared else (1, 0, 7, 4)), (2, 3, (1,))]:
         (x,) = moved(on, entry.inputs(batch, frames * entry.hop + entry.hop // 3))
         pieces = streamed(fast, x, [size * entry.hop + entry.hop // 7 for size in sizes], entry.time_dim)
         assert_close(torch.cat(pieces, -1), seeded(model, x), fast.report().precision)

@@ -1,11 +1,22 @@
 import math
+from functools import partial
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOAT, HALF, INTERPRETER, NAN, assert_rounds_to, check, lay_out, snake, with_gradients
-from hypothesis import given, settings
+from harness import (
+    FLOAT,
+    HALF,
+    INTERPRETER,
+    NAN,
+    assert_rounds_to,
+    check,
+    for_random_cases,
+    lay_out,
+    snake,
+    with_gradients,
+)
 from hypothesis import strategies as st
 
 import snakefuse as sf
@@ -75,8 +86,7 @@ def test_both_edges_in_one_run(audio, length):
     check(got, with_gradients(plain_with_snake), *inputs)
 
 
-@settings(max_examples=max(4, settings().max_examples // 2))  # each example compiles two kernels
-@given(st.data())
+@partial(for_random_cases, share=0.5)  # each case compiles two kernels
 def test_any_filters_ratio_and_strides(audio, data):
     draw = data.draw
     torch.manual_seed(0)

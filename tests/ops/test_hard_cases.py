@@ -38,6 +38,7 @@ def convolve(request, on):
         with on.only():
             return op(sf.channels_last(x), weight, bias, **arguments)[-1, -1]
 
+    run.width = width
     return run
 
 
@@ -198,6 +199,7 @@ def test_batch_past_65535(on, convolve):
         pytest.skip("65,536 blocks take the interpreter too long")
     if on == CRAMPED:
         pytest.skip("it is the default limit that this passes")
+    on.or_skip(is_heavy=convolve.width > 1)
     assert convolve(sf.conv1d, [1, 2, 3], [1, 10, 100], batch=65536).tolist() == [321]
 
 

@@ -3,8 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOAT, INF, INTERPRETER, NAN, assert_rounds_to, check, lay_out, snake, with_gradients
-from hypothesis import given
+from harness import (
+    FLOAT,
+    INF,
+    INTERPRETER,
+    NAN,
+    assert_rounds_to,
+    check,
+    for_random_cases,
+    lay_out,
+    snake,
+    with_gradients,
+)
 from hypothesis import strategies as st
 
 import snakefuse as sf
@@ -23,7 +33,7 @@ def test_snake_and_its_gradients(audio, layout, channels, length):
         assert got[0].stride() == got[1].stride() == x.stride()
 
 
-@given(st.data())
+@for_random_cases
 def test_any_rank_strides_and_broadcast(audio, data):
     draw = data.draw
     torch.manual_seed(0)

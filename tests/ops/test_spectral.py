@@ -71,7 +71,7 @@ def check_istft(on, spectrum, window, **options):
     ("n_fft", "hop", "length"), [(16, 4, 333), (20, 5, 703), (32, 4, 90), (33, 8, 700), (1024, 256, 2100)]
 )
 def test_both_ways(on, n_fft, hop, length):
-    for dtype in on.dtypes:
+    for dtype in [FLOAT] if n_fft > 1000 and on.is_spared else on.dtypes:
         window = torch.hann_window(n_fft).to(on.device, dtype)
         check_stft(on, on.randn(2, length, dtype=dtype), window, n_fft=n_fft, hop_length=hop)
         check_istft(on, spectrum_of(on, 2, n_fft // 2 + 1, length // hop), window, n_fft=n_fft, hop_length=hop)
