@@ -5,7 +5,7 @@ import re
 
 import pytest
 from cli.running import assert_fails_in_one_line, run
-from harness import ADAPTER, HALF, WEBGPU
+from harness import ADAPTER, FLOAT, WEBGPU
 
 from snakefuse.backends.webgpu import gpu
 from snakefuse.bench import conformance, workloads
@@ -48,11 +48,11 @@ def test_check_and_decode(adapter, saved, tmp_path):
 
 def test_verify(adapter, monkeypatch):
     if WEBGPU.is_spared:
-        monkeypatch.setattr(conformance, "_FLOORS", {HALF: conformance._FLOORS[HALF]})
+        monkeypatch.setattr(conformance, "_FLOORS", {FLOAT: conformance._FLOORS[FLOAT]})
     result = run("verify", "--adapter", ADAPTER)
     assert result.exit_code == 0, result.output
     count = 30 if WEBGPU.is_spared else 50
-    assert re.search(rf"ok +conv1d, float16 .*All {count} checks passed", result.output, re.DOTALL)
+    assert re.search(rf"ok +conv1d, float32 .*All {count} checks passed", result.output, re.DOTALL)
 
 
 def test_verify_finds_an_adapter_that_drops_nan(adapter, monkeypatch):
