@@ -1,6 +1,7 @@
 """Prints the headers that specialise the kernels in cuda/: `config.h` and `programs.cuh`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from textwrap import indent
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from snakefuse.backends.hopper.registers import octets_ahead, register_split, sl
 from snakefuse.backends.hopper.tiles import Part
 from snakefuse.backends.hopper.variant import Access, FusedProgram, Reader, Variant, Weights
 from snakefuse.expr.program import Node
-from snakefuse.expr.render import name_of
+from snakefuse.expr.render import Language, name_of
 
 _TYPES = {
     torch.float16: "Half",
@@ -31,6 +32,9 @@ _TYPES = {
 }
 
 _FIRST_OPERAND = 2  # in Params::data
+
+# The hardware reduces an angle to within two ulps of it, and an angle that comes from a filter is no surer than that.
+_AFTER_A_FILTER = replace(CUDA, primitives={**CUDA.primitives, "sin_squared": "square(__sinf({0}))"})
 
 
 class Source(NamedTuple):
@@ -59,7 +63,7 @@ def antialias_source(activation: FusedProgram, dtype: torch.dtype, blocks_per_pr
         kConstants=len(activation.program.constants),
         kBlocksPerProcessor=blocks_per_processor,
     )
-    programs = [*_preamble(dtype), *_block("struct Activation", *_members(activation, 1, 0), end=";")]
+    programs = [*_preamble(dtype), *_block("struct Activation", *_members(activation, 1, 0, _AFTER_A_FILTER), end=";")]
     return Source("antialias", "\n".join(["#pragma once", *config, ""]), "\n".join([*programs, ""]))
 
 
@@ -172,7 +176,9 @@ def _vector(places: Sequence[str]) -> str:
     return places[0] if len(places) == 1 else f"{{{', '.join(places)}}}"
 
 
-def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[str]:
+def _members(
+    fused: FusedProgram, first_slot: int, first_constant: int, for_halves: Language = CUDA_FOR_HALVES
+) -> list[str]:
     """`hoist` runs once for a column, `Operands::load` once for an octet, and `apply` for each element."""
     program = fused.program
     rounds_to_half = all(out and out.dtype in HALVES for out in fused.outputs)
@@ -218,7 +224,7 @@ def _members(fused: FusedProgram, first_slot: int, first_constant: int) -> list[
             "static __forceinline__ void apply(const Tensors& p, float input, const float* values, "
             "const Operands& operands, int e, float* results)",
             *(CUDA.assign(node, f"values[{index}]") for index, node in enumerate(fused.column_values)),
-            *(CUDA_FOR_HALVES if rounds_to_half else CUDA).render(program, leaf, fused.per_element | constants),
+            *(for_halves if rounds_to_half else CUDA).render(program, leaf, fused.per_element | constants),
             *_copies("results", [output.node for output in program.outputs]),
         ),
     ]

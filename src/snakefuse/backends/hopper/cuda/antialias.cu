@@ -11,10 +11,12 @@
 // Two kinds of sample are computed directly instead: the three at each end of an item, which see the activated signal's
 // padding, and those of a run that met a NaN or an infinity, which a matrix's zeros would spread too far.
 
+#include "mma.cuh"
 #include "programs.cuh"  // generated
 
 constexpr int kThreads = 128, kTaps = 12, kDelay = 5, kEdge = 3;
 constexpr int kInput = 0, kOutput = kTensors - 1;
+constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;  // for __byte_perm
 
 struct Params : Tensors {
   float up[kTaps], down[kTaps];  // `up` times the ratio
@@ -65,13 +67,6 @@ inline void compute_edge(const Params& p, u32 index) {
   compute_directly(p, item, index % p.channels, time, length);
 }
 
-// Rounds a pair, and then what that rounding lost.
-inline void split_pair(float first, float second, u32& coarse, u32& fine) {
-  coarse = round_pair<Element>(first, second);
-  fine = round_pair<Element>(first - to_float(Element{static_cast<u16>(coarse)}),
-                             second - to_float(Element{static_cast<u16>(coarse >> 16)}));
-}
-
 // A lane's share of a 16 × 8 piece of a filter's matrix.
 struct Band {
   u32 coarse[2], fine[2];
@@ -80,10 +75,13 @@ struct Band {
   template <class TapAt>
   Band(const float (&taps)[kTaps], TapAt tap_at) {
     const float own = lane_index() < kTaps ? taps[lane_index()] : 0.0f;
+    const u32 parts = round_pair<Element>(own, own - to_float(from_float<Element>(own)));
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      split_pair(__shfl_sync(kAllLanes, own, tap_at(half, 0) & 31), __shfl_sync(kAllLanes, own, tap_at(half, 1) & 31),
-                 coarse[half], fine[half]);
+    for (int half = 0; half < 2; ++half) {
+      const u32 first = __shfl_sync(kAllLanes, parts, tap_at(half, 0) & 31);
+      const u32 second = __shfl_sync(kAllLanes, parts, tap_at(half, 1) & 31);
+      coarse[half] = __byte_perm(first, second, kLowHalves), fine[half] = __byte_perm(first, second, kHighHalves);
+    }
   }
 
   void multiply(const u32 (&signal)[4], float (&sums)[4]) const {
@@ -101,6 +99,8 @@ struct Band {
 struct Filters {
   Band up[2];    // from this step's samples and the last step's, to each half of the 16
   Band down[2];  // from those, to this step's results and the next step's
+  const u32 minus_identity = round_pair<Element>(-(lane_index() % 4 * 2 == lane_index() / 4),
+                                                 -(lane_index() % 4 * 2 + 1 == lane_index() / 4));
 
   explicit Filters(const Params& p)
       : up{upsampler(p, 0), upsampler(p, 8)}, down{downsampler(p, 0), downsampler(p, 8)} {}
@@ -141,24 +141,32 @@ struct Samples {
   void transpose(u32 (&words)[8]) const {
     const u32 pairs[4][2] = {{first.x, second.x}, {first.y, second.y}, {first.z, second.z}, {first.w, second.w}};
 #pragma unroll
-    for (int c = 0; c < 8; ++c) words[c] = __byte_perm(pairs[c / 2][0], pairs[c / 2][1], c % 2 ? 0x7632 : 0x5410);
+    for (int c = 0; c < 8; ++c)
+      words[c] = __byte_perm(pairs[c / 2][0], pairs[c / 2][1], c % 2 ? kHighHalves : kLowHalves);
   }
 };
 
-// One step of two channels. `sums` comes with the last step's share of the results, and leaves with this step's share of
-// the next. What is not finite fills its whole row of a product, so one element of each row is enough for `witness`.
-inline void step_pair(const Params& p, const Filters& filters, const ColumnValues* column_values, const u32 (&window)[4],
-                      float (&sums)[4], u32& first, u32& second, float& witness) {
+inline void round_rows(const float (&values)[4], u32* rows) {
+  rows[0] = round_pair<Element>(values[0], values[1]), rows[1] = round_pair<Element>(values[2], values[3]);
+}
+
+// One step of two channels. `sums` comes with the last step's share of the results, and leaves with this step's share
+// of the next. What is not finite fills its whole row of a product, so one element of each row does for `witness`.
+inline void step_pair(const Params& p, const Filters& filters, const ColumnValues* column_values,
+                      const u32 (&window)[4], float (&sums)[4], u32& first, u32& second, float& witness) {
   u32 coarse[4], fine[4];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float upsampled[4] = {};
-    filters.up[half].multiply(window, upsampled);
-    if (half == 0) witness += upsampled[0] * upsampled[2];
+    float values[4] = {};
+    filters.up[half].multiply(window, values);
+    if (half == 0) witness += values[0] * values[2];
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      split_pair(activate(p, upsampled[2 * row], column_values[row]),
-                 activate(p, upsampled[2 * row + 1], column_values[row]), coarse[2 * half + row], fine[2 * half + row]);
+    for (int i = 0; i < 4; ++i) values[i] = activate(p, values[i], column_values[i / 2]);
+
+    // Round, and then round what that lost. One product does the four conversions and subtractions.
+    round_rows(values, &coarse[2 * half]);
+    mma<Element>(values, coarse[2 * half], coarse[2 * half + 1], filters.minus_identity);
+    round_rows(values, &fine[2 * half]);
   }
   filters.down[0].multiply(coarse, fine, sums);
   first = round_pair<Element>(sums[0], sums[2]), second = round_pair<Element>(sums[1], sums[3]);

@@ -20,9 +20,6 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) conv(const __grid_c
   Ring weights(shared_address(shared), p.weight_ring);
   const Ring second_weight(shared_address(shared), p.second_weight);
 
-  // Each 64 bytes of the argument miss the constant cache once. Better all at once than as they are needed.
-  if (warp >= 4) keep(reinterpret_cast<const u32*>(&p.lengths)[warp % 8 * 16]);
-
   // Set up while the previous kernel drains; touch no tensor until it has
   if (warp == 0) inputs.initialize(kGathersInput ? kGatherWarps : 1, 4 * p.team_size);
   if (warp == 1) weights.initialize(1, 4 * p.team_size);

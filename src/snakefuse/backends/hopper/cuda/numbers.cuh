@@ -64,19 +64,3 @@ template <>
 inline BFloat from_float<BFloat>(float value) {
   return {static_cast<u16>(round_pair<BFloat>(value, 0.0f))};
 }
-
-// A warp's d += a b, of 16 × 16 by 16 × 8. Lane 4 g + q has rows g and g + 8 of a and d, and column g of b. Of each
-// 8 along the other axis it has the pair from 2 q.
-template <class T>
-void mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]);
-
-#define SNAKEFUSE_MMA(T, type)                                                                      \
-  template <>                                                                                       \
-  inline void mma<T>(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {                         \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                              \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                            \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                        \
-  }
-SNAKEFUSE_MMA(Half, "f16")
-SNAKEFUSE_MMA(BFloat, "bf16")

@@ -26,9 +26,6 @@ inline bool elect_one() {
 inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// A use of a value that no compiler can see through, and that changes nothing.
-inline void keep(u32 value) { asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0x7FC12345; @p nanosleep.u32 0;}" ::"r"(value)); }
-
 // Registers
 
 template <int kCount>

@@ -1,4 +1,4 @@
-// The second half of a residual unit: an activation and a convolution of one tap, on a tile that never leaves registers.
+// The second half of a residual unit: an activation and a convolution of one tap, on a tile that stays in registers.
 //
 // wgmma can take its rows from registers, laid out just as it leaves its sums. So a thread activates and rounds its
 // own accumulators, and no thread needs another's. The tile spans every channel. Those are in pack.cu's order of
