@@ -1,6 +1,8 @@
 """Every kernel that the heuristic may pick compiles without spills. ptxas would not fail on them, and they cost 10×."""
 
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +55,17 @@ def test_the_anti_aliased_activation_has_no_spills(dtype):
     problem = problem._replace(is_ragged=True)
     assert antialias.obstacle(problem) is None
     assert NO_SPILLS in nvrtc.compile_now(antialias.launch_of(problem, 132).source).log
+
+
+@pytest.mark.parametrize("name", ["snake", "residual, ragged", "matmul", "unit"])
+def test_the_main_loop_keeps_its_addresses_in_uniform_registers(name, tmp_path):
+    """A harmless change to the control flow around it can make ptxas move them there before every multiply."""
+    tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    problem = unit_problem(96) if name == "unit" else problems(96)[name]
+    cubin = tmp_path / "conv.cubin"
+    cubin.write_bytes(nvrtc.compile_now(source.conv_source(variant_of(lower(problem), True), tiles.Part(96, 2))).cubin)
+    listing = subprocess.check_output([tool, "-sass", cubin], text=True, env={"PATH": str(Path(tool).parent)})
+    assert "R2UR" not in listing[listing.index("HGMMA") : listing.index("gsb0, 0x0")]
 
 
 def test_the_helper_kernels_compile():

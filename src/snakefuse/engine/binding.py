@@ -59,6 +59,7 @@ class Binding:
         self._shapes = Problems(self.plan, size)
         self.rows, self.infos = self._shapes.rows, {each: self._shapes.layout(each) for each in binder.lives.moments}
         self._offsets, self.bytes = memory.place(self.infos, binder.lives)
+        self._places: dict[Window, tuple[TensorInfo, int]] = {}
         self._problems = [[self._shapes.of(step) for step in stage.steps] for stage in self.plan.stages]
         self._backends = {problem: binder.backend_for(problem) for stage in self._problems for problem in stage}
 
@@ -89,5 +90,7 @@ class Binding:
 
     def locate(self, window: Window) -> tuple[TensorInfo, int]:
         """With its offset in the arena, in elements."""
-        info, offset = self._shapes.locate(window)
-        return info, self._offsets[window.buffer] // info.dtype.itemsize + offset
+        if (place := self._places.get(window)) is None:
+            info, offset = self._shapes.locate(window)
+            place = self._places[window] = info, self._offsets[window.buffer] // info.dtype.itemsize + offset
+        return place

@@ -15,7 +15,7 @@ from snakefuse.geometry import ceil_div
 from snakefuse.reference.antialias import Antialias, Resampling, kaiser_sinc
 
 THREADS = 128
-_BLOCKS_PER_PROCESSOR = 3  # a fourth would spill
+_BLOCKS_PER_PROCESSOR = 3  # a fourth leaves too few registers, and was no faster
 _QUADS = THREADS // 4
 _EDGE_SAMPLES = 6
 _SHORTEST_RUN, _LONGEST_RUN = 3, 123  # of one step, and of 16

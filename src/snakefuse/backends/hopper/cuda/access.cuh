@@ -9,7 +9,6 @@ using Octet = float[8];
 struct Site {
   int batch, row, column;
   int width;  // how many of the octet's columns exist: none or fewer if the row does not
-  bool is_past_end;  // of a ragged item, where zeros are stored
 
   template <class T>
   T* in(const Tensors& p, int slot) const {
@@ -55,7 +54,7 @@ struct Strided {
     T* first = at.in<T>(p, slot) + at.column * stride;
 #pragma unroll
     for (int e = 0; e < 8; ++e)
-      if (e < at.width) first[e * stride] = from_float<T>(at.is_past_end ? 0.0f : octet[e]);
+      if (e < at.width) first[e * stride] = from_float<T>(octet[e]);
   }
 };
 
@@ -98,10 +97,8 @@ struct Aligned {
       vectors[0] = round_octet<T>(octet);
     }
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const uint4 vector = at.is_past_end ? uint4{} : vectors[v];
-      if (at.width > 0) reinterpret_cast<uint4*>(first)[v] = vector;
-    }
+    for (int v = 0; v < kVectors; ++v)
+      if (at.width > 0) reinterpret_cast<uint4*>(first)[v] = vectors[v];
   }
 };
 

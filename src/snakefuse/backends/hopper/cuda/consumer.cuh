@@ -97,7 +97,7 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
   float* column_values = reinterpret_cast<float*>(shared + p.column_values_offset) + warpgroup * kColumnValueCount;
 
   u32 index = blockIdx.x;
-  int turn = 0, hoisted_batch = -1, hoisted_column = -1, length = 0;
+  int turn = 0, hoisted_batch = -1, hoisted_column = -1, length = p.output_rows;
   for_each_tile(p, tiles, [&](const Tile& tile) {
     const bool is_first = index == blockIdx.x;
     index += gridDim.x;
@@ -110,7 +110,7 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
     const bool has_moved = tile.batch != hoisted_batch || column != hoisted_column;
     const bool hoists = (kColumnValueCount > 0 || kIsRagged) && has_moved;
     if (hoists) {
-      if (kIsRagged) length = p.lengths[1 + tile.batch];
+      if (kIsRagged) length = min(p.lengths[1 + tile.batch], p.output_rows);
       barrier_sync(kWarpgroupBarrier + warpgroup, 128);
       hoist_column_values<Epilogue>(p, tile, column_values);
       if (kIsUnit) hoist_column_values<Prologue>(p, tile, column_values + kEpilogueValueCount);

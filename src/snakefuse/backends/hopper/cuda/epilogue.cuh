@@ -115,11 +115,22 @@ class TileEpilogue {
                                       : (tile.column + column_in_tile(step)) / 32;
       Epilogue::write(p, site(step), SumSite{share, columns_left(step), is_first_row, is_last_row}, results, totals);
     }
+    if (kIsRagged && (tile.row + p.tile_rows) * p.phases > length) write_zeros_past_the_end();
   }
 
  private:
   // Operands are loaded this many steps before their use.
   static constexpr int kAhead = Epilogue::kAhead;
+
+  void write_zeros_past_the_end() const {
+    Octet zeros[Epilogue::kOutputs] = {};
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step) {
+      Site at = site(step);
+      at.width = at.row >= length && at.row < p.output_rows ? columns_left(step) : 0;
+      Epilogue::write(p, at, {}, zeros, zeros);
+    }
+  }
 
   int columns_left(int step) const { return p.columns - tile.column - column_in_tile(step); }
 
@@ -127,7 +138,7 @@ class TileEpilogue {
     const int held = step % kThreadRows;
     const int row = (tile.row + warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8) * p.phases + tile.phase;
     const int column = tile.group * p.columns + tile.column + column_in_tile(step);
-    return {tile.batch, row, column, row < p.output_rows ? columns_left(step) : 0, kIsRagged && row >= length};
+    return {tile.batch, row, column, row < length ? columns_left(step) : 0};
   }
 
   const Params& p;
