@@ -1,7 +1,9 @@
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from harness import WEBGPU
 
 ROOT = Path(__file__).parents[1]
@@ -18,6 +20,15 @@ def test_snippets_run(code):
     if "webgpu" in code:
         WEBGPU.or_skip()
     exec(code, {})
+
+
+def test_the_readmes_sketch_runs():
+    """It leaves the model and the data to the reader."""
+    (code,) = re.findall(r"```py\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
+    model, latents, played = SimpleNamespace(decoder=torch.nn.ConvTranspose1d(8, 1, 4, 2)), torch.randn(1, 8, 50), []
+    names = {"model": model, "example": latents, "latents": latents, "chunks": latents.split(7, -1)}
+    exec(code, names | {"play": played.append})
+    torch.testing.assert_close(torch.cat(played, -1), model.decoder(latents))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

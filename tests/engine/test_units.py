@@ -11,8 +11,9 @@ from harness import HOPPER, REFERENCE
 from torch import nn
 
 import snakefuse as sf
+from snakefuse import backends
 from snakefuse.backends.hopper import HopperBackend, plan, tiles
-from snakefuse.backends.reference import ReferenceBackend, ReferenceKernel
+from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.expr.program import IDENTITY, parse
 from snakefuse.geometry import ConvSpec
 from snakefuse.reference.contraction import Operation, compose
@@ -41,15 +42,18 @@ class ComposedUnit:
             output.copy_(zero_tails(value, ragged.lengths[1:]))
 
 
+class ComposingBackend(ReferenceBackend):
+    takes_unit = HopperBackend.takes_unit
+
+    def bind(self, problem):
+        return ComposedUnit(problem) if problem.is_unit else super().bind(problem)
+
+
 @pytest.fixture(
     params=[pytest.param(REFERENCE, id="composed"), pytest.param(HOPPER, id="hopper", marks=pytest.mark.gpu)]
 )
 def on(request, monkeypatch):
-    """Both take the units that hopper does."""
-    monkeypatch.setattr(ReferenceBackend, "takes_unit", HopperBackend.takes_unit, raising=False)
-    monkeypatch.setattr(
-        ReferenceBackend, "bind", lambda _, each: (ComposedUnit if each.is_unit else ReferenceKernel)(each)
-    )
+    monkeypatch.setitem(backends.FORCEABLE, "reference", ComposingBackend())
     return request.param.or_skip()
 
 
@@ -73,8 +77,8 @@ def accelerated(on, model, units, precision="fp16", frames=100):
     example = torch.randn(1, 8, frames, device=on.device)
     fast = sf.accelerate(model.to(on.device), example, backend=on.backend, precision=precision)
     report = fast.report()
-    backends = [launch.backend for launch, line in zip(report.launches, report.fused, strict=True) if "; then " in line]
-    assert backends == [on.backend] * units
+    ran_on = [launch.backend for launch, line in zip(report.launches, report.fused, strict=True) if "; then " in line]
+    assert ran_on == [on.backend] * units
     return fast
 
 
@@ -146,7 +150,7 @@ def test_pairs_that_stay_apart(on, name):
 def test_a_unit_saves_its_buffer(on):
     model = stage(64, unit(64, taps=3))
     fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace._binder.lives
-    with mock.patch("snakefuse.backends.choose_for_unit", return_value=None):
+    with mock.patch.object(backends, "choose_for_unit", return_value=None):
         apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace._binder.lives
     assert len(fused.moments) == len(apart.moments) - 1
 
