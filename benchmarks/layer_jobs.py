@@ -222,7 +222,7 @@ def measure_peak(host: Host, setting: Setting) -> None:
 
 
 def measure_first_call(host: Host, backend: str, setting: Setting, cache: Path) -> None:
-    """`cache` is a folder that does not exist yet. The CUDA driver's own cache is off in every job."""
+    """`cache` is a folder that does not exist yet. The CUDA driver's own cache starts empty in every job."""
     os.environ |= {"SNAKEFUSE_CACHE_DIR": str(cache / "snakefuse"), "TRITON_CACHE_DIR": str(cache / "triton")}
     bench, workload = Bench(host, setting.device), setting.sized(workloads.HEADLINE[6])
     call = workload.fused(workload.inputs(setting.device, setting.dtype))

@@ -27,7 +27,6 @@ import argparse
 import contextlib
 import importlib.metadata
 import math
-import os
 import signal
 import sys
 import tempfile
@@ -158,7 +157,6 @@ def main() -> None:
         return
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `timeout` too should end the jobs and get the tables
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # a suspended job could hold the lock of the driver's cache
     start, results, unfinished = time.monotonic(), [], []
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))

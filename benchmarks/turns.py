@@ -9,6 +9,7 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -64,7 +65,9 @@ class _Worker:
         self.wants: str | None = None
         self.suspended = False
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(job, theirs))
+        # A suspended job could hold the lock of a shared one. With none, cuFFT would compile again for every plan.
+        self._driver_cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.process = context.Process(target=_work, args=(job, theirs, self._driver_cache.name))
         self.process.start()
         theirs.close()
 
@@ -95,10 +98,12 @@ class _Worker:
     def end(self) -> None:
         self.signal(signal.SIGKILL)
         self.process.join()
+        self._driver_cache.cleanup()
 
 
-def _work(job: Job, connection: Connection) -> None:
+def _work(job: Job, connection: Connection, driver_cache: str) -> None:
     os.setpgid(0, 0)
+    os.environ["CUDA_CACHE_PATH"] = driver_cache
     try:
         job.work(Host(connection))
     except BaseException as error:  # pytest's skip, for a missing package, is no Exception
