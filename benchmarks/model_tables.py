@@ -48,7 +48,7 @@ def _speed_row(figures: Figures, model: str, shape: str) -> dict[str, str]:
     outcome = verdict(None if speed_up is None else speed_up >= least, every_peer=len(timed) == len(peers))
     return {peer: figures.cell(key(peer), ".2f") for peer in peers} | {
         "snakefuse": figures.cell(key("ours"), ".2f"),
-        "Speed-up": shown(speed_up, ".2f", "×"),
+        "Speed-up": shown(speed_up if len(timed) == len(peers) else None, ".2f", "×"),  # or it would flatter us
         "Target": f"{least}×: {outcome}",
         "GFLOP": figures.cell(key("GFLOP"), ",.0f"),
         "Of peak": shown(_share_of_peak(figures, model, shape), ".0%"),
