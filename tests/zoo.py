@@ -19,6 +19,8 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from snakefuse.codecs.packaged import tolerating_scripts
+
 Model = Callable[..., Tensor]  # a module, or a method of one
 
 # What a package imports and its decoder never uses. torchaudio does not even load beside a CPU build of torch.
@@ -74,7 +76,7 @@ def peer(name):
             (pytest.fail if "CI" in os.environ else pytest.skip)(f"needs {package}; .ci/run shows how to install it")
         if package == "kokoro":  # its __init__ imports a whole text front end
             sys.modules[package] = importlib.util.module_from_spec(spec)
-    with _stubs_for(UNUSED_IMPORTS.get(package, [])):
+    with _stubs_for(UNUSED_IMPORTS.get(package, [])), tolerating_scripts():
         return importlib.import_module(name)
 
 

@@ -15,6 +15,7 @@ import torch
 import triton
 from layers import audio_problems, problems
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from snakefuse.backends.protocol import AudioProblem, TensorInfo
@@ -84,7 +85,7 @@ def spilled_bytes(kernel, name):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
         architecture = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
+        command = [get_ptxas(TARGETS[name][0].arch).path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return int(re.search(r"(\d+) bytes spill stores", log)[1])
 

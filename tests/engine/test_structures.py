@@ -30,7 +30,7 @@ class Around(nn.Module):
         return self.last(self.body(self, self.first(x)))
 
 
-@torch.jit.script
+@getattr(torch.jit, "script", lambda function: function)
 def scripted_snake(x, alpha):
     shape = x.shape
     x = x.reshape(shape[0], shape[1], -1)
@@ -247,6 +247,7 @@ def test_what_is_unknown_runs_in_torch_between_the_kernels(name):
     assert reason in str(raised.value)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_runs_whole():
     model = nn.Sequential(nn.Conv1d(C, C, 3), torch.jit.script(nn.Tanh()), nn.Conv1d(C, C, 3))
     fast = accelerate(REFERENCE, model, torch.randn(1, C, 20))

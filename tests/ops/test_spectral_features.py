@@ -194,6 +194,7 @@ def test_over_2_to_the_31_samples(n_fft, gigabytes):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_traced_inverse_follows_the_length():
     def inverse(spectrum):
         return sf.istft(spectrum, 8, 2)

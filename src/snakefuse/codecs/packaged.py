@@ -8,8 +8,10 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,13 @@ from torch import Tensor
 from snakefuse.codecs.codec import Codec, Decoder
 from snakefuse.models import checkpoint
 from snakefuse.models.layers import hook_style
+
+
+def tolerating_scripts() -> AbstractContextManager[object]:
+    """For importing a package that uses `torch.jit.script`, which torch 2.16 lacks. Its functions run as they are."""
+    if hasattr(torch.jit, "script"):
+        return nullcontext()
+    return mock.patch.object(torch.jit, "script", lambda function: function, create=True)
 
 
 class Dac(Codec):
@@ -94,7 +103,8 @@ class Snac(Codec):
     weight_names = ("pytorch_model.bin", "model.safetensors")
 
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
-        from snac import SNAC
+        with tolerating_scripts():
+            from snac import SNAC
 
         self.model = _loaded(lambda: _construct(SNAC, config), weights)
         self.encoder, self.decoder = self.model.encoder, self.model.decoder

@@ -4,7 +4,7 @@ bigvgan, hifigan, istftnet   one generator each
 adain, excitation            ISTFTNet's residual branch, and its harmonic source
 generator                    what they share: loading, saving, freezing and the checks on inputs
 layers                       convolutions with weight norm or a packed weight, and the epilogues that join them
-config, checkpoint           a maker's files: found, read and checked
+config, checkpoint           a maker's files: found, read and checked, with legacy_format
 """
 
 from snakefuse.models.bigvgan import BigVGAN

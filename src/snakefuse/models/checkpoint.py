@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snakefuse.models import legacy_format
+
 CONFIG_NAME = "config.json"
 # What the makers' training scripts and releases call a generator.
 _OTHER_CHECKPOINTS = ("g_[0-9]*", "generator*", "*.pth", "*.pt", "*.safetensors")
@@ -105,7 +107,7 @@ def _read_safetensors(path: Path) -> object:
 
 def _read_pickle(path: Path) -> object:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return _load_safely(path)
     except MemoryError:
         raise
     except Exception as error:  # a cut file fails in the zip reader, the unpickler or struct, each in its own way
@@ -115,6 +117,15 @@ def _read_pickle(path: Path) -> object:
                 f"{path} holds a pickled {refused[1]}, and loading that could run code: save only the state dict"
             ) from None
         raise ValueError(f"{path} is truncated, or is not a checkpoint") from error
+
+
+def _load_safely(path: Path) -> object:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" not in str(error):
+            raise
+    return legacy_format.read(path.read_bytes())
 
 
 def _flatten(content: object, prefix: str = "") -> dict[str, Tensor]:

@@ -61,7 +61,8 @@ class Launcher:
 def options_for(warps: int, stages: int, registers: int | None, overlaps: bool) -> dict[str, int]:
     """Triton refuses NVIDIA's options on other GPUs, even with their default values."""
     nvidias = {"maxnreg": registers, "launch_pdl": overlaps}
-    return {"num_warps": warps, "num_stages": stages} | {name: value for name, value in nvidias.items() if value}
+    common = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}  # from 3.10 not the default
+    return common | {name: value for name, value in nvidias.items() if value}
 
 
 @cache

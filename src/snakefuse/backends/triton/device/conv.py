@@ -130,6 +130,7 @@ def find_tap(step: tl.tensor, block: Block, geometry: Geometry) -> tl.tuple:
         target = block.phase + geometry.left
         tap = target // geometry.common % period * geometry.inverse % period + step * period
         exists = (target % geometry.common == 0) & (tap < geometry.taps)
+        exists = tl.where(exists, True, False)  # Triton 3.9's interpreter would broadcast it as an integer
         return tap, (target - tap * geometry.dilation) // geometry.phases, exists
 
 
