@@ -93,7 +93,7 @@ def spilled_bytes(kernel, name):
 def waits_first(assembly):
     """Whether every thread waits for the kernel before it, ahead of any branch, exit or access to a tensor."""
     first = re.search(r"^\s*(@\S+\s+)?(griddepcontrol\S+|bra|ret|exit|cp\.async|\w+\.global)", assembly, re.MULTILINE)
-    return bool(first) and first[0].strip() == "griddepcontrol.wait;"
+    return bool(first) and first[0].strip().removesuffix(";") == "griddepcontrol.wait"
 
 
 if __name__ == "__main__":
