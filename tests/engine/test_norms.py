@@ -48,6 +48,13 @@ def test_moments_hold_a_small_variance_about_a_large_mean(on, channels):
         assert all(map(torch.equal, moments(), (means, variances)))
 
 
+def test_a_constant_has_no_negative_variance(on):
+    fast = accelerate(with_own_kernels(on), Statistics(), torch.randn(1, 3, 30), strict=True)
+    (x,) = moved(on, torch.tensor([0.1, 0.7, -11.5129])[None, :, None].repeat(1, 1, 2000))
+    variances = fast(x)[1]
+    assert ((variances >= 0) & (variances < 1e-9)).all()
+
+
 def test_a_nan_stays_in_its_channel(on):
     fast = accelerate(with_own_kernels(on), Statistics(), torch.randn(1, 8, 30), strict=True)
     (x,) = moved(on, torch.randn(2, 8, 1500))

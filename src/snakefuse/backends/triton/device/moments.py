@@ -71,4 +71,5 @@ def merge(
         squares += shifts * (2 * tl.load(residues + offsets, exists, other=0) + counts * shifts)
         first += height
     tl.store(total_out + places, total, has_column)
-    tl.store(scatter_out + places, tl.sum(squares, 0, keep_dims=True), has_column)
+    scatter = tl.sum(squares, 0, keep_dims=True)
+    tl.store(scatter_out + places, tl.where(scatter < 0, 0.0, scatter), has_column)  # a constant's can round below 0
