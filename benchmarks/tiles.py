@@ -31,7 +31,7 @@ from snakefuse.backends.protocol import Problem
 from snakefuse.bench import workloads
 from snakefuse.bench.timing import Call
 from snakefuse.bench.workloads import Inputs, Workload
-from snakefuse.engine.replay import GraphMaker
+from snakefuse.engine.cuda_graphs import GraphMaker
 from snakefuse.ops import dispatch
 
 GPU = torch.device("cuda", 0)

@@ -15,6 +15,7 @@ from zoo import old_weight_norm
 import snakefuse as sf
 from snakefuse import cache
 from snakefuse.engine import workspace
+from snakefuse.engine.cuda_graphs import GraphMaker
 
 pytestmark = no_warnings
 C = 8
@@ -293,6 +294,30 @@ def test_threads_on_streams_of_their_own(on):
     with ThreadPoolExecutor(4) as pool:
         for got, wanted in zip(pool.map(call, inputs * rounds), expected * rounds, strict=True):
             assert_close(got.cpu(), wanted, fast.report().precision)
+
+
+@pytest.mark.gpu
+def test_a_capture_takes_no_work_from_another_thread():
+    ours, theirs = torch.zeros(1, device="cuda"), torch.zeros(64, device="cuda")
+    streams = [torch.cuda.Stream(priority=-(each % 2)) for each in range(64)]  # all that torch has of both
+
+    def count_on_each():
+        for place, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                theirs[place].add_(1)
+
+    def launch():
+        ours.add_(1)
+        pool.submit(count_on_each).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        torch.cuda.synchronize()
+        launch()  # loads the kernels
+        graph = GraphMaker(ours.device).capture(launch)
+    for _ in range(3):
+        graph.replay()
+    torch.cuda.synchronize()
+    assert (ours.item(), theirs.tolist()) == (4, [2] * 64)
 
 
 def test_the_cache_is_bounded(monkeypatch):

@@ -10,7 +10,7 @@ repeats     CUDA graphs of torch's calls, for a size that keeps coming
 workspace   the arena, and the cache of what is bound to it
 binding     a plan's kernels for one batch size and capacity, with problems
 units       joins a residual unit's two convolutions, where a back end takes them as one
-replay      a binding on an arena, and its CUDA graphs
+replay      a binding on an arena, and its graphs, with cuda_graphs
 memory      where each buffer lies in the arena
 streaming/  streams, on a plan derived from the model's
 """

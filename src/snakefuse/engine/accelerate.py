@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from snakefuse.backends import FORCEABLE
 from snakefuse.engine.calling import as_positional, plain_torch
+from snakefuse.engine.cuda_graphs import is_capturing
 from snakefuse.engine.model import CapturedModel
 from snakefuse.engine.pickling import allow_pickling
 from snakefuse.engine.plan import PRECISIONS
-from snakefuse.engine.replay import is_capturing
 from snakefuse.engine.report import Report
 from snakefuse.engine.streaming.streams import Stream, Streams
 from snakefuse.engine.verify import verified_runner

@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 
 from snakefuse.engine import ragged
 from snakefuse.engine.calling import checked_arguments, plain_torch
-from snakefuse.engine.replay import is_capturing, upload
+from snakefuse.engine.cuda_graphs import is_capturing
+from snakefuse.engine.replay import upload
 from snakefuse.engine.report import Report
 from snakefuse.engine.runner import Runner
 from snakefuse.engine.streaming.streamer import Streamer

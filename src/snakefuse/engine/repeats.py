@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from snakefuse.engine.cuda_graphs import GraphMaker, is_capturing
 from snakefuse.engine.plan import Plan
-from snakefuse.engine.replay import GraphMaker, is_capturing
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.trace import Call, refs_in
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snakefuse.backends.protocol import Problem, Ragged, TensorInfo
 from snakefuse.engine.binding import Binding, Bound
+from snakefuse.engine.cuda_graphs import GraphMaker, is_capturing
 from snakefuse.engine.plan import Port
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
@@ -23,11 +24,6 @@ from snakefuse.ops.context import current_context, note_launch
 _GRAPH_LAUNCHES = 64  # which take about 3 ms to capture
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether work for this device is going into a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def upload(values: Sequence[int], target: Tensor) -> Tensor:
     """Without waiting for the device."""
     if is_capturing(target.device):
@@ -37,29 +33,6 @@ def upload(values: Sequence[int], target: Tensor) -> Tensor:
             target[first : first + 1 + len(others)].fill_(value)
         return target
     return target.copy_(torch.tensor(values, dtype=target.dtype, device="cpu"), non_blocking=True)
-
-
-class GraphMaker:
-    """Graphs that run one at a time, and so share the memory of their few temporaries."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts as long as one of its graphs
-
-    def capture(self, launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        # torch.cuda.graph would also wait for the device and empty torch's caches, which takes tens of milliseconds.
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
-        # Starting a capture may reset the generator's offset in device memory, which graphs that draw noise read.
-        self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
-            try:
-                launch()
-            finally:
-                graph.capture_end()
-        current.wait_stream(self._stream)
-        self._first = self._first or graph
-        return graph
 
 
 @dataclass

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from snakefuse.backends import BACKENDS
 from snakefuse.engine.binding import Binder, Binding
+from snakefuse.engine.cuda_graphs import GraphMaker, is_capturing
 from snakefuse.engine.plan import Plan
-from snakefuse.engine.replay import ArenaReplay, GraphMaker, Replay, is_capturing
+from snakefuse.engine.replay import ArenaReplay, Replay
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snakefuse.engine.calling import checked_arguments, plain_torch
-from snakefuse.engine.replay import is_capturing
+from snakefuse.engine.cuda_graphs import is_capturing
 from snakefuse.engine.streaming.streamer import State, Streamer
 from snakefuse.graph.arguments import Size
 
