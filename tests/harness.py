@@ -19,6 +19,8 @@ import torch.nn.functional as F
 from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import snakefuse as sf
 from snakefuse import backends
@@ -156,6 +158,20 @@ def conv1d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padd
     return F.conv1d(x, weight, bias, stride, 0, dilation, groups)
 
 
+class _ConvolvingInFloat(TorchDispatchMode):
+    """A CPU's 16-bit convolutions sum in fp32 and round once, as oneDNN's do, but without its 16-bit kernels.
+
+    On a CPU with AVX512-FP16 it never finishes generating some depthwise ones, such as 17 taps over 3 channels.
+    """
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_convolution = op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
+        if not (is_convolution and args[0].is_cpu and args[0].dtype in (HALF, BFLOAT)):
+            return op(*args, **kwargs or {})
+        results = op(*tree_map_only(torch.Tensor, torch.Tensor.float, args))
+        return tree_map_only(torch.Tensor, lambda result: result.to(args[0].dtype), results)
+
+
 def check(got, formula, *tensors):
     """No sample of `got` may be further from float64 than twice eager torch's worst, plus a floor.
 
@@ -164,7 +180,8 @@ def check(got, formula, *tensors):
     """
     dtype = tensors[0].dtype
     exact = _as_tuple(formula(*(_floats_to(t, torch.float64) for t in tensors)))
-    eager = _as_tuple(formula(*(_floats_to(t, dtype) for t in tensors)))
+    with _ConvolvingInFloat():
+        eager = _as_tuple(formula(*(_floats_to(t, dtype) for t in tensors)))
     for ours, wanted, theirs in zip(_as_tuple(got), exact, eager, strict=True):
         assert ours.shape == wanted.shape
         assert torch.equal(ours.isnan(), wanted.isnan())
