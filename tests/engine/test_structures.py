@@ -288,6 +288,36 @@ def test_a_model_with_a_path_for_one_item_runs_other_batches_in_the_original():
         assert torch.equal(fast(x), seeded(model, x))
 
 
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y[:, 0], lambda y: y[:, :1], lambda y: y[:, 0].squeeze()])
+def test_a_model_with_a_path_for_one_item_decodes_a_ragged_batch(finish):
+    conv, lengths = nn.Conv1d(C, C, 3, padding=1), [9, 4, 7]
+
+    def model(x):
+        return finish(conv(x.tanh() if len(x) == 1 else x))
+
+    fast, x = sf.accelerate(model, torch.randn(1, C, 20), backend="reference"), torch.randn(3, C, 11)
+    x[1, :, 4:] = torch.nan
+    with sf.record() as launches:
+        audio, counts = fast(x, lengths=lengths)
+    assert launches.count(("conv1d", "reference")) == 3
+    assert counts.tolist() == lengths
+    assert audio.shape == model(x[..., :9]).shape
+    for item, count in enumerate(lengths):
+        expected = seeded(model, x[item : item + 1, :, :count])
+        assert_close(audio[item, ..., :count].reshape(expected.shape), expected, "fp32")
+        assert not audio[item, ..., count:].any()
+
+
+def test_a_model_with_a_path_for_one_item_names_it_in_errors():
+    model = Around(lambda m, x: x.tanh() if len(x) == 1 else x)
+    with pytest.warns(UserWarning, match="whole model stays in torch"):
+        fast = sf.accelerate(model, torch.randn(2, C, 20))
+    with pytest.raises(ValueError, match="an example of one item"):
+        fast(torch.randn(2, C, 9), lengths=[9, 4])
+    with pytest.raises(ValueError, match="chunks must have the example's batch size"):
+        accelerate(REFERENCE, model, torch.randn(1, C, 20)).stream().push(torch.randn(2, C, 9))
+
+
 def test_an_argument_may_be_a_multiple_of_the_first_plus_a_constant():
     conv = nn.Conv1d(C, C, 3)
 

@@ -46,6 +46,8 @@ class CapturedModel:
 
     def __call__(self, args: Sequence[Any], lengths: Tensor | Sequence[int] | None = None) -> Any:
         try:
+            if lengths is not None and self._plan.arguments.has_fixed_batch:
+                return self._ragged_in_turn(args, lengths)
             args, size = checked_arguments(self._plan.arguments, args)
             with plain_torch(self._plan.arguments.device):
                 if lengths is not None:
@@ -80,7 +82,7 @@ class CapturedModel:
         return None
 
     def _ragged(self, args: Sequence[Any], size: Size, frames: list[int]) -> tuple[Any, Tensor]:
-        plan, timed = self._plan, ragged.timed_result(self._plan)
+        plan, timed = self._plan, ragged.timed_result(self._plan.result_axes)
         exports = {port.index: port for stage in plan.stages for port in stage.exports}
         try:
             if not self.runner.has_calls and (port := exports.get(plan.results[timed].index)):
@@ -88,12 +90,24 @@ class CapturedModel:
                 leaves = self.runner.run_batch(plan.arguments.cut(args, longest.frames), longest, frames)
                 counts = [port.window.length.at(each) for each in frames]
             else:
-                leaves, counts = ragged.stacked(plan, self.runner.run_items(args, frames))
+                leaves, counts = ragged.stacked(plan.result_axes, self.runner.run_items(args, frames))
         except OtherPathError:
             alone = (self(plan.arguments.item(args, *each)) for each in enumerate(frames))
-            leaves, counts = ragged.stacked(plan, [pytree.tree_leaves(each) for each in alone])
-        lengths = upload(counts, leaves[timed].new_empty(len(counts), dtype=torch.int64))
-        return pytree.tree_unflatten(leaves, plan.structure), lengths
+            leaves, counts = ragged.stacked(plan.result_axes, [pytree.tree_leaves(each) for each in alone])
+        return self._with_lengths(leaves, counts)
+
+    def _ragged_in_turn(self, args: Sequence[Any], lengths: Tensor | Sequence[int]) -> tuple[Any, Tensor]:
+        """The capture holds for one item alone, which is all that a ragged batch asks of it."""
+        arguments = self._plan.arguments.for_any_batch
+        args, size = checked_arguments(arguments, args)
+        alone = (self(arguments.item(args, *each)) for each in enumerate(ragged.checked_lengths(lengths, size)))
+        items = [pytree.tree_leaves(each) for each in alone]
+        return self._with_lengths(*ragged.stacked(ragged.with_batch(self._plan.result_axes), items))
+
+    def _with_lengths(self, leaves: list[Any], counts: list[int]) -> tuple[Any, Tensor]:
+        timed = leaves[ragged.timed_result(self._plan.result_axes)]
+        lengths = upload(counts, timed.new_empty(len(counts), dtype=torch.int64))
+        return pytree.tree_unflatten(leaves, self._plan.structure), lengths
 
     def _in_the_original(self, args: Sequence[Any], reason: str) -> Any:
         with plain_torch(self._plan.arguments.device):

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.engine.plan import Plan
 from snakefuse.graph.arguments import Size
+
+ResultAxes = Sequence[str | None]  # as a plan has them
 
 
 def checked_lengths(lengths: Tensor | Sequence[int], size: Size) -> list[int]:
@@ -22,23 +23,28 @@ def checked_lengths(lengths: Tensor | Sequence[int], size: Size) -> list[int]:
     return list(frames)
 
 
-def timed_result(plan: Plan) -> int:
+def timed_result(result_axes: ResultAxes) -> int:
     """Which of the results' leaves the returned lengths count."""
-    for index, axes in enumerate(plan.result_axes):
+    for index, axes in enumerate(result_axes):
         if axes and "t" in axes:
             return index
     raise ValueError("lengths= needs a model whose result has a time axis")
 
 
-def stacked(plan: Plan, items: Sequence[Sequence[Any]]) -> tuple[list[Any], list[int]]:
+def with_batch(result_axes: ResultAxes) -> ResultAxes:
+    """For a model captured with one item alone, where the batch looks like any axis of size 1, or is squeezed away."""
+    return [axes and "b" + axes.removeprefix("1") for axes in result_axes]
+
+
+def stacked(result_axes: ResultAxes, items: Sequence[Sequence[Any]]) -> tuple[list[Any], list[int]]:
     """The leaves of the batch's result, from those of each item's, and the lengths."""
     columns = [
         [_with_batch_axis(each, axes) for each in column] if axes else column
-        for column, axes in zip(zip(*items, strict=True), plan.result_axes, strict=True)
+        for column, axes in zip(zip(*items, strict=True), result_axes, strict=True)
     ]
-    timed = timed_result(plan)
-    axis = (plan.result_axes[timed] or "").index("t")
-    return list(map(_joined, columns, plan.result_axes)), [each.shape[axis] for each in columns[timed]]
+    timed = timed_result(result_axes)
+    axis = (result_axes[timed] or "").index("t")
+    return list(map(_joined, columns, result_axes)), [each.shape[axis] for each in columns[timed]]
 
 
 def _with_batch_axis(value: Tensor, axes: str) -> Tensor:

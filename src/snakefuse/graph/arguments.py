@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,13 @@ class Arguments:
         self.each = [describe(value, axis) for value, axis in zip(example, axes, strict=True)]
         # The other arguments' lengths are whole only at multiples of this.
         self.step = math.lcm(*(each.length.divisor for each in self.each if each.length))
+
+    @cached_property
+    def for_any_batch(self) -> "Arguments":
+        """With a fixed batch of one, a larger one can still be checked, and cut into items."""
+        if len(self.each[self._leader].example) != 1:
+            raise OtherPathError("its code takes another path for one item. Give accelerate an example of one item")
+        return Arguments([each.example for each in self.each], [each.time_axis for each in self.each])
 
     def resized(self, size: Size) -> list[Any]:
         """Fresh copies of the example, repeated or cut to this size. Its values are ones that the model accepts."""

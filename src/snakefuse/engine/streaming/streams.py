@@ -10,6 +10,7 @@ from snakefuse.engine.calling import checked_arguments, plain_torch
 from snakefuse.engine.cuda_graphs import is_capturing
 from snakefuse.engine.streaming.streamer import State, Streamer
 from snakefuse.graph.arguments import Size
+from snakefuse.graph.trace import OtherPathError
 
 
 class Streams:
@@ -77,7 +78,10 @@ class Streams:
 
     def _checked(self, key: Hashable, chunk: Tensor | tuple[Any, ...]) -> tuple[Sequence[Any], Size]:
         arguments = self._streamer.arguments
-        args, size = checked_arguments(arguments, chunk if isinstance(chunk, tuple) else (chunk,))
+        try:
+            args, size = checked_arguments(arguments, chunk if isinstance(chunk, tuple) else (chunk,))
+        except OtherPathError as error:
+            raise ValueError(f"this model's chunks must have the example's batch size, because {error}") from None
         batch = self._states[key].batch if key in self._states else max(1, size.batch)
         if size.batch != batch:
             raise ValueError(f"this stream's chunks have a batch of {batch}, got {size.batch}")
