@@ -45,17 +45,13 @@ class CapturedModel:
         return Report(plan.precision, self._snr, launches, fused, tuple(plan.in_torch), workspace.bytes)
 
     def __call__(self, args: Sequence[Any], lengths: Tensor | Sequence[int] | None = None) -> Any:
+        if lengths is not None:
+            return self._ragged(args, lengths)
         try:
-            if lengths is not None and self._plan.arguments.has_fixed_batch:
-                return self._ragged_in_turn(args, lengths)
             args, size = checked_arguments(self._plan.arguments, args)
             with plain_torch(self._plan.arguments.device):
-                if lengths is not None:
-                    return self._ragged(args, size, ragged.checked_lengths(lengths, size))
                 return self._whole(args, size)
         except OtherPathError as error:
-            if lengths is not None:
-                raise ValueError(f"lengths= cannot be used on this input, because {error}") from None
             reason = str(error)
         return self._in_the_original(args, reason)
 
@@ -81,33 +77,32 @@ class CapturedModel:
                 return self.streamer
         return None
 
-    def _ragged(self, args: Sequence[Any], size: Size, frames: list[int]) -> tuple[Any, Tensor]:
-        plan, timed = self._plan, ragged.timed_result(self._plan.result_axes)
+    def _ragged(self, args: Sequence[Any], lengths: Tensor | Sequence[int]) -> tuple[Any, Tensor]:
+        arguments, axes = self._plan.arguments, self._plan.result_axes
+        if arguments.has_fixed_batch:
+            arguments, axes = arguments.for_any_batch, ragged.with_batch(axes)
+        args, size = checked_arguments(arguments, args)
+        frames, timed = ragged.checked_lengths(lengths, size), ragged.timed_result(axes)
+        with plain_torch(arguments.device):
+            alone = (pytree.tree_leaves(self(arguments.item(args, *each))) for each in enumerate(frames))
+            leaves, counts = self._together(args, frames, timed) or ragged.stacked(axes, list(alone))
+            lengths = upload(counts, leaves[timed].new_empty(len(counts), dtype=torch.int64))
+        return pytree.tree_unflatten(leaves, self._plan.structure), lengths
+
+    def _together(self, args: Sequence[Any], frames: list[int], timed: int) -> tuple[list[Any], list[int]] | None:
+        """A ragged batch's leaves and lengths, or None if the capture does not hold for all its items at once."""
+        plan = self._plan
+        if plan.arguments.has_fixed_batch:
+            return None
         exports = {port.index: port for stage in plan.stages for port in stage.exports}
         try:
             if not self.runner.has_calls and (port := exports.get(plan.results[timed].index)):
-                longest = Size(size.batch, max(frames))
+                longest = Size(len(frames), max(frames))
                 leaves = self.runner.run_batch(plan.arguments.cut(args, longest.frames), longest, frames)
-                counts = [port.window.length.at(each) for each in frames]
-            else:
-                leaves, counts = ragged.stacked(plan.result_axes, self.runner.run_items(args, frames))
+                return leaves, [port.window.length.at(each) for each in frames]
+            return ragged.stacked(plan.result_axes, self.runner.run_items(args, frames))
         except OtherPathError:
-            alone = (self(plan.arguments.item(args, *each)) for each in enumerate(frames))
-            leaves, counts = ragged.stacked(plan.result_axes, [pytree.tree_leaves(each) for each in alone])
-        return self._with_lengths(leaves, counts)
-
-    def _ragged_in_turn(self, args: Sequence[Any], lengths: Tensor | Sequence[int]) -> tuple[Any, Tensor]:
-        """The capture holds for one item alone, which is all that a ragged batch asks of it."""
-        arguments = self._plan.arguments.for_any_batch
-        args, size = checked_arguments(arguments, args)
-        alone = (self(arguments.item(args, *each)) for each in enumerate(ragged.checked_lengths(lengths, size)))
-        items = [pytree.tree_leaves(each) for each in alone]
-        return self._with_lengths(*ragged.stacked(ragged.with_batch(self._plan.result_axes), items))
-
-    def _with_lengths(self, leaves: list[Any], counts: list[int]) -> tuple[Any, Tensor]:
-        timed = leaves[ragged.timed_result(self._plan.result_axes)]
-        lengths = upload(counts, timed.new_empty(len(counts), dtype=torch.int64))
-        return pytree.tree_unflatten(leaves, self._plan.structure), lengths
+            return None
 
     def _in_the_original(self, args: Sequence[Any], reason: str) -> Any:
         with plain_torch(self._plan.arguments.device):

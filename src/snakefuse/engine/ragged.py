@@ -31,7 +31,7 @@ def timed_result(result_axes: ResultAxes) -> int:
     raise ValueError("lengths= needs a model whose result has a time axis")
 
 
-def with_batch(result_axes: ResultAxes) -> ResultAxes:
+def with_batch(result_axes: ResultAxes) -> list[str | None]:
     """For a model captured with one item alone, where the batch looks like any axis of size 1, or is squeezed away."""
     return [axes and "b" + axes.removeprefix("1") for axes in result_axes]
 

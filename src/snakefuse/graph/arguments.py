@@ -56,7 +56,10 @@ class Arguments:
     def for_any_batch(self) -> "Arguments":
         """With a fixed batch of one, a larger one can still be checked, and cut into items."""
         if len(self.each[self._leader].example) != 1:
-            raise OtherPathError("its code takes another path for one item. Give accelerate an example of one item")
+            raise ValueError(
+                "lengths= cannot be used on this input, because its code takes another path for one item. "
+                "Give accelerate an example of one item"
+            )
         return Arguments([each.example for each in self.each], [each.time_axis for each in self.each])
 
     def resized(self, size: Size) -> list[Any]:
