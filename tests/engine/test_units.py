@@ -149,10 +149,10 @@ def test_pairs_that_stay_apart(on, name):
 
 def test_a_unit_saves_its_buffer(on):
     model = stage(64, unit(64, taps=3))
-    fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace._binder.lives
+    fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace._binder.buffers
     with mock.patch.object(backends, "choose_for_unit", return_value=None):
-        apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace._binder.lives
-    assert len(fused.moments) == len(apart.moments) - 1
+        apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace._binder.buffers
+    assert len(fused) == len(apart) - 1
 
 
 @pytest.mark.gpu

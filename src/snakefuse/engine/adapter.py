@@ -23,6 +23,7 @@ from snakefuse.backends.webgpu.launch import Lengths
 from snakefuse.backends.webgpu.memory import Array, Memory, Scratch, Span, bytes_of, host_bytes, upload
 from snakefuse.engine import memory
 from snakefuse.engine.binding import Binding, Bound
+from snakefuse.engine.lanes import one_by_one
 from snakefuse.engine.plan import Plan, Port
 from snakefuse.engine.replay import ArenaReplay, Replay
 from snakefuse.engine.workspace import Workspace
@@ -47,7 +48,8 @@ def workspace_for(
 class AdapterWorkspace(Workspace):
     def __init__(self, plan: Plan, backend: str, parent: Workspace | None, gpu: Gpu) -> None:
         super().__init__(plan, backend, parent)
-        self._lives, self._scratch = memory.lifetimes(plan.stages, in_place=False), Scratch(gpu)
+        turns = [one_by_one(range(len(stage.steps))) for stage in plan.stages]
+        self._lives, self._scratch = memory.lifetimes(plan.stages, turns, in_place=False), Scratch(gpu)
         self._slots: list[Memory] = []
         tensors = (each for stage in plan.stages for step in stage.steps for each in (*step.operands, step.bias))
         constants = {id(each): each for each in tensors if isinstance(each, Tensor)}

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 from snakefuse import backends
 from snakefuse.backends.protocol import AudioProblem, Backend, CompilesAhead, Problem, Reversible, TensorInfo
 from snakefuse.engine import memory
-from snakefuse.engine.plan import Plan
+from snakefuse.engine.lanes import LANES, Turn, in_lanes
+from snakefuse.engine.plan import Plan, Stage
 from snakefuse.engine.problems import Problems
 from snakefuse.engine.units import with_units
 from snakefuse.graph.arguments import Size
-from snakefuse.graph.steps import Step, Window
+from snakefuse.graph.steps import Buffer, Step, Window
 from snakefuse.ops.context import Launch, with_helpers
+
+# By device type, the largest buffer of a step in a lane. A longer step gains too little for the memory.
+_SHORT_STEP_BYTES = {"cuda": 12 * 2**20}
 
 
 class Bound(NamedTuple):
@@ -23,13 +27,19 @@ class Bound(NamedTuple):
     launch: Launch
 
 
+class Schedule(NamedTuple):
+    turns: list[list[Turn]]  # by stage
+    lives: memory.Lives
+
+
 class Binder:
     """Makes a plan's bindings. They share their packed weights, also with those of a plan that it is derived from."""
 
     def __init__(self, plan: Plan, backend: str | None, parent: "Binder | None" = None) -> None:
         self._backend, example = with_helpers(backend), Problems(plan, plan.arguments.size)
         self.plan = with_units(plan, lambda unit: self._unit_backend(example.of(unit)) is not None)
-        self.lives = memory.lifetimes(self.plan.stages)
+        self.buffers = list(dict.fromkeys(window.buffer for stage in self.plan.stages for window in stage.windows))
+        self._schedules: dict[tuple[tuple[bool, ...], ...], Schedule] = {}
         self._packed: dict[tuple[int, Hashable], Any] = parent._packed if parent else {}
 
     def backend_for(self, problem: Problem | AudioProblem) -> Backend:
@@ -38,6 +48,17 @@ class Binder:
         if backend := self._unit_backend(problem):
             return backend
         raise ValueError(f"the input is too long: a residual unit cannot take {problem.x.shape[2]} samples at once")
+
+    def schedule(self, sizes: dict[Buffer, int]) -> Schedule:
+        """For buffers of so many bytes."""
+        stages, most = self.plan.stages, _SHORT_STEP_BYTES.get(self.plan.arguments.device.type, 0)
+        are_short = tuple(
+            tuple(max(sizes[each.buffer] for each in step.windows) <= most for step in stage.steps) for stage in stages
+        )
+        if are_short not in self._schedules:
+            turns = [in_lanes(stage.steps, each) for stage, each in zip(stages, are_short, strict=True)]
+            self._schedules[are_short] = Schedule(turns, memory.lifetimes(stages, turns))
+        return self._schedules[are_short]
 
     def packed(self, step: Step, kernel: Any) -> Any:
         if step.weight is None or kernel.weight_format is None:
@@ -57,8 +78,10 @@ class Binding:
     def __init__(self, binder: Binder, size: Size) -> None:
         self._binder, self.plan, self.size = binder, binder.plan, size
         self._shapes = Problems(self.plan, size)
-        self.rows, self.infos = self._shapes.rows, {each: self._shapes.layout(each) for each in binder.lives.moments}
-        self._offsets, self.bytes = memory.place(self.infos, binder.lives)
+        self.rows, self.infos = self._shapes.rows, {each: self._shapes.layout(each) for each in binder.buffers}
+        sizes = {buffer: memory.bytes_of(info) for buffer, info in self.infos.items()}
+        self.turns, lives = binder.schedule(sizes)
+        self._offsets, self.bytes = memory.place(sizes, lives)
         self._places: dict[Window, tuple[TensorInfo, int]] = {}
         self._problems = [[self._shapes.of(step) for step in stage.steps] for stage in self.plan.stages]
         self._backends = {problem: binder.backend_for(problem) for stage in self._problems for problem in stage}
@@ -78,15 +101,16 @@ class Binding:
             problem: each.reversed() for problem, each in kernels.items() if isinstance(each, Reversible)
         }
 
-        def bound(steps: Sequence[Step], problems: Sequence[Problem | AudioProblem]) -> Iterator[Bound]:
-            is_reversed = False
-            for step, problem in zip(steps, problems, strict=True):
-                is_reversed = not is_reversed and problem in reversed_kernels
+        def bound(stage: Stage, problems: Sequence[Problem | AudioProblem], turns: list[Turn]) -> Iterator[Bound]:
+            was_reversed = [False] * LANES
+            for step, problem, turn in zip(stage.steps, problems, sorted(turns), strict=True):
+                lane = turn.lane or 0
+                is_reversed = was_reversed[lane] = not was_reversed[lane] and problem in reversed_kernels
                 kernel = (reversed_kernels if is_reversed else kernels)[problem]
                 launch = Launch(problem.operation.name, self._backends[problem].name)
                 yield Bound(step, problem, kernel, self._binder.packed(step, kernel), launch)
 
-        return [[*bound(stage.steps, each)] for stage, each in zip(self.plan.stages, self._problems, strict=True)]
+        return [[*bound(*each)] for each in zip(self.plan.stages, self._problems, self.turns, strict=True)]
 
     def locate(self, window: Window) -> tuple[TensorInfo, int]:
         """With its offset in the arena, in elements."""

@@ -1,10 +1,12 @@
 """Where each buffer lies in the arena. Buffers that are never alive together share their bytes."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from snakefuse.backends.protocol import TensorInfo
+from snakefuse.engine.lanes import Turn
 from snakefuse.engine.plan import Stage
 from snakefuse.geometry import round_up
 from snakefuse.graph.steps import Buffer, Step, Window
@@ -14,30 +16,53 @@ _ALIGNMENT = 256
 
 
 class Lives(NamedTuple):
-    moments: dict[Buffer, range]
+    rivals: dict[Buffer, set[Buffer]]  # for each that has bytes of its own, those that may be alive with it
     heirs: dict[Buffer, Buffer]  # those that take over another's bytes, with the first to have had them
 
 
-def lifetimes(stages: Sequence[Stage], in_place: bool = True) -> Lives:
-    moments: list[tuple[list[Window], Step | None]] = []
-    for stage in stages:
-        moments.append(([port.window for port in stage.imports], None))
-        moments += [(step.windows, step) for step in stage.steps]
-        moments.append(([port.window for port in stage.exports], None))
-    lives: dict[Buffer, range] = {}
-    for moment, (windows, _) in enumerate(moments):
-        for window in windows:
-            lives[window.buffer] = range(lives.get(window.buffer, [moment])[0], moment + 1)
-    lives |= {buffer: range(len(moments)) for buffer in lives if buffer.history}
+class _Moment(NamedTuple):
+    """A step, or a stage's imports or exports."""
+
+    windows: list[Window]
+    follows: int  # a bit for each moment that has ended when it starts
+    step: Step | None = None
+
+
+def lifetimes(stages: Sequence[Stage], turns: Sequence[Sequence[Turn]], in_place: bool = True) -> Lives:
+    moments = _moments(stages, turns)
+    uses: dict[Buffer, int] = defaultdict(int)  # a bit for each moment
+    born_after: dict[Buffer, int] = {}  # the moments that all its uses follow
+    for number, (windows, follows, _) in enumerate(moments):
+        for buffer in (window.buffer for window in windows):
+            uses[buffer] |= -1 if buffer.history else 1 << number  # a history is alive throughout
+            born_after[buffer] = 0 if buffer.history else born_after.get(buffer, -1) & follows
 
     heirs: dict[Buffer, Buffer] = {}
-    for moment, (_, step) in enumerate(moments if in_place else ()):
-        ending = ((skip, output) for skip, output in (_skips(step) if step else ()) if lives[skip][-1] == moment)
-        for skip, output in islice(ending, 1):
+    for number, (_, follows, step) in enumerate(moments if in_place else ()):
+        skips = _skips(step) if step else ()
+        for skip, output in islice((pair for pair in skips if uses[pair[0]] & ~follows == 1 << number), 1):
             heirs[output] = heirs.get(skip, skip)
     for heir, first in heirs.items():
-        lives[first] = range(lives[first][0], lives[heir][-1] + 1)
-    return Lives(lives, heirs)
+        uses[first] |= uses.pop(heir)
+
+    rivals: dict[Buffer, set[Buffer]] = {buffer: set() for buffer in uses}
+    spans = [(buffer, used, ~born_after[buffer]) for buffer, used in uses.items()]
+    for (one, its_uses, its_future), (other, others_uses, others_future) in combinations(spans, 2):
+        if its_uses & others_future and others_uses & its_future:
+            rivals[one].add(other)
+            rivals[other].add(one)
+    return Lives(rivals, heirs)
+
+
+def _moments(stages: Sequence[Stage], turns: Sequence[Sequence[Turn]]) -> list[_Moment]:
+    moments: list[_Moment] = []
+    for stage, its_turns in zip(stages, turns, strict=True):
+        moments.append(_Moment([port.window for port in stage.imports], (1 << len(moments)) - 1))
+        first = len(moments)
+        for step, turn in zip(stage.steps, sorted(its_turns), strict=True):
+            moments.append(_Moment(step.windows, turn.follows << first | (1 << first) - 1, step))
+        moments.append(_Moment([port.window for port in stage.exports], (1 << len(moments)) - 1))
+    return moments
 
 
 def _skips(step: Step) -> Iterator[tuple[Buffer, Buffer]]:
@@ -64,32 +89,26 @@ def bytes_of(info: TensorInfo) -> int:
     return round_up(info.shape[0] * info.strides[0] * info.dtype.itemsize, _ALIGNMENT)
 
 
-def place(infos: Mapping[Buffer, TensorInfo], lives: Lives) -> tuple[dict[Buffer, int], int]:
+def place(sizes: Mapping[Buffer, int], lives: Lives) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset in bytes, and the arena's size. The largest go first, each into the lowest gap."""
-    sizes = {buffer: bytes_of(info) for buffer, info in infos.items() if buffer not in lives.heirs}
     offsets: dict[Buffer, int] = {}
-    alive: dict[int, list[tuple[int, int]]] = {}  # by moment, the bytes that are taken
-    for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True):
+    for buffer in sorted(lives.rivals, key=sizes.__getitem__, reverse=True):
         offset = 0
-        for start, end in sorted({taken for moment in lives.moments[buffer] for taken in alive.get(moment, ())}):
+        for start, size in sorted({(offsets[each], sizes[each]) for each in lives.rivals[buffer] if each in offsets}):
             if offset + sizes[buffer] <= start:
                 break
-            offset = max(offset, end)
+            offset = max(offset, start + size)
         offsets[buffer] = offset
-        for moment in lives.moments[buffer]:
-            alive.setdefault(moment, []).append((offset, offset + sizes[buffer]))
     offsets |= {heir: offsets[first] for heir, first in lives.heirs.items()}
     return offsets, max((offsets[buffer] + sizes[buffer] for buffer in sizes), default=0)
 
 
 def share_slots(sizes: Mapping[Buffer, int], lives: Lives) -> list[list[Buffer]]:
     """Instead of one arena, slots that hold one buffer at a time. The largest come first, also within a slot."""
-    slots: list[tuple[list[Buffer], set[int]]] = []  # with the moments that are taken
+    slots: list[list[Buffer]] = []
     for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        moments = lives.moments[buffer]
-        slot = next((each for each in slots if each[1].isdisjoint(moments)), None)
+        slot = next(filter(lives.rivals[buffer].isdisjoint, slots), None)
         if slot is None:
-            slots.append(slot := ([], set()))
-        slot[0].append(buffer)
-        slot[1].update(moments)
-    return [buffers for buffers, _ in slots]
+            slots.append(slot := [])
+        slot.append(buffer)
+    return slots

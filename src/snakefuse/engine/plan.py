@@ -50,6 +50,11 @@ class Stage(NamedTuple):
     steps: list[Step]
     exports: list[Port]
 
+    @property
+    def windows(self) -> list[Window]:
+        imported, exported = ([port.window for port in ports] for ports in (self.imports, self.exports))
+        return [*imported, *(window for step in self.steps for window in step.windows), *exported]
+
 
 class Plan(NamedTuple):
     precision: str

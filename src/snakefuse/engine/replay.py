@@ -12,7 +12,8 @@ from torch import Tensor
 
 from snakefuse.backends.protocol import Problem, Ragged, TensorInfo
 from snakefuse.engine.binding import Binding, Bound
-from snakefuse.engine.cuda_graphs import GraphMaker, is_capturing
+from snakefuse.engine.cuda_graphs import GraphMaker, Queued, is_capturing
+from snakefuse.engine.lanes import Turn
 from snakefuse.engine.plan import Port
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
@@ -37,13 +38,13 @@ def upload(values: Sequence[int], target: Tensor) -> Tensor:
 
 @dataclass
 class _Stretch:
-    launchers: list[Callable[[], Any]]
+    queue: list[Queued]
     has_run: bool = False
     graph: torch.cuda.CUDAGraph | None = None
 
     def launch(self) -> None:
-        for launcher in self.launchers:
-            launcher()
+        for each in self.queue:
+            each.launch()
 
 
 class Replay(ABC):
@@ -119,7 +120,7 @@ class ArenaReplay(Replay):
         self._own = [self._table]  # its memory outside the arena
         self._stretches = [
             [_Stretch(stage[start : start + _GRAPH_LAUNCHES]) for start in range(0, len(stage), _GRAPH_LAUNCHES)]
-            for stage in map(self._launchers, binding.stages)
+            for stage in map(self._queue, binding.stages, binding.turns)
         ]
 
     def keep_for(self, stream: torch.cuda.Stream) -> None:
@@ -133,7 +134,7 @@ class ArenaReplay(Replay):
         may_capture = True
         for stretch in self._stretches[stage]:
             if self._graph_maker and stretch.has_run and may_capture and not stretch.graph:
-                stretch.graph, may_capture = self._graph_maker.capture(stretch.launch), False
+                stretch.graph, may_capture = self._graph_maker.capture_queue(stretch.queue), False
             if stretch.graph:
                 stretch.graph.replay()
             else:
@@ -147,8 +148,10 @@ class ArenaReplay(Replay):
     def _memory_of(self, port: Port) -> tuple[Tensor, int]:
         return self._typed[port.window.buffer.dtype], self.binding.locate(port.window)[1]
 
-    def _launchers(self, stage: Sequence[Bound]) -> list[Callable[[], Any]]:
-        return [self._launcher(bound) for bound in stage]
+    def _queue(self, stage: Sequence[Bound], turns: Sequence[Turn]) -> list[Queued]:
+        # On one stream the steps' own order is the better, as each finds its input in the cache.
+        ordered = turns if self._graph_maker else sorted(turns)
+        return [Queued(self._launcher(stage[turn.step]), turn) for turn in ordered]
 
     def _launcher(self, bound: Bound) -> Callable[[], Any]:
         step, problem = bound.step, bound.problem

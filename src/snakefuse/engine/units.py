@@ -15,9 +15,7 @@ from snakefuse.reference.contraction import Operation
 
 def with_units(plan: Plan, is_taken: Callable[[Step], bool]) -> Plan:
     """`is_taken` says whether a back end will run a unit."""
-    windows = [window for stage in plan.stages for step in stage.steps for window in step.windows]
-    windows += [port.window for stage in plan.stages for port in (*stage.imports, *stage.exports)]
-    uses = Counter(window.buffer for window in windows)
+    uses = Counter(window.buffer for stage in plan.stages for window in stage.windows)
 
     def merged(stage: Stage) -> Stage:
         steps: list[Step] = []

@@ -5,13 +5,15 @@ writes at fixed rows, and one CUDA graph serves every push.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from snakefuse.engine.binding import Bound
+from snakefuse.engine.cuda_graphs import Queued
+from snakefuse.engine.lanes import Turn
 from snakefuse.engine.plan import Plan, Port, Stage, margins_of
 from snakefuse.engine.replay import ArenaReplay
 from snakefuse.engine.streaming.timing import Timing, antialias_reach
@@ -103,7 +105,7 @@ def _unpadded(step: Step, written: _Rows, new: _Rows) -> tuple[Step, _Rows]:
 class RunningReplay(ArenaReplay):
     """Before the steps, `carried` goes to the first rows of the buffers. After them it is taken from the last."""
 
-    def _launchers(self, stage: Sequence[Bound]) -> list[Callable[[], Any]]:
+    def _queue(self, stage: Sequence[Bound], turns: Sequence[Turn]) -> list[Queued]:
         words = self._typed[torch.float32].view(torch.int64)
         items = torch.arange(self.binding.size.batch)[:, None]
         places, advances = [items[:, :0]], [items[0, :0]]
@@ -118,7 +120,7 @@ class RunningReplay(ArenaReplay):
         carried = self.carried = torch.zeros_like(first)
         self._own += [first, advance, last, carried]
         return [
-            lambda: words.index_copy_(0, first.view(-1), carried.view(-1)),
-            *super()._launchers(stage),
-            lambda: torch.take(words, torch.addcmul(first, quanta, advance, out=last), out=carried),
+            Queued(lambda: words.index_copy_(0, first.view(-1), carried.view(-1))),
+            *super()._queue(stage, turns),
+            Queued(lambda: torch.take(words, torch.addcmul(first, quanta, advance, out=last), out=carried)),
         ]
