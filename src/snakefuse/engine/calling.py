@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snakefuse.graph.arguments import Arguments, Size
 from snakefuse.ops.fusion import autocast_dtype
-from snakefuse.reference import without_autocast
+from snakefuse.reference import is_autocast_on, without_autocast
 
 
 def checked_arguments(arguments: Arguments, args: Sequence[Any]) -> tuple[Sequence[Any], Size]:
@@ -38,9 +38,15 @@ def as_positional(function: Callable[..., Any], example: Sequence[Any], args: An
     return given.args[: len(example)]
 
 
-@contextmanager
-def plain_torch(device: torch.device) -> Iterator[None]:
+def plain_torch(device: torch.device) -> AbstractContextManager[None]:
+    """On this device, with no gradients and no autocast. The GPU waits meanwhile, so what already holds is left."""
     is_elsewhere = device.type != "cpu" and device.index != torch.accelerator.current_device_index()
+    is_plain = not (is_elsewhere or torch.is_grad_enabled() or is_autocast_on(device))
+    return nullcontext() if is_plain else _switched(device, is_elsewhere)
+
+
+@contextmanager
+def _switched(device: torch.device, is_elsewhere: bool) -> Iterator[None]:
     on_device = torch.accelerator.device_index(device.index) if is_elsewhere else nullcontext()
     with torch.no_grad(), without_autocast(device), on_device:
         yield

@@ -115,6 +115,7 @@ class ArenaReplay(Replay):
         self._graph_maker = graph_maker
         self._typed = {dtype: arena.view(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)}
         self._views: dict[tuple[TensorInfo, int], Tensor] = {}
+        self._port_views: dict[tuple[Port, int, int, int], Tensor] = {}  # at the current lengths
         rows = self._table[:, : 1 + binding.size.batch]
         self._lengths: dict[Length, Tensor] = dict(zip(binding.rows, rows, strict=True))
         self._own = [self._table]  # its memory outside the arena
@@ -127,6 +128,11 @@ class ArenaReplay(Replay):
         """So that torch reuses none of its memory while that stream may still read it."""
         for tensor in self._own:
             tensor.record_stream(stream)
+
+    def set_lengths(self, frames: Sequence[int]) -> None:
+        if frames != self._frames:
+            self._port_views.clear()
+            super().set_lengths(frames)
 
     def _run(self, stage: int) -> None:
         """Capturing costs several times what launching does. So a first call only launches, which also loads the
@@ -147,6 +153,12 @@ class ArenaReplay(Replay):
 
     def _memory_of(self, port: Port) -> tuple[Tensor, int]:
         return self._typed[port.window.buffer.dtype], self.binding.locate(port.window)[1]
+
+    def _tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
+        view = self._port_views.get(key := (port, item, count, frames))
+        if view is None:
+            view = self._port_views[key] = super()._tensor(*key)
+        return view
 
     def _queue(self, stage: Sequence[Bound], turns: Sequence[Turn]) -> list[Queued]:
         # On one stream the steps' own order is the better, as each finds its input in the cache.

@@ -26,6 +26,9 @@ class AudioOperation(Hashable, Protocol):
         """The outputs, in any layout. They may alias the arguments."""
 
 
+def is_autocast_on(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(kind := device.type) and torch.is_autocast_enabled(kind)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_autocast_on(device) else nullcontext()
