@@ -7,7 +7,7 @@ missing. Where the folder cannot be written, each process compiles for itself.
 import contextlib
 import hashlib
 import os
-import tempfile
+import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -49,10 +49,13 @@ def write(kind: str, key: Iterable[str], content: bytes) -> None:
 
 def publish(path: Path, content: bytes) -> None:
     """Write a file so that readers see all of it or none, and a failure leaves what was there."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        draft = Path(folder, "draft")
+    # Not one of `tempfile`'s, which a child that was forked meanwhile would delete as it exits.
+    draft = path.with_name(f".partial-{uuid.uuid4().hex}")
+    try:
         draft.write_bytes(content)
         draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _path(kind: str, key: Iterable[str]) -> Path:

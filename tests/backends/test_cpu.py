@@ -141,7 +141,6 @@ torch.set_num_threads(2)
 call = layer_with_a_sum()
 expected = call()
 
-# torch's own pool is of no use in the child, so only the kernel runs there.
 x = torch.randn(1, 64, 4000)
 before = sf.FusedActivation.relu()(x).numpy().tobytes()
 if (child := os.fork()) == 0:

@@ -3,6 +3,7 @@
     protocol     what a back end is asked, and what it answers
     contraction  the one form of conv, transposed conv and matmul that kernels see
     audio        what they share of the operators with no weight
+    pool         background threads, to compile and to compute on
     hopper, triton, cpu, webgpu, reference
     cutlass      prints an epilogue as C++; it shares `cuda_language` with hopper
 

@@ -7,7 +7,7 @@ convolution with one tap. A bias is one more operand of the epilogue.
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from snakefuse.backends.protocol import Problem, TensorInfo
 from snakefuse.expr.program import Program
+from snakefuse.forks import cached_property
 from snakefuse.geometry import ConvSpec, Polyphase, ceil_div, polyphase
 
 HALVES = (torch.float16, torch.bfloat16)

@@ -1,22 +1,19 @@
 """From IR to the address of machine code, through llvmlite and the cache on disk. Code is never unloaded."""
 
 import hashlib
-import os
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
 
 from snakefuse import cache as disk
+from snakefuse import forks
 from snakefuse.backends.cpu import machine as machines
 from snakefuse.backends.cpu.code.ir import ENTRY, UNOPTIMISED, Function
 from snakefuse.backends.cpu.machine import Machine
 
 _OLDEST_LLVM = 20
 _addresses: dict[Hashable, int] = {}
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's work
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = forks.postponed  # LLVM takes one thread at a time, and a child must not inherit it in the middle of its work
 
 
 @cache

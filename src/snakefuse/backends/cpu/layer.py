@@ -1,7 +1,7 @@
 """A convolution apart from its length, and the pure choices made from it: the register tile, and direct or Winograd."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from snakefuse.backends.contraction import Contraction
@@ -9,6 +9,7 @@ from snakefuse.backends.cpu import winograd
 from snakefuse.backends.cpu.code.multiply import Tile
 from snakefuse.backends.cpu.machine import Machine
 from snakefuse.backends.cpu.winograd import Scheme
+from snakefuse.forks import cached_property
 from snakefuse.geometry import ConvSpec, ceil_div, polyphase, round_up
 
 # Rows by vectors, by the number of registers. The first of those that waste the fewest columns is taken.

@@ -3,6 +3,8 @@
 from functools import cache
 from typing import NamedTuple
 
+from snakefuse import forks
+
 
 class Machine(NamedTuple):
     name: str
@@ -24,14 +26,16 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 @cache
 def supported() -> tuple[Machine, ...]:
     """Those that this processor can run, fastest first."""
-    import llvmlite.binding as llvm
+    with forks.postponed:
+        import llvmlite.binding as llvm
 
-    architecture = llvm.get_process_triple().split("-")[0]
+        architecture = llvm.get_process_triple().split("-")[0]
+        flags = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
     if architecture in ("aarch64", "arm64"):
         return NEON, PLAIN
     if architecture != "x86_64":
         return (PLAIN,)
-    features = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
+    features = {name for name, is_present in flags.items() if is_present}
     return *(each for each, needed in ((AVX512, _V4), (AVX2, _V3)) if needed <= features), PLAIN
 
 

@@ -19,6 +19,7 @@ from collections.abc import Sequence
 
 import torch
 
+from snakefuse import forks
 from snakefuse.backends.contraction import HALVES, lower, unsupported_by_kernels
 from snakefuse.backends.hopper import antialias, plan, units
 from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
@@ -37,7 +38,8 @@ class HopperBackend:
 
     def toolchain_fault(self) -> str | None:
         try:
-            from snakefuse.backends.hopper import nvrtc
+            with forks.postponed:
+                from snakefuse.backends.hopper import nvrtc
 
             version = nvrtc.version()
         except Exception as error:  # a library that will not load fails in many ways
@@ -60,16 +62,19 @@ class HopperBackend:
         return units.is_worth_fusing(problem)
 
     def compile_ahead(self, problems: Sequence[Problem | AudioProblem]) -> None:
-        from snakefuse.backends.hopper.kernel import compile_ahead
+        with forks.postponed:
+            from snakefuse.backends.hopper.kernel import compile_ahead
 
         compile_ahead(problems)
 
     def bind(self, problem: Problem) -> Kernel:
-        from snakefuse.backends.hopper.kernel import HopperKernel
+        with forks.postponed:
+            from snakefuse.backends.hopper.kernel import HopperKernel
 
         return HopperKernel(problem)
 
     def bind_audio(self, problem: AudioProblem) -> AudioKernel:
-        from snakefuse.backends.hopper.kernel import AntialiasKernel
+        with forks.postponed:
+            from snakefuse.backends.hopper.kernel import AntialiasKernel
 
         return AntialiasKernel(problem)

@@ -1,39 +1,36 @@
 """The kernels that this process has loaded."""
 
-import os
 import threading
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from functools import partial
 
+from snakefuse import forks
+from snakefuse.backends import pool
 from snakefuse.backends.hopper import driver, nvrtc
 from snakefuse.backends.hopper.source import Source
 
 _loaded: dict[tuple[Source, int], driver.Function] = {}
-_loading: dict[Source, threading.Lock] = {}  # so that threads which want the same kernel compile it once
+_loading: dict[Source, "threading.RLock"] = {}  # so that threads which want the same kernel compile it once
 
 
 def load(source: Source, device: int) -> driver.Function:
-    load_all([source], device)
+    """It waits for a thread that is already at it. If that one fails, this one tries again, and so gets the error."""
+    if (source, device) not in _loaded:
+        with _loading.setdefault(source, forks.new_lock()):
+            if (source, device) not in _loaded:
+                cubin = nvrtc.cubin(source)
+                _loaded[source, device] = driver.Function(cubin, source.kernel, device, source.shared_bytes)
     return _loaded[source, device]
 
 
-def load_all(sources: Iterable[Source], device: int) -> None:
-    for loading in start_loading(sources, device):
-        loading.result()
+def load_all(sources: Sequence[Source], device: int) -> None:
+    start_loading(sources[1:], device)
+    for source in sources:
+        load(source, device)
 
 
-def start_loading(sources: Iterable[Source], device: int) -> list[Future[None]]:
+def start_loading(sources: Iterable[Source], device: int) -> None:
     """Those that are not on disk either are compiled side by side: NVRTC releases the GIL."""
-    missing = [source for source in dict.fromkeys(sources) if (source, device) not in _loaded]
-    if not missing:
-        return []
-    pool = ThreadPoolExecutor(os.cpu_count())
-    loadings = [pool.submit(_load_once, source, device) for source in missing]
-    pool.shutdown(wait=False)
-    return loadings
-
-
-def _load_once(source: Source, device: int) -> None:
-    with _loading.setdefault(source, threading.Lock()):
+    for source in dict.fromkeys(sources):
         if (source, device) not in _loaded:
-            _loaded[source, device] = driver.Function(nvrtc.cubin(source), source.kernel, device, source.shared_bytes)
+            pool.submit(partial(load, source, device))

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from snakefuse.backends.contraction import Contraction, View
 from snakefuse.expr.program import Program
+from snakefuse.forks import cached_property
 from snakefuse.geometry import ceil_div
 
 

@@ -6,6 +6,7 @@ kernel        a plan bound to that module
 audio/        the same for the operators with no weight
 source        what modules are printed with
 launcher      compiles and launches one
+context       gives a new thread its CUDA context
 storage       keeps Triton's compiled files in our cache
 device/       the kernels themselves
 """
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import torch
 
+from snakefuse import forks
 from snakefuse.backends.contraction import unsupported_by_kernels
 from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
 from snakefuse.backends.triton import audio
@@ -53,12 +55,14 @@ class TritonBackend:
         return not is_interpreting() and self.rejects_device(device) is None
 
     def bind(self, problem: Problem) -> Kernel:
-        from snakefuse.backends.triton.kernel import TritonKernel
+        with forks.postponed:
+            from snakefuse.backends.triton.kernel import TritonKernel
 
         return TritonKernel(problem)
 
     def bind_audio(self, problem: AudioProblem) -> AudioKernel:
-        from snakefuse.backends.triton.audio.kernel import bind
+        with forks.postponed:
+            from snakefuse.backends.triton.audio.kernel import bind
 
         return bind(problem)
 

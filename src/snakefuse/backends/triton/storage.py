@@ -4,7 +4,10 @@ Triton's cache trusts whatever it finds, and fails where it cannot write. Ours c
 private copy. Other kernels in the process keep the cache that they had.
 """
 
+import atexit
 import json
+import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,7 +49,7 @@ class CheckedCache(CacheManager):
         disk_cache.write("triton", (_device_code(), self._key, filename, "group"), json.dumps(list(group)).encode())
 
     def _private_copy(self, filename: str, content: bytes) -> str:
-        path = Path(_scratch().name, self._key, filename)
+        path = Path(_scratch(os.getpid()), self._key, filename)
         path.parent.mkdir(parents=True, exist_ok=True)
         disk_cache.publish(path, content)
         return str(path)
@@ -59,8 +62,11 @@ def _device_code() -> str:
 
 
 @cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="snakefuse-")
+def _scratch(process: int) -> str:
+    """A forked child inherits its parent's exit hooks, and must leave the parent's folder alone."""
+    folder = tempfile.mkdtemp(prefix="snakefuse-")
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == process else None)
+    return folder
 
 
 @contextmanager

@@ -8,10 +8,9 @@ launch, commands         a shader on its tensors; launches brought within WebGPU
 source, wgsl/            the shaders
 """
 
-import threading
-
 import torch
 
+from snakefuse import forks
 from snakefuse.backends.audio import unsupported_audio
 from snakefuse.backends.contraction import lower, unsupported_by_kernels
 from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
@@ -29,7 +28,7 @@ from snakefuse.reference.pointwise import Pointwise
 from snakefuse.reference.spectral import Istft, Stft
 
 _MAX_AXIS = 2**30  # positions are i32, and go a little past the end
-_opening = threading.Lock()
+_opening = forks.new_lock()
 
 
 class WebGpuBackend:

@@ -1,12 +1,17 @@
 """The adapters that wgpu finds, and the choice among them."""
 
+import os
 import warnings
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from snakefuse import forks
+
 _APIS = {"Vulkan": "Vulkan", "Metal": "Metal", "D3D12": "DirectX 12"}  # the preferred first; OpenGL lacks too much
 _KINDS = {"DiscreteGPU": "discrete GPU", "IntegratedGPU": "integrated GPU", "Unknown": "GPU", "CPU": "software"}
+
+_owner: int | None = None  # the process that started wgpu
 
 
 class Adapter(NamedTuple):
@@ -26,11 +31,15 @@ class Adapter(NamedTuple):
 @cache
 def adapters() -> tuple[Adapter, ...]:
     """The best first. Raises RuntimeError if there is none."""
+    global _owner
+    refuse_forked_child()
     try:
-        import wgpu
-        from wgpu.backends.wgpu_native.extras import set_instance_extras
+        with forks.postponed:
+            import wgpu
+            from wgpu.backends.wgpu_native.extras import set_instance_extras
     except ImportError as error:
         raise RuntimeError(f"it needs wgpu: install snakefuse with its extra [webgpu] ({error})") from None
+    _owner = os.getpid()
     # Looking for OpenGL adapters loads Mesa's LLVM for the whole process, after which importing Triton crashes it.
     with suppress(RuntimeError):  # the program has started wgpu itself
         set_instance_extras(backends=["Primary"])
@@ -46,6 +55,12 @@ def adapters() -> tuple[Adapter, ...]:
         )
     kinds, apis = list(_KINDS.values()), list(_APIS.values())
     return tuple(sorted(found, key=lambda each: (kinds.index(each.kind), apis.index(each.api))))
+
+
+def refuse_forked_child() -> None:
+    """The driver's threads and locks do not survive a fork, and a call that needs them would hang."""
+    if _owner not in (None, os.getpid()):
+        raise RuntimeError("WebGPU cannot be used in a forked process once it is open: start workers with 'spawn'")
 
 
 def pick(choice: str | None) -> Adapter:

@@ -6,7 +6,7 @@ memory and, if it is written, back. So no kernel knows of any limit.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from snakefuse.backends.webgpu.gpu import ALIGNMENT
 from snakefuse.backends.webgpu.launch import Box, Launch, Pace
 from snakefuse.backends.webgpu.memory import Memory, Scratch, Span, Triple, triple
+from snakefuse.forks import cached_property
 from snakefuse.geometry import ceil_div, round_up
 
 Move = tuple[Span, Memory, int]  # the arguments of a copy

@@ -1,6 +1,5 @@
 """An open adapter. All that reaches wgpu's device goes through here, and its errors come out as torch's kinds."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snakefuse.backends.webgpu.adapters import Adapter
+from snakefuse.backends.webgpu.adapters import Adapter, refuse_forked_child
 from snakefuse.backends.webgpu.source import MAX_BINDINGS, WORKGROUP_BYTES, Shader, source_of
 
 ALIGNMENT = 256  # of a binding's offset
@@ -29,7 +28,8 @@ class Pipeline(NamedTuple):
 
 class Gpu:
     def __init__(self, adapter: Adapter, limits: Limits) -> None:
-        self.adapter, self._process = adapter, os.getpid()
+        refuse_forked_child()
+        self.adapter = adapter
         largest = 1 << adapter.handle.limits["max-buffer-size"].bit_length() - 1
         self.limits = limits._replace(buffer_bytes=min(limits.buffer_bytes, largest))
         self._pipelines: dict[Shader, Pipeline] = {}
@@ -117,8 +117,7 @@ class Gpu:
     def _checked(self) -> Iterator[None]:
         import wgpu
 
-        if os.getpid() != self._process:
-            raise RuntimeError("WebGPU cannot be used in a forked process once it is open: start workers with 'spawn'")
+        refuse_forked_child()
         try:
             yield
         except wgpu.GPUError as error:

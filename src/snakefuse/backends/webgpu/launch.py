@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from snakefuse.backends.webgpu.source import (
     print_program,
 )
 from snakefuse.expr.program import DTYPE_NAMES, IDENTITY, Program, parse
+from snakefuse.forks import cached_property
 
 COPY = parse(IDENTITY)
 _READ_BINDINGS = 5  # that the outputs cannot take

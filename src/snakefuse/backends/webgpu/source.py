@@ -3,6 +3,7 @@
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from snakefuse import forks
 from snakefuse.expr.program import ARITY, Node, Program
 from snakefuse.expr.render import Language, name_of
 from snakefuse.geometry import ceil_div
@@ -103,7 +104,8 @@ def source_of(shader: Shader) -> str:
 
 @cache
 def _templates() -> Any:
-    import jinja2
+    with forks.postponed:
+        import jinja2
 
     loader = jinja2.PackageLoader(__package__, "wgsl")
     return jinja2.Environment(

@@ -1,0 +1,60 @@
+"""What the launcher decides before a kernel runs. Stand-ins take the GPU's place."""
+
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+from triton.backends.amd.compiler import HIPBackend
+
+from snakefuse.backends.triton import context, launcher
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The kernels that have been compiled. Each notes its launches."""
+    kernels = []
+
+    def compile_and_launch(self, *arguments):
+        kernels.append(mock.Mock())
+        kernels[-1].run(*arguments)
+        return kernels[-1]
+
+    monkeypatch.setattr(launcher, "_compiled", {})
+    monkeypatch.setattr(launcher.Launcher, "_compile_and_launch", compile_and_launch)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    return kernels
+
+
+def new_launcher():
+    return launcher.Launcher("text", grid=1, warps=4, stages=1, device=torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("hip", "launches"), [("7.0", [3, 3]), (None, [6])], ids=["rocm", "others"])
+def test_on_rocm_a_view_of_a_large_storage_gets_a_kernel_of_its_own(compiled, monkeypatch, hip, launches):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    small, large = (torch.empty(size, dtype=torch.uint8, device="meta")[:16] for size in (2**31 - 1, 2**31))
+    assert [HIPBackend.is_within_2gb(each) for each in (small, large)] == [True, False]
+    first, second = new_launcher(), new_launcher()
+    for launch, tensor in [(first, small), (first, large), (second, large), (second, small)]:
+        launch(tensor, 5)
+    first(small, 5)
+    first(large, 5)
+    assert [kernel.run.call_count for kernel in compiled] == launches
+    if hip:
+        for kernel, tensor in zip(compiled, (small, large), strict=True):
+            assert all(call.args[-2] is tensor for call in kernel.run.call_args_list)
+
+
+def test_each_thread_gets_a_cuda_context_once(compiled, monkeypatch):
+    calls, target = [], launcher.Target(shared_bytes=2**16, has_tma=True, is_nvidia=True)
+    monkeypatch.setattr(context, "_call", lambda name, *arguments: calls.append(name))
+    monkeypatch.setattr(launcher, "target_of", lambda device: target)
+    launch = new_launcher()
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as thread:
+            list(thread.map(launch, [torch.ones(1)] * 3))
+    assert calls == ["cuCtxGetCurrent", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent"] * 2
+    assert compiled[0].run.call_count == 6
