@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from harness import AUDIO_BACKENDS
 from models.makers import CONFIGS, assert_same_audio, assert_same_gradients, inputs_for, randomise, seeded
 
 import snakefuse as sf
-from snakefuse.models import BigVGAN, HiFiGAN, ISTFTNet
+from snakefuse.models import BigVGAN, HiFiGAN, ISTFTNet, frozen
 
 each_model = pytest.mark.parametrize("model_type", CONFIGS)
 
@@ -104,8 +105,14 @@ def test_a_frozen_model_follows_its_weights(model_type):
     halved = {"conv_post.weight": model.conv_post.weight / 2}
     assert not torch.equal(seeded(torch.func.functional_call, model, halved, inputs), before)
     model.conv_post.weight.data.mul_(0.5)
-    assert torch.equal(seeded(model, *inputs), before)  # the packed weight is in use
-    assert not torch.equal(seeded(model.freeze(), *inputs), before)
+    assert not torch.equal(seeded(model, *inputs), before)
+    assert torch.equal(seeded(model, *inputs), seeded(copy.deepcopy(model).requires_grad_(), *inputs))
+    with mock.patch.object(frozen, "pack", wraps=frozen.pack) as pack:
+        seeded(model, *inputs)
+        assert not pack.called
+        model.conv_post.weight.neg_()
+        seeded(model, *inputs)
+        assert pack.called
 
     seeded(model.requires_grad_(), *inputs).sum().backward()
     # DistributedDataParallel would wait for any that is left out.

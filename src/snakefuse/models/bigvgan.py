@@ -9,6 +9,7 @@ from torch.nn import ModuleList
 
 from snakefuse import nn
 from snakefuse.models.config import Entries, read_stages
+from snakefuse.models.frozen import on_packed_weights
 from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import branch_convs, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
@@ -70,6 +71,7 @@ class BigVGAN(Generator):
             FusedActivation.tanh() if entries.flag("use_tanh_at_final", True) else FusedActivation.clamp(-1, 1)
         )
 
+    @on_packed_weights
     def forward(self, x: Tensor) -> Tensor:
         """A log-mel spectrogram of (batch, num_mels, frames) to audio of (batch, 1, samples), in x's dtype."""
         check_input("x", x, self.conv_pre.bias, batch=None, num_mels=self.conv_pre.in_channels, frames=None)

@@ -4,7 +4,7 @@ import copy
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from snakefuse.cache import publish
 from snakefuse.models import checkpoint
+from snakefuse.models.frozen import PackedWeights
 from snakefuse.models.layers import Layer, hook_style
 from snakefuse.ops.fusion import autocast_dtype
 
@@ -20,6 +21,8 @@ from snakefuse.ops.fusion import autocast_dtype
 class Generator(torch.nn.Module):
     _checkpoint_names: ClassVar[tuple[str, ...]]  # in order of preference; `save_pretrained` writes the first
     _checkpoint_prefixes: ClassVar[tuple[str, ...]] = ("generator.",)  # where a larger checkpoint holds the generator
+    _is_frozen = False
+    _packed: PackedWeights | None = None
     ups: torch.nn.ModuleList
     resblocks: torch.nn.ModuleList
 
@@ -73,12 +76,24 @@ class Generator(torch.nn.Module):
     def freeze(self) -> Self:
         """Prepare for inference: remove weight norm, turn the parameters' gradients off, and pack the weights once.
 
-        The packed weights follow `.to()` and `load_state_dict`. After changing a weight in place, call this again.
-        `requires_grad_()` makes the model trainable again.
+        The packed weights follow any later change. `requires_grad_()` makes the model trainable again.
         """
-        for layer in self._layers().values():
-            layer.freeze()
-        return self.requires_grad_(False).eval()
+        self._is_frozen, self._packed = True, None
+        return self.remove_weight_norm().requires_grad_(False).eval()
+
+    def _packed_weights(self) -> PackedWeights:
+        packed = self._packed
+        if packed is None or not packed.are_current:
+            self._packed = None  # its memory goes first
+            packed = self._packed = PackedWeights(self._layers().values())
+        return packed
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._packed = None
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_packed": None}
 
     def _translate(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A maker's tensors under this model's names."""

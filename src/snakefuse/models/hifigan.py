@@ -12,6 +12,7 @@ from torch.nn import ModuleList
 
 from snakefuse.expr.activations import leaky_relu
 from snakefuse.models.config import Entries, read_stages
+from snakefuse.models.frozen import on_packed_weights
 from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import Conv, branch_convs, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
@@ -76,6 +77,7 @@ class HiFiGAN(Generator):
         self.register_buffer("mean", torch.zeros(channels) if standardises else None)
         self.register_buffer("scale", torch.ones(channels) if standardises else None)
 
+    @on_packed_weights
     def forward(self, x: Tensor, speaker: Tensor | None = None) -> Tensor:
         """(batch, channels, frames) to audio of (batch, 1, samples), in x's dtype.
 

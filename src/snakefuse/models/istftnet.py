@@ -12,6 +12,7 @@ from snakefuse.expr.evaluate import working_dtype
 from snakefuse.models.adain import Measured, StyledBranch
 from snakefuse.models.config import Entries, Stage, read_stages
 from snakefuse.models.excitation import Excitation
+from snakefuse.models.frozen import on_packed_weights
 from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import Conv, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
@@ -52,6 +53,7 @@ class ISTFTNet(Generator):
         self.conv_post = same_conv(stages[-1].channels, self._n_fft + 2, 7)
         self._in_channels = stages[0].in_channels
 
+    @on_packed_weights
     def forward(self, x: Tensor, style: Tensor, f0: Tensor) -> Tensor:
         """(batch, channels, frames) to audio of (batch, 1, samples), in x's dtype. It draws noise.
 

@@ -16,15 +16,14 @@ from torch.nn import Parameter
 from snakefuse import nn
 from snakefuse.expr.evaluate import working_dtype
 from snakefuse.models.config import Stage
+from snakefuse.models.frozen import packed_if_frozen
 from snakefuse.ops.fusion import Chain, Pointwise, Weight
-from snakefuse.ops.packing import PackedWeight, pack
 
 
 class Layer(torch.nn.Module):
     """Holds either `weight`, or `weight_g` and `weight_v`."""
 
     weight: Tensor
-    _snapshot: tuple[Tensor, PackedWeight] | None = None  # the weight that was packed, and its packed form
 
     @property
     def is_normalised(self) -> bool:
@@ -51,23 +50,8 @@ class Layer(torch.nn.Module):
             del self.weight_g, self.weight_v
             self.weight = weight
 
-    def freeze(self) -> None:
-        self.fold()
-        self._snapshot = self.weight, pack(self.weight)
-
     def _operator_weight(self) -> Weight:
-        weight = self.weight
-        if self._snapshot is None or self._snapshot[0] is not weight:
-            return weight
-        if weight.requires_grad:
-            self._snapshot = None  # it is being trained again
-            return weight
-        return self._snapshot[1]
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._renew_snapshot()
-        return self
+        return packed_if_frozen(self.weight)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Take a weight in any of the three forms."""
@@ -79,11 +63,6 @@ class Layer(torch.nn.Module):
         elif not self.is_normalised and length in state_dict and direction in state_dict:
             state_dict[plain] = torch._weight_norm(state_dict.pop(direction), state_dict.pop(length), 0)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self._renew_snapshot()
-
-    def _renew_snapshot(self) -> None:
-        if self._snapshot is not None:
-            self.freeze()
 
 
 class Conv(Layer, nn.Conv1d):

@@ -1,0 +1,94 @@
+"""Tells whether tensors have been written to, at a cost that every call can bear.
+
+torch counts the writes to a tensor, but not those through `.data`, through numpy or in inference mode. A sample of the
+values sees these. It holds an element of every row, column and tap, so only a write to single elements can pass it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
+
+import numpy
+import torch
+from torch import Tensor
+
+_FEWEST_SAMPLES, _MOST_SAMPLES = 256, 8192  # of one tensor
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # as integers, NaN equals itself
+_version = attrgetter("_version")
+
+
+class Fingerprint:
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        tensors = list(tensors)
+        self._counted = [each for each in tensors if not each.is_inference()]
+        self._versions = self.versions()
+        self._dense = [each for each in tensors if has_plain_memory(each)]
+        self._aliases = [each.detach() for each in self._dense]  # they keep the sampled memory alive
+
+        groups: dict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)
+        for alias in self._aliases:
+            if alias.numel():
+                values = torch.view_as_real(alias) if alias.is_complex() else alias
+                groups[values.device, values.itemsize].append(values.view(_BITS[values.itemsize]))
+        self._samples = [(sample, sample()) for sample in map(_sampler, groups.values())]
+
+    def versions(self) -> list[int]:
+        return list(map(_version, self._counted))
+
+    def has_same_versions(self) -> bool:
+        """Whether each tensor lies where it did, and torch has counted no write to it. No device is asked."""
+        try:
+            is_in_place = all(map(Tensor.is_set_to, self._dense, self._aliases))
+        except RuntimeError:  # it is on another device now
+            return False
+        return is_in_place and self.versions() == self._versions
+
+    def has_same_values(self) -> bool:
+        """Waits for the current stream. Ask `has_same_versions` first, as this reads the memory that they had."""
+        return all(torch.equal(sample(), expected) for sample, expected in self._samples)
+
+    def differences(self, device: torch.device) -> list[Tensor]:
+        """`has_same_values` for a CUDA graph, which cannot wait: booleans on the device, true where it would fail."""
+        return [(sample() != expected).any() for sample, expected in self._samples if expected.device == device]
+
+    def holds(self) -> bool:
+        return self.has_same_versions() and self.has_same_values()
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not is_special and not is_wrapper
+
+
+def _sampler(tensors: Sequence[Tensor]) -> Callable[[], Tensor]:
+    """For tensors of one dtype and device. Where addresses are plain numbers, one gather reads them all."""
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if device.type not in ("cpu", "cuda") or any(each.data_ptr() % dtype.itemsize for each in tensors):
+        indices = [tuple(torch.tensor(_sampled_indices(each.shape), device=device)) for each in tensors]
+        return lambda: torch.cat([each[index].view(-1) for each, index in zip(tensors, indices, strict=True)])
+
+    addresses = numpy.concatenate(
+        [each.data_ptr() + dtype.itemsize * _sampled_offsets(each.shape, each.stride()) for each in tensors]
+    )
+    first, size = int(addresses.min()), int(numpy.ptp(addresses)) + dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(first, device, size)
+    memory = torch.empty(0, dtype=dtype, device=device).set_(storage)
+    places = torch.from_numpy((addresses - first) // dtype.itemsize).to(device)
+    return lambda: memory.take(places)
+
+
+@lru_cache(1024)
+def _sampled_offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> numpy.ndarray:
+    return numpy.sort(numpy.array(strides, numpy.int64) @ _sampled_indices(shape))
+
+
+def _sampled_indices(shape: tuple[int, ...]) -> numpy.ndarray:
+    """(axes, samples). A small tensor is read whole."""
+    elements = int(numpy.prod(shape))
+    count = min(max((*shape, _FEWEST_SAMPLES)), _MOST_SAMPLES)
+    if elements <= count:
+        return numpy.indices(shape, numpy.int64).reshape(len(shape), elements)
+    shuffled = numpy.random.default_rng(0).permutation
+    return numpy.stack([shuffled(max(count, size))[:count] % size for size in shape])
