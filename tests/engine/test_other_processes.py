@@ -49,8 +49,28 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 """
 
+FORK_DURING_A_BUILD = """
+import gc
+is_recording, has_forked = threading.Event(), threading.Event()
+
+class Slow(torch.nn.Conv1d):
+    def forward(self, x):
+        is_recording.set()
+        has_forked.wait()
+        return super().forward(x)
+
+threading.Thread(target=sf.accelerate, args=(Slow(8, 8, 3), x)).start()
+is_recording.wait()
+if os.fork() == 0:
+    signal.alarm(20)
+    model = torch.nn.Conv1d(8, 8, 3)
+    os._exit(int(not (gc.isenabled() and torch.allclose(sf.accelerate(model, x)(x), model(x), atol=1e-5))))
+has_forked.set()
+assert os.wait()[1] == 0
+"""
+
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_child_that_was_forked_during_another_threads_call():
-    result = run_python("-c", FORK_DURING_A_CALL)
+def test_a_child_that_was_forked_during_another_threads_call_or_build():
+    result = run_python("-c", FORK_DURING_A_CALL + FORK_DURING_A_BUILD)
     assert result.returncode == 0, result.stderr

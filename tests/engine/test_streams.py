@@ -230,6 +230,8 @@ def test_a_long_input_is_decoded_in_bounded_memory(target, monkeypatch):
     fast = accelerate(target.or_skip(), model, torch.randn(1, C, 20))
     (x,) = moved(target, torch.randn(1, C, 20_001))
     assert_close(fast(x), seeded(model, x), fast.report().precision)
+    ragged, _ = fast(x.expand(2, -1, -1), lengths=[30, 20_001])
+    assert_close(ragged[1:], seeded(model, x), fast.report().precision)
     assert fast.report().activation_bytes + fast._captured.streamer._workspace.bytes < 60_000
     assert snr(torch.cat(streamed(fast, x, [20_001]), -1), fast(x)) > 100
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,15 +86,13 @@ def test_inference_mode_poisons_nothing():
     assert torch.equal(fast(x[:1, :, :9]).add_(1), fast(x[:1, :, :9]) + 1)
 
 
-def test_weight_norm_is_folded_from_its_parts_and_refresh_reads_them_again():
+def test_weight_norm_is_folded_from_its_parts():
     with old_weight_norm():
         model = nn.utils.weight_norm(nn.Conv1d(1, 1, 2, bias=False))
     model.load_state_dict({"weight_g": torch.tensor([[[10.0]]]), "weight_v": torch.tensor([[[3.0, 4.0]]])})
     fast, x = accelerate(REFERENCE, model, torch.randn(1, 1, 9)), torch.ones(1, 1, 2)
     assert fast(x).item() == pytest.approx(14)
     model.weight_g.data.mul_(2)
-    assert fast(x).item() == pytest.approx(14)
-    fast.refresh()
     assert fast(x).item() == pytest.approx(28)
     assert model.state_dict().keys() == {"weight_g", "weight_v"}
 
@@ -123,12 +122,9 @@ def test_a_copy_builds_itself_again(clone):
 
 
 @pytest.mark.usefixtures("_fresh_dynamo")
-def test_inside_a_compiled_function_and_under_autocast():
+def test_inside_a_compiled_function():
     fast, x = accelerate(REFERENCE, Decoder(), example()), example(2, 7)
     assert torch.equal(torch.compile(lambda x: fast(2 * x) + 1, backend="eager")(x), fast(2 * x) + 1)
-    with torch.autocast("cpu", torch.bfloat16):
-        got = fast(x.bfloat16())
-    assert torch.equal(got, fast(x.bfloat16().float()))
 
 
 def test_bound_methods_several_arguments_and_several_results():
@@ -270,9 +266,16 @@ def test_bad_calls(x, lengths, error, message):
 
 
 def test_the_report():
+    assert str(accelerate(REFERENCE, nn.Sequential(OrderedDict(α=Noisy())), example()).report()).isascii()
     report = accelerate(REFERENCE, Noisy(), example()).report()
     assert report.activation_bytes > 0
-    for words in ("first: conv1d 8→16 k3", "randn_like: it may draw", "4 on reference", "fp32", f"{report.snr:.1f} dB"):
+    for words in (
+        "first: conv1d 8->16 k3",
+        "randn_like: it may draw",
+        "4 on reference",
+        "fp32",
+        f"{report.snr:.1f} dB",
+    ):
         assert words in str(report)
 
 

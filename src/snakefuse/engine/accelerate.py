@@ -1,35 +1,34 @@
 """`accelerate`, and the module that it returns."""
 
-import threading
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import copy
+import copyreg
+import inspect
+import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from snakefuse.backends import FORCEABLE
-from snakefuse.engine.calling import as_positional, plain_torch
-from snakefuse.engine.cuda_graphs import is_capturing
+from snakefuse.engine.building import Recipe
+from snakefuse.engine.calling import as_positional
+from snakefuse.engine.following import Follower
 from snakefuse.engine.model import CapturedModel
-from snakefuse.engine.pickling import allow_pickling
+from snakefuse.engine.pickling import allow_copying, allow_pickling
 from snakefuse.engine.plan import PRECISIONS
 from snakefuse.engine.report import Report
 from snakefuse.engine.streaming.streams import Stream, Streams
-from snakefuse.engine.verify import verified_runner
-from snakefuse.graph.analyse import analyse
-from snakefuse.graph.arguments import Arguments
-from snakefuse.graph.recorder import is_recording
-from snakefuse.ops.context import Context, check_backend_name, switched_to, with_options
+from snakefuse.engine.streaming.timing import UnstreamableError
+from snakefuse.graph.capture import Example
+from snakefuse.graph.interception import is_recording
+from snakefuse.graph.trace import autocast_now, mapped
+from snakefuse.ops.context import check_backend_name, with_options
 
-_building = threading.RLock()  # a build seeds torch's generators, and sets its TF32 switches
 _SHARED = (
     "_parameters",
     "_buffers",
     "_non_persistent_buffers_set",
     "_modules",
-    "training",
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
@@ -54,6 +53,7 @@ def accelerate(
     strict     raise RuntimeError if any call would stay in torch
 
     The result is checked against the model. If it disagrees, this warns and moves to a safer precision, or raises.
+    Later calls follow whatever is changed in the model.
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a bound method, got {model!r:.60}")
@@ -64,138 +64,140 @@ def accelerate(
     if backend is not None:
         check_backend_name(backend)
     example = (example,) if isinstance(example, Tensor) else example
-    copies = [each.detach().clone() if isinstance(each, Tensor) else each for each in example]
-    original = model._model if isinstance(model, Accelerated) else model
-    return Accelerated(original, copies, precision, with_options(backend), time_dim, strict)
+    copies = mapped(lambda each: each.detach().clone() if isinstance(each, Tensor) else each, list(example))
+    original = model._follower.recipe.example.model if isinstance(model, Accelerated) else model
+    fast = Accelerated(
+        Recipe(Example(original, copies, time_dim, autocast_now()), precision, with_options(backend), strict)
+    )
+    fast.refresh()
+    return fast
 
 
 class Accelerated(nn.Module):
-    """Stands in for its model: it has the same attributes, parameters and state dict, but runs a snapshot of them."""
+    """Stands in for its model: it has the same attributes, parameters and state dict, and gives the same answers."""
 
-    _model: Callable[..., Any]
+    _follower: Follower
+    _module: nn.Module | None  # the model, unless that is a method
+    _has_own_lengths: bool
 
-    def __init__(
-        self,
-        model: Callable[..., Any],
-        example: list[Any],
-        precision: str | None,
-        backend: str | None,
-        time_dim: int | tuple[int | None, ...],
-        strict: bool,
-    ) -> None:
+    def __init__(self, recipe: Recipe) -> None:
+        model = recipe.example.model
+        vars(self)["_module"] = None
         super().__init__()
-        self.__dict__["_model"] = model  # not as a child, which would put its name into the state dict's keys
-        self._example, self._time_dim = example, time_dim
-        self._precision, self._backend, self._is_strict = precision, backend, strict
-        self._captured: CapturedModel | None = None
-        self._retired: list[CapturedModel] = []  # those whose weights a caller's CUDA graph still reads
-        self.refresh()
-        if isinstance(model, nn.Module):
-            self.__dict__.update({name: model.__dict__[name] for name in _SHARED})
+        # The model is no child, which would put its name into the state dict's keys.
+        module = model if isinstance(model, nn.Module) else None
+        vars(self).update(_follower=Follower(recipe), _module=module)
+        vars(self).update(_has_own_lengths=_takes(self._function, "lengths"))
+        if module is not None:
+            del vars(self)["training"]
+            vars(self).update({name: vars(module)[name] for name in _SHARED})
 
     def refresh(self) -> None:
-        """Capture the model again, after its weights or its code have changed."""
-        device = Arguments(self._example, self._time_dim).device
-        precision = self._precision or ("fp16" if device.type == "cuda" else "fp32")
-        _check_backend(self._backend, device, precision)
-        if is_capturing(device):
-            raise RuntimeError("the model has to be captured again: call it once before the CUDA graph's capture")
-        devices = [] if device.type == "cpu" else [device]
-        generators = torch.random.fork_rng(devices, device_type="cuda" if device.type == "cpu" else device.type)
-        with _building, generators, torch.inference_mode(False), plain_torch(device), switched_to(Context(None, ())):
-            analysis = analyse(self._model, self._example, self._time_dim)
-            in_torch = analysis.partition.in_torch
-            if self._is_strict and in_torch:
-                calls = "\n  ".join(list(dict.fromkeys(in_torch))[:10])
-                raise RuntimeError(f"strict=True, but {len(in_torch)} call(s) would stay in torch:\n  {calls}")
-            if not analysis.partition.exports:
-                warnings.warn("snakefuse: the whole model stays in torch; report() says why", stacklevel=4)
-            runner, snr = verified_runner(self._model, analysis, precision, self._backend)
-            runner.get_ready()
-            self._retire()
-            self._captured = CapturedModel(self._model, runner, snr)
+        """Capture the model again. Only a write to single elements through `.data` needs this."""
+        self._follower.refresh()
 
-    def forward(self, *args: Any, lengths: Tensor | Sequence[int] | None = None, **kwargs: Any) -> Any:
-        """As the model. With `lengths`, each item's frames, it returns the padded result and its items' lengths."""
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """As the model. With `lengths=`, each item's frames, it returns the padded result and its items' lengths."""
         if torch.compiler.is_compiling():  # not as a decorator, which would import the compiler for everyone
-            return torch.compiler.disable(self.forward)(*args, lengths=lengths, **kwargs)
+            return torch.compiler.disable(Accelerated.forward)(self, *args, **kwargs)
+        lengths = kwargs.pop("lengths", None) if kwargs and not self._has_own_lengths else None
+        example = self._follower.recipe.example
         if is_recording() and lengths is None:  # it is part of a larger model that is being accelerated
-            return self._model(*args, **kwargs)
-        if kwargs or len(args) != len(self._example):
-            function = self._model.forward if isinstance(self._model, nn.Module) else self._model
-            args = as_positional(function, self._example, args, kwargs)
-        return self._current()(args, lengths)
+            return example.model(*args, **kwargs)
+        if kwargs or len(args) != len(example.args):
+            args = as_positional(self._function, example.args, args, kwargs)
+        return self._follower(args, lengths)
 
     def report(self) -> Report:
         """What was fused, what stayed in torch and why, the launches, the precision and the SNR. Print it."""
-        return self._current().report()
+        found = self._follower.current()
+        if isinstance(found, str):
+            return Report(self._follower.recipe.first_precision, math.inf, (), (), (f"the whole model: {found}",), 0)
+        return found.report()
 
     def stream(self) -> Stream:
         """A new stream. Raises RuntimeError, naming the cause, if the model cannot stream exactly."""
-        captured = self._current()
-        return Stream(captured.streamer, captured.only_tensor)
+        return Stream(lambda: self._captured)
 
     def streams(self) -> Streams:
         """A new set of streams that advance together, for serving."""
-        captured = self._current()
-        return Streams(captured.streamer, captured.only_tensor)
+        return Streams(lambda: self._captured)
+
+    @property
+    def graph_fault(self) -> Tensor:
+        """An int32 on the device, which a CUDA graph of yours sets if its audio was wrong: 1 for an input out of fp16's
+        range, and 2 for weights that have changed. The next call outside a graph raises, and clears it."""
+        return self._follower.flag
 
     def train(self, mode: bool = True) -> Self:
-        if isinstance(self._model, nn.Module):
-            if any(each.training != mode for each in self._model.modules()):
-                self._retire()
-            self._model.train(mode)
+        if self._module is not None:
+            self._module.train(mode)
         self.training = mode
         return self
 
-    def _current(self) -> CapturedModel:
-        with _building if self._captured is None else nullcontext():
-            if self._captured is None:
-                self.refresh()
-            assert self._captured
-            return self._captured
+    @property
+    def _captured(self) -> CapturedModel:
+        found = self._follower.current()
+        if isinstance(found, str):
+            raise UnstreamableError(f"this model cannot stream exactly as it is now, because {found}")
+        return found
 
-    def _retire(self) -> None:
-        """The next call captures the model again."""
-        if self._captured and self._captured.runner.workspace.is_in_a_callers_graph:
-            self._retired.append(self._captured)
-        self._captured = None
+    @property
+    def _function(self) -> Callable[..., Any]:
+        return self._follower.recipe.example.model if self._module is None else self._module.forward
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A codec finds the layers to switch to streaming by `isinstance`, and has to find this one too."""
+        kind = type(self._module)
+        return type(self) if self._module is None or kind.__module__.startswith("torch.") else kind
 
     def __getattr__(self, name: str) -> Any:
-        try:
+        module = vars(self).get("_module")
+        if module is None or name.startswith("__") or hasattr(Accelerated, name):
             return super().__getattr__(name)
-        except AttributeError:
-            model = self.__dict__.get("_model")
-            if name.startswith("_") or not isinstance(model, nn.Module):
-                raise
-        return getattr(model, name)
+        return getattr(module, name)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Kernels and graphs belong to a process, so a copy captures the model again at its first call."""
-        allow_pickling(self._model)
-        return {**super().__getstate__(), "_captured": None, "_retired": []}
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_ours(name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_ours(name):
+            super().__delattr__(name)
+        else:
+            delattr(self._module, name)
+
+    def _is_ours(self, name: str) -> bool:
+        """A new `forward` may well call the one that it replaces, which is this one's."""
+        return self._module is None or name in vars(self) or hasattr(nn.Module, name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        allow_pickling(self._follower.recipe.example.model)
+        return copyreg._reconstructor, (Accelerated, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerated":
+        allow_copying(self._follower.recipe.example.model, memo)
+        twin = memo[id(self)] = object.__new__(Accelerated)
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`.to()` and its like, here or on a parent, move the model."""
-        if isinstance(self._model, nn.Module):
-            self._model._apply(fn, recurse)
-            moved = [fn(each) if isinstance(each, Tensor) else each for each in self._example]
-            if any(new is not old for new, old in zip(moved, self._example, strict=True)):
-                self._example = moved
-                self._retire()
+        if self._module is not None:
+            self._module._apply(fn, recurse)
+            self._follower.drop_outdated()
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        if isinstance(self._model, nn.Module):
-            self._model._load_from_state_dict(*args, **kwargs)
-            self._retire()
+        if self._module is not None:
+            self._module._load_from_state_dict(*args, **kwargs)
 
 
-def _check_backend(name: str | None, device: torch.device, precision: str) -> None:
-    if name is not None:
-        backend = FORCEABLE[name]
-        reason = backend.rejects_device(device) or backend.toolchain_fault()
-        if name == "hopper" and PRECISIONS[precision] == torch.float32:
-            reason = reason or f"it takes fp16 and bf16, got {precision}"
-        if reason:
-            raise RuntimeError(f"the {backend.name} back end cannot run this model: {reason}")
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except ValueError:  # compiled code has no signature
+        return False

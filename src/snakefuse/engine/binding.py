@@ -1,7 +1,6 @@
 """A plan's kernels and buffers for one batch size and one capacity. It serves every length up to that."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from snakefuse import backends
@@ -11,6 +10,7 @@ from snakefuse.engine.lanes import LANES, Turn, in_lanes
 from snakefuse.engine.plan import Plan, Stage
 from snakefuse.engine.problems import Problems
 from snakefuse.engine.units import with_units
+from snakefuse.forks import cached_property
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.steps import Buffer, Step, Window
 from snakefuse.ops.context import Launch, with_helpers

@@ -1,6 +1,7 @@
 """What every call of an accelerated model or of a stream begins with."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,20 +10,45 @@ import torch
 from torch import Tensor
 
 from snakefuse.graph.arguments import Arguments, Size
+from snakefuse.graph.trace import on_a_copy, tensors_in
 from snakefuse.ops.fusion import autocast_dtype
 from snakefuse.reference import is_autocast_on, without_autocast
+
+
+class Original:
+    """Runs the model itself, where no capture can."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self._model = model
+        self._warned: set[str] = set()
+
+    def __call__(self, args: Sequence[Any], reason: str) -> Any:
+        """It warns once of each reason."""
+        with torch.no_grad():
+            result = on_a_copy(self._model, *args)
+        if reason and reason not in self._warned:
+            self._warned.add(reason)
+            shape = tuple(tensors_in([*args])[0].shape)
+            warnings.warn(
+                f"snakefuse: the original model ran this input of shape {shape}, because {reason}", stacklevel=8
+            )
+        return result
 
 
 def checked_arguments(arguments: Arguments, args: Sequence[Any]) -> tuple[Sequence[Any], Size]:
     if len(args) != len(arguments.each):
         raise TypeError(f"the model was accelerated for {len(arguments.each)} argument(s), got {len(args)}")
+    check_needs_no_gradients(args)
+    args = [_without_autocast(value, each.example) for value, each in zip(args, arguments.each, strict=True)]
+    return args, arguments.size_of(args)
+
+
+def check_needs_no_gradients(args: Sequence[Any]) -> None:
     if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args):
         raise RuntimeError(
             "an accelerated model has no gradients, but its input requires them. "
             "Call it under torch.no_grad(), or train the original model"
         )
-    args = [_without_autocast(value, each.example) for value, each in zip(args, arguments.each, strict=True)]
-    return args, arguments.size_of(args)
 
 
 def as_positional(function: Callable[..., Any], example: Sequence[Any], args: Any, kwargs: Any) -> tuple[Any, ...]:

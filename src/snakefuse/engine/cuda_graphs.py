@@ -1,17 +1,29 @@
-"""Captures CUDA graphs while the process's other threads go on with their work."""
+"""Captures CUDA graphs while the process's other threads go on with their work.
 
-import threading
+The graphs are made through NVIDIA's driver. Before torch 2.12, making one of torch's would fail every other thread's
+random draws meanwhile. None of ours draws, so they need nothing of torch but a pool for their temporaries.
+"""
+
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from snakefuse.engine import cuda_driver
 from snakefuse.engine.lanes import LANES, Turn
+from snakefuse.forks import new_lock
 
-_one_capture = threading.Lock()  # at a time, since they share their streams
+_one_capture = new_lock()  # at a time, since they share their streams
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}  # by device and handle
+
+
+class Graph(Protocol):
+    def replay(self) -> None:
+        """On the current stream."""
 
 
 class Queued(NamedTuple):
@@ -28,31 +40,49 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def has_graphs(device: torch.device) -> bool:
+    """ROCm has only torch's."""
+    return device.type == "cuda" and (not torch.version.hip or torch.__version__ >= "2.12")
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """As torch's function, which takes several microseconds."""
+    key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
+    return _streams.get(key) or _streams.setdefault(key, torch.cuda.current_stream(device))
+
+
+def private_stream(device: torch.device, is_urgent: bool = False) -> torch.cuda.Stream:
+    """`torch.cuda.Stream()` deals out the same 32 in turn, so another thread may give work to any of those."""
+    if torch.version.hip:
+        return torch.cuda.Stream(device, priority=-1)  # one of another 32, which few programs use
+    with torch.cuda.device(device):
+        return torch.cuda.ExternalStream(cuda_driver.new_stream(is_urgent), device)
+
+
 class GraphMaker:
     """Graphs that run one at a time, and so share the memory of their few temporaries."""
 
     def __init__(self, device: torch.device) -> None:
         self._streams = [_capture_stream(torch.cuda.current_stream(device).device, lane) for lane in range(LANES)]
-        self._stream = self._streams[0]
-        self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts as long as one of its graphs
+        self._stream, self._pool = self._streams[0], torch.cuda.graph_pool_handle()
+        self._first: Graph | None = None  # a pool lasts as long as one of its graphs
 
-    def capture(self, launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    def capture(self, launch: Callable[[], None]) -> Graph:
         # torch.cuda.graph would also wait for the device and empty torch's caches, which takes tens of milliseconds.
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
-        with _one_capture:
-            # Starting a capture may reset the generator's offset in device memory, which graphs that draw noise read.
-            self._stream.wait_stream(current)
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
-                try:
-                    launch()
-                finally:
+        graph = torch.cuda.CUDAGraph() if torch.version.hip else _DriverGraph(self._stream)
+        with _one_capture, torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            self._first = self._first or graph
+            try:
+                launch()
+            except BaseException:
+                with suppress(RuntimeError):  # which would hide the cause
                     graph.capture_end()
-            current.wait_stream(self._stream)
-        self._first = self._first or graph
+                raise
+            graph.capture_end()
         return graph
 
-    def capture_queue(self, queue: Sequence[Queued]) -> torch.cuda.CUDAGraph:
+    def capture_queue(self, queue: Sequence[Queued]) -> Graph:
         """Its lanes become the graph's branches."""
 
         def launch() -> None:
@@ -85,12 +115,29 @@ class GraphMaker:
                 self._stream.wait_stream(stream)
 
 
+class _DriverGraph:
+    """With the methods of `torch.cuda.CUDAGraph` that are used here."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._device, self._stream = stream.device.index, stream.cuda_stream
+
+    def capture_begin(self, pool: Any, capture_error_mode: str) -> None:
+        cuda_driver.begin_capture(self._stream)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self._device, pool)
+        weakref.finalize(self, torch._C._cuda_releasePool, self._device, pool).atexit = False
+        self._pool = pool
+
+    def capture_end(self) -> None:
+        try:
+            self._executable = cuda_driver.end_capture(self._stream)
+        finally:
+            torch._C._cuda_endAllocateToPool(self._device, self._pool)
+        weakref.finalize(self, cuda_driver.destroy, self._executable).atexit = False
+
+    def replay(self) -> None:
+        cuda_driver.launch(self._executable, torch._C._cuda_getCurrentRawStream(self._device))
+
+
 @cache
 def _capture_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
-    """`torch.cuda.Stream()` deals out the same 32 in turn. Work that another thread gave to ours would be captured."""
-    if not torch.version.hip:
-        with suppress(ImportError):  # of cuda-bindings
-            from snakefuse.backends.hopper import driver
-
-            return torch.cuda.ExternalStream(driver.new_stream(device.index), device)
-    return torch.cuda.Stream(device, priority=-1)  # one of another 32, which few programs use
+    return private_stream(device)

@@ -1,9 +1,7 @@
 """One capture of a model, and the ways to run it: whole, ragged, in pieces, or in the original."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,32 +9,43 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from snakefuse.engine import ragged
-from snakefuse.engine.calling import checked_arguments, plain_torch
+from snakefuse.engine.calling import Original, checked_arguments, plain_torch
+from snakefuse.engine.checks import ChangedError, Checks, RangeError
 from snakefuse.engine.cuda_graphs import is_capturing
+from snakefuse.engine.noise import noise_of
 from snakefuse.engine.replay import upload
 from snakefuse.engine.report import Report
-from snakefuse.engine.runner import Runner
+from snakefuse.engine.runner import Byproducts, Runner
 from snakefuse.engine.streaming.streamer import Streamer
-from snakefuse.engine.streaming.streams import Stream, decode_in_pieces
+from snakefuse.engine.streaming.streams import decode_in_pieces
 from snakefuse.engine.streaming.timing import UnstreamableError
+from snakefuse.forks import cached_property
 from snakefuse.graph.arguments import Size
-from snakefuse.graph.trace import OtherPathError, mapped, refs_in
+from snakefuse.graph.trace import OtherPathError, refs_in, tensors_in
 
 # An input is decoded in pieces, if it can be, once one item's activations would take more than this.
 MAX_ITEM_BYTES = 900 * 10**6
 
+Lengths = Tensor | Sequence[int] | None
+
+
+class _TooLongError(OtherPathError):
+    """It is to be decoded in pieces."""
+
 
 class CapturedModel:
-    def __init__(self, original: Callable[..., Any], runner: Runner, snr: float) -> None:
-        self._original, self.runner, self._snr, self._plan = original, runner, snr, runner.plan
-        self._warned: set[str] = set()
+    def __init__(
+        self,
+        original: Callable[..., Any],
+        runner: Runner,
+        snr: float,
+        checks: Checks,
+        build_wide: Callable[[], "CapturedModel"],
+    ) -> None:
+        self._original, self.runner, self._snr, self._plan = Original(original), runner, snr, runner.plan
+        self.checks, self._noise, self._build_wide = checks, noise_of(runner.plan), build_wide
         binding = runner.workspace.binding(self._plan.arguments.size)
         self._most_frames = MAX_ITEM_BYTES * binding.size.batch * binding.size.frames // max(1, binding.bytes)
-
-    @cached_property
-    def streamer(self) -> Streamer:
-        with torch.inference_mode(False), plain_torch(self._plan.arguments.device):
-            return Streamer(self.runner)
 
     def report(self) -> Report:
         plan, workspace = self._plan, self.runner.workspace
@@ -44,73 +53,121 @@ class CapturedModel:
         launches, fused = tuple(each.launch for each in steps), tuple(each.step.description for each in steps)
         return Report(plan.precision, self._snr, launches, fused, tuple(plan.in_torch), workspace.bytes)
 
-    def __call__(self, args: Sequence[Any], lengths: Tensor | Sequence[int] | None = None) -> Any:
-        if lengths is not None:
-            return self._ragged(args, lengths)
+    def __call__(self, args: Sequence[Any], lengths: Lengths = None, is_checked: bool = True) -> Any:
+        """Unless the caller has checked the model, this raises ChangedError if it has changed, and has no effect."""
+        checks, marks = self.checks, self._noise.mark() if self._noise else ()
+        side = checks.before(is_checked)
         try:
-            args, size = checked_arguments(self._plan.arguments, args)
-            with plain_torch(self._plan.arguments.device):
-                return self._whole(args, size)
-        except OtherPathError as error:
-            reason = str(error)
-        return self._in_the_original(args, reason)
+            made = Byproducts()
+            result, items = self._fused(args, lengths, made)
+            checks.after(side, items, made.sums)
+            self._apply(made.effects, args)
+            return result
+        except Exception as error:
+            for rewind in marks:
+                rewind()
+            if side and not isinstance(error, ChangedError) and not checks.snapshot.holds():
+                raise ChangedError from None
+            if not isinstance(error, OtherPathError):
+                raise
+            failure = error.with_traceback(None)  # whose frames hold the dropped result
+        finally:
+            checks.release(side)
+        return self._otherwise(args, lengths, failure, self)
 
-    def only_tensor(self, *args: Any) -> Tensor:
+    def in_callers_graph(self, args: Sequence[Any], lengths: Lengths, flag: Tensor) -> Any:
+        """The caller has checked all of the model that the host can see."""
+        try:
+            made = Byproducts()
+            result, items = self._fused(args, lengths, made)
+        except OtherPathError as error:
+            return self._otherwise(args, lengths, error, lambda item: self.in_callers_graph(item, None, flag))
+        self.checks.flag_faults(flag, items, made.sums)
+        self._apply(made.effects, args)
+        return result
+
+    @cached_property
+    def streamer(self) -> Streamer:
+        with torch.inference_mode(False), plain_torch(self._plan.arguments.device):
+            return Streamer(self.runner, self.checks.floors)
+
+    @cached_property
+    def wide(self) -> "CapturedModel":
+        """The same in fp32, for a stream that fp16 cannot hold."""
+        self._require_unchanged("has left fp16's range")
+        return self._build_wide()
+
+    def decode_short_stream(self, args: Sequence[Any]) -> Tensor:
+        """One that has ended at a length that the plan does not take."""
+        self._require_unchanged("is so short that it needs the original model")
         return next(each for each in pytree.tree_leaves(self(args)) if isinstance(each, Tensor))
 
-    def _whole(self, args: Sequence[Any], size: Size) -> Any:
+    def _require_unchanged(self, trouble: str) -> None:
+        if not self.checks.snapshot.holds():
+            raise RuntimeError(f"this stream {trouble}, and the model has changed since it began. Start it again")
+
+    def _fused(self, args: Sequence[Any], lengths: Lengths, made: Byproducts) -> tuple[Any, Iterable[Sequence[Any]]]:
+        """The result, and the arguments without their padding. Raises OtherPathError if the capture does not hold."""
+        plan, arguments = self._plan, self._plan.arguments
+        if lengths is not None and (arguments.has_fixed_batch or plan.effects):
+            raise OtherPathError("its items have to be decoded one by one")
+        args, size = checked_arguments(arguments, args)
+        frames = [size.frames] if lengths is None else ragged.checked_lengths(lengths, size)
         if 0 in size:
             raise OtherPathError("it is empty")
-        plan = self._plan
-        if size.frames > self._most_frames and (streamer := self._streamer_for_long_inputs()):
-            audio = decode_in_pieces(Stream(streamer, self.only_tensor), streamer, args, size.frames)
-            leaves = [audio if refs_in(each) else each for each in plan.results]
-        else:
-            leaves = self.runner.run_batch(args, size)
-        return pytree.tree_unflatten(leaves, plan.structure)
-
-    def _streamer_for_long_inputs(self) -> Streamer | None:
-        """Not if it would draw other noise than the original."""
-        draws = any(call.is_random for stage in self._plan.stages for _, call, _ in stage.calls)
-        if not draws and not is_capturing(self._plan.arguments.device):
-            with suppress(UnstreamableError):
-                return self.streamer
-        return None
-
-    def _ragged(self, args: Sequence[Any], lengths: Tensor | Sequence[int]) -> tuple[Any, Tensor]:
-        arguments, axes = self._plan.arguments, self._plan.result_axes
-        if arguments.has_fixed_batch:
-            arguments, axes = arguments.for_any_batch, ragged.with_batch(axes)
-        args, size = checked_arguments(arguments, args)
-        frames, timed = ragged.checked_lengths(lengths, size), ragged.timed_result(axes)
         with plain_torch(arguments.device):
-            alone = (pytree.tree_leaves(self(arguments.item(args, *each))) for each in enumerate(frames))
-            leaves, counts = self._together(args, frames, timed) or ragged.stacked(axes, list(alone))
-            lengths = upload(counts, leaves[timed].new_empty(len(counts), dtype=torch.int64))
+            if max(frames) > self._most_frames and self._can_decode_in_pieces():
+                raise _TooLongError
+            if lengths is None:
+                return pytree.tree_unflatten(self.runner.run_batch(args, size, (), made), plan.structure), [args]
+            items = (arguments.item(args, *each) for each in enumerate(frames))
+            return self._ragged_result(*self._together(args, frames, made)), items
+
+    def _together(self, args: Sequence[Any], frames: list[int], made: Byproducts) -> tuple[list[Any], list[int]]:
+        """A ragged batch's leaves and lengths."""
+        plan = self._plan
+        exports = {port.index: port for stage in plan.stages for port in stage.exports}
+        timed = plan.results[ragged.timed_result(plan.result_axes)]
+        if not self.runner.has_calls and (port := exports.get(timed.index)):
+            longest = Size(len(frames), max(frames))
+            leaves = self.runner.run_batch(plan.arguments.cut(args, longest.frames), longest, frames, made)
+            return leaves, [port.window.length.at(each) for each in frames]
+        return ragged.stacked(plan.result_axes, self.runner.run_items(args, frames, made))
+
+    def _otherwise(
+        self, args: Sequence[Any], lengths: Lengths, failure: OtherPathError, decode: Callable[[Sequence[Any]], Any]
+    ) -> Any:
+        """`decode` takes one item of a ragged batch."""
+        plan, arguments, axes = self._plan, self._plan.arguments, self._plan.result_axes
+        if lengths is not None:
+            if arguments.has_fixed_batch:
+                arguments, axes = arguments.for_any_batch, ragged.with_batch(axes)
+            args, size = checked_arguments(arguments, args)
+            frames = ragged.checked_lengths(lengths, size)
+            items = [pytree.tree_leaves(decode(arguments.item(args, *each))) for each in enumerate(frames)]
+            return self._ragged_result(*ragged.stacked(axes, items))
+        if isinstance(failure, _TooLongError):
+            audio = decode_in_pieces(self, args, checked_arguments(arguments, args)[1].frames)
+            return pytree.tree_unflatten([audio if refs_in(each) else each for each in plan.results], plan.structure)
+        # NaN in the input is no fault of the precision's.
+        is_expected = isinstance(failure, RangeError) and any(each.isnan().any() for each in tensors_in([*args]))
+        return self._original(args, "" if is_expected else str(failure))
+
+    def _ragged_result(self, leaves: list[Any], counts: list[int]) -> tuple[Any, Tensor]:
+        timed = leaves[ragged.timed_result(self._plan.result_axes)]
+        lengths = upload(counts, timed.new_empty(len(counts), dtype=torch.int64))
         return pytree.tree_unflatten(leaves, self._plan.structure), lengths
 
-    def _together(self, args: Sequence[Any], frames: list[int], timed: int) -> tuple[list[Any], list[int]] | None:
-        """A ragged batch's leaves and lengths, or None if the capture does not hold for all its items at once."""
-        plan = self._plan
-        if plan.arguments.has_fixed_batch:
-            return None
-        exports = {port.index: port for stage in plan.stages for port in stage.exports}
-        try:
-            if not self.runner.has_calls and (port := exports.get(plan.results[timed].index)):
-                longest = Size(len(frames), max(frames))
-                leaves = self.runner.run_batch(plan.arguments.cut(args, longest.frames), longest, frames)
-                return leaves, [port.window.length.at(each) for each in frames]
-            return ragged.stacked(plan.result_axes, self.runner.run_items(args, frames))
-        except OtherPathError:
-            return None
+    def _can_decode_in_pieces(self) -> bool:
+        """Not if it would draw other noise than the original, or lose an effect."""
+        if not (self._noise or self._plan.effects or is_capturing(self._plan.arguments.device)):
+            with suppress(UnstreamableError):
+                return bool(self.streamer)
+        return False
 
-    def _in_the_original(self, args: Sequence[Any], reason: str) -> Any:
-        with plain_torch(self._plan.arguments.device):
-            result = self._original(*mapped(lambda each: each.clone() if isinstance(each, Tensor) else each, [*args]))
-        if reason not in self._warned:
-            self._warned.add(reason)
-            shape = next(tuple(each.shape) for each in args if isinstance(each, Tensor))
-            warnings.warn(
-                f"snakefuse: the original model ran this input of shape {shape}, because {reason}", stacklevel=6
-            )
-        return result
+    def _apply(self, values: Sequence[Any], args: Sequence[Any]) -> None:
+        for (place, key, _), value in zip(self._plan.effects, values, strict=True):
+            if place:
+                self.checks.snapshot.store(place, key, value)
+            else:
+                args[key].detach().copy_(value)

@@ -1,19 +1,32 @@
-"""torch refuses to pickle a module that has a parametrization, as its newer weight norm is. This lets it."""
+"""torch refuses to pickle a module that has its newer weight norm, and to copy one that has its older. This lets it."""
 
 import copyreg
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 
 def allow_pickling(model: Any) -> None:
     """Each such module has a class of its own, made on the fly, so no other model is affected."""
-    root = getattr(model, "__self__", model)
-    for module in root.modules() if isinstance(root, nn.Module) else ():
+    for module in modules_of(model):
         if parametrize.is_parametrized(module):
             copyreg.pickle(type(module), _reduce)
+
+
+def allow_copying(model: Any, memo: dict[int, Any]) -> None:
+    """A tensor that was computed with gradients, as the hook's weight is, is copied without them."""
+    for module in modules_of(model):
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo.setdefault(id(value), value.detach().clone())
+
+
+def modules_of(model: Any) -> Iterable[nn.Module]:
+    root = getattr(model, "__self__", model)
+    return root.modules() if isinstance(root, nn.Module) else ()
 
 
 def _reduce(module: nn.Module) -> tuple[Any, ...]:

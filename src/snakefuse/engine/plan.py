@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -10,16 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
+from snakefuse.engine.overflow import showing_overflow
+from snakefuse.forks import cached_property
 from snakefuse.graph import ir
 from snakefuse.graph.analyse import Analysis
 from snakefuse.graph.arguments import Arguments
-from snakefuse.graph.builder import Condition
 from snakefuse.graph.capture import Capture
 from snakefuse.graph.fuse import fuse
 from snakefuse.graph.ir import UnknownError
-from snakefuse.graph.length import Length
+from snakefuse.graph.length import Condition, Length
+from snakefuse.graph.rounding import Rounding
 from snakefuse.graph.steps import Step, Window
-from snakefuse.graph.trace import Call, Ref, refs_in, with_last_uses
+from snakefuse.graph.trace import Call, Effect, Ref, with_last_uses
 from snakefuse.graph.views import View, axes_of
 
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
@@ -63,9 +64,11 @@ class Plan(NamedTuple):
     sizes: dict[int, Any]  # see graph.partition.Partition
     guesses: dict[int, Any]
     conditions: dict[Condition, str]
+    roundings: list[Rounding]
     margins: dict[Length, int]  # every length that the kernels know, and how many zeros are read past it
     results: list[Any]
     structure: TreeSpec
+    effects: list[Effect]
     result_axes: list[str | None]
     in_torch: list[str]
 
@@ -74,6 +77,8 @@ def make_plan(analysis: Analysis, precision: str) -> Plan:
     capture, lowered, parts = analysis
     fused = fuse(parts.signals, [view.signal for view in parts.exports.values()], PRECISIONS[precision])
     imports = {each.index: lowered.views[each.index] for each in parts.signals if isinstance(each, ir.Imported)}
+
+    imported = {fused.windows[view.signal].buffer for view in imports.values()}
 
     def ports(views: dict[int, View], stage: int) -> list[Port]:
         return [
@@ -84,20 +89,20 @@ def make_plan(analysis: Analysis, precision: str) -> Plan:
 
     trace = capture.trace
     in_order = dict(sorted(parts.calls.items(), key=lambda item: parts.stages[item[0]]))
-    calls = list(with_last_uses(in_order, [*imports, *refs_in(trace.results)]))
+    calls = list(with_last_uses(in_order, [*imports, *trace.outputs]))
     stages = [
         Stage(
             [each for each in calls if parts.stages[each[0]] == stage],
             ports(imports, stage),
-            fused.steps.get(stage, []),
+            [showing_overflow(step, imported) if precision == "fp16" else step for step in fused.steps.get(stage, [])],
             ports(parts.exports, stage),
         )
         for stage in range(max(parts.stages.values(), default=0) + 1)
     ]
     result_axes = [_axes_of(capture, each) for each in trace.results]
     return Plan(
-        *(precision, capture.arguments, stages, parts.sizes, parts.guesses, lowered.conditions, margins_of(stages)),
-        *(trace.results, trace.structure, result_axes, parts.in_torch),
+        *(precision, capture.arguments, stages, parts.sizes, parts.guesses, lowered.conditions, lowered.roundings),
+        *(margins_of(stages), trace.results, trace.structure, trace.effects, result_axes, parts.in_torch),
     )
 
 

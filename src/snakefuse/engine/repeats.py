@@ -1,16 +1,18 @@
 """torch's calls in runs. A long run of small calls waits for the host, so at a size that keeps coming it is a graph.
 
-Unlike the kernels' graphs, such a graph serves one exact size. It launches what torch would, and draws the same noise.
+Unlike the kernels' graphs, such a graph serves one exact size. It launches what torch would. Its noise is drawn just
+before it, into tensors of its own, since a graph's draws would need state that all of torch's graphs share.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from snakefuse.engine.cuda_graphs import GraphMaker, is_capturing
+from snakefuse.engine.cuda_graphs import Graph, GraphMaker, has_graphs, is_capturing
 from snakefuse.engine.plan import Plan
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.trace import Call, refs_in
@@ -18,6 +20,8 @@ from snakefuse.graph.trace import Call, refs_in
 _FEWEST_CALLS = 16  # a replay costs as much as several
 _REPEATS = 3  # in a row, of which the last is captured
 _MOST_BYTES = 32 * 2**20  # of a run's results. Calls on larger tensors take the GPU as long as the host.
+
+_FILLS = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_", "randn_like": "normal_"}  # which draw alike
 
 Calls: TypeAlias = Sequence[tuple[int, Call, Sequence[int]]]  # see Stage
 CallTorch: TypeAlias = Callable[[Calls, dict[int, Any]], None]
@@ -34,8 +38,9 @@ class Run:
 
 class _Captured(NamedTuple):
     key: Hashable
-    graph: torch.cuda.CUDAGraph
+    graph: Graph
     inputs: dict[int, Tensor]
+    noises: list[Callable[[], Tensor]]  # each fills a tensor that the graph reads
     results: dict[int, Any]  # until the next replay
 
 
@@ -63,6 +68,8 @@ class ReplayableRun(Run):
         if self.captured and self.captured.key == key:
             for index, tensor in self.captured.inputs.items():
                 tensor.copy_(values[index])
+            for draw in self.captured.noises:
+                draw()
             self.captured.graph.replay()
             values.update(self.captured.results)
             for index in self._dropped:
@@ -88,24 +95,32 @@ class ReplayableRun(Run):
     @torch.inference_mode(False)  # a tensor made in that mode could not be written to outside it
     @torch.no_grad()
     def _capture(self, call_torch: CallTorch, values: dict[int, Any], key: Hashable) -> _Captured:
-        inputs: dict[int, Tensor] = {}
-        results = {index: values[index] for index in self._read}
+        read = {index: values[index] for index in self._read}
+        inputs = {index: _like(value) for index, value in read.items() if isinstance(value, Tensor)}
+        noises: dict[int, Tensor] = {}
 
-        def launch() -> None:
-            for index, value in results.items():
-                if isinstance(value, Tensor):
-                    inputs[index] = value.new_empty_strided(value.shape, value.stride())
-            results.update(inputs)
-            call_torch(self.calls, results)
+        def undrawn(index: int, allocate: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            if index not in noises:
+                noises[index] = allocate(*args, **kwargs)
+            return noises[index]
 
-        graph = self._graph_maker.capture(launch)
-        return _Captured(key, graph, inputs, {index: results[index] for index in self._results})
+        calls = []
+        for index, call, dropped in self.calls:
+            allocate = torch.empty_like if call.name.endswith("_like") else torch.empty
+            calls.append(
+                (index, call._replace(function=partial(undrawn, index, allocate)) if call.is_random else call, dropped)
+            )
+        call_torch(calls, read | inputs)  # which allocates the noises apart from the graph's temporaries
+        results = read | inputs
+        graph = self._graph_maker.capture(lambda: call_torch(calls, results))
+        draws = [getattr(noises[index], _FILLS[call.name]) for index, call, _ in calls if call.is_random]
+        return _Captured(key, graph, inputs, draws, {index: results[index] for index in self._results})
 
 
 def runs_of(plan: Plan) -> list[list[Run]]:
     """By stage."""
     device = plan.arguments.device
-    may_replay = device.type == "cuda"
+    may_replay = has_graphs(device)
     return [
         [ReplayableRun(calls, device) if is_replayable and may_replay else Run(calls) for calls, is_replayable in stage]
         for stage in split_calls(plan)
@@ -115,13 +130,21 @@ def runs_of(plan: Plan) -> list[list[Run]]:
 def split_calls(plan: Plan) -> Iterator[list[tuple[Calls, bool]]]:
     """Each stage's runs, with whether they are worth a graph."""
     # The model's results must be fresh tensors, and may be views of whatever torch made them from.
-    returned = set(refs_in(plan.results))
+    returned = set(refs_in([plan.results, [each.value for each in plan.effects]]))
     for index, call, _ in reversed([each for stage in plan.stages for each in stage.calls]):
         returned.update(call.refs if index in returned else ())
     for stage in plan.stages:
-        groups = groupby(stage.calls, lambda each: each[1].is_replayable and each[0] not in returned)
+        groups = groupby(stage.calls, lambda each: _can_be_replayed(each[1]) and each[0] not in returned)
         runs = [([*calls], is_replayable) for is_replayable, calls in groups]
         yield [(calls, is_replayable and len(calls) >= _FEWEST_CALLS) for calls, is_replayable in runs]
+
+
+def _can_be_replayed(call: Call) -> bool:
+    return call.is_replayable and (not call.is_random or call.name in _FILLS)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def _is_dense(tensor: Tensor) -> bool:

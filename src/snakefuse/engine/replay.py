@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snakefuse.backends.protocol import Problem, Ragged, TensorInfo
 from snakefuse.engine.binding import Binding, Bound
-from snakefuse.engine.cuda_graphs import GraphMaker, Queued, is_capturing
+from snakefuse.engine.cuda_graphs import Graph, GraphMaker, Queued, is_capturing
 from snakefuse.engine.lanes import Turn
 from snakefuse.engine.plan import Port
 from snakefuse.geometry import round_up
@@ -40,7 +40,7 @@ def upload(values: Sequence[int], target: Tensor) -> Tensor:
 class _Stretch:
     queue: list[Queued]
     has_run: bool = False
-    graph: torch.cuda.CUDAGraph | None = None
+    graph: Graph | None = None
 
     def launch(self) -> None:
         for each in self.queue:
@@ -62,7 +62,7 @@ class Replay(ABC):
         """`size.batch` items from this one on. A value with one item stands for them all."""
         target = self._tensor(port, item, *size)
         if value.shape != target.shape and value.shape != self._tensor(port, item, 1, size.frames).shape:
-            raise OtherPathError(f"a tensor from torch has the shape {tuple(value.shape)}, not {tuple(target.shape)}")
+            raise OtherPathError("a tensor from torch has another shape than its input's length foretold")
         target.copy_(value)
         for other in range(item + 1, item + size.batch) if "b" not in port.axes else ():
             self._tensor(port, other, 1, size.frames).copy_(value)
@@ -71,6 +71,9 @@ class Replay(ABC):
         """A fresh tensor, laid out as the model's own was, since `randn_like` fills in the order of memory."""
         source = self._tensor(port, item, *size)
         return torch.empty_permuted(source.shape, port.order, dtype=port.dtype, device=source.device).copy_(source)
+
+    def sum(self, port: Port, item: int, size: Size) -> Tensor:
+        return self._tensor(port, item, *size).sum()
 
     def set_lengths(self, frames: Sequence[int]) -> None:
         if frames == self._frames:

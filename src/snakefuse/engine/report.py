@@ -21,9 +21,12 @@ class Report:
         lines = ["Fused:"]
         lines += [f"  {each} [{launch.backend}]" for each, launch in zip(self.fused, self.launches, strict=True)]
         lines.append("In torch:" if self.in_torch else "In torch: nothing")
-        lines += [f"  {each}" + (f" (×{count})" if count > 1 else "") for each, count in Counter(self.in_torch).items()]
+        lines += [
+            f"  {each}" + (f" ({count} times)" if count > 1 else "") for each, count in Counter(self.in_torch).items()
+        ]
         lines.append(f"Launches:  {len(self.launches)}" + (f" ({backends})" if backends else ""))
         lines.append(f"Precision: {self.precision}")
         lines.append(f"SNR:       {self.snr:.1f} dB against the original")
         lines.append(f"Memory:    {self.activation_bytes / 1e6:.1f} MB of activations")
-        return "\n".join(lines)
+        # Any console can print ASCII, whatever the modules are called.
+        return "\n".join(lines).encode("ascii", "backslashreplace").decode()

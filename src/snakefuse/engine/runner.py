@@ -1,6 +1,8 @@
 """Runs a plan's stages: torch's calls on tensors of their true size, and the kernels between them in the arena."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -23,36 +25,47 @@ class _Share(NamedTuple):
     values: dict[int, Any]
 
 
+@dataclass
+class Byproducts:
+    """What a run leaves beside its results."""
+
+    sums: list[Tensor] = field(default_factory=list)  # in fp16, of each tensor that the kernels hand to torch
+    effects: list[Any] = field(default_factory=list)  # the values of the plan's
+
+
 class Runner:
     def __init__(self, plan: Plan, backend: str | None) -> None:
         self.plan, self.backend, self.workspace = plan, backend, workspace_for(plan, backend)
         self.has_calls = any(stage.calls for stage in plan.stages)
         self.runs = runs_of(plan)  # of torch's calls, by stage
-        conditions = plan.conditions.items()
-        self.obstacle = lru_cache(4096)(lambda frames: next((why for c, why in conditions if not c.is_met(frames)), ""))
+        self.may_leave_range = plan.precision == "fp16" and any(stage.steps for stage in plan.stages)
+        self.obstacle = lru_cache(4096)(partial(_obstacle, plan))
 
     def get_ready(self) -> None:
         """For calls like the example."""
         arguments = self.plan.arguments
         self.workspace.bind_ahead(arguments.size)
-        if not self.obstacle(arguments.size.frames):
-            with self.workspace.borrow(arguments.size) as replay:
-                while not replay.is_captured:
-                    self.run_batch(arguments.resized(arguments.size), arguments.size)
+        with suppress(OtherPathError), self.workspace.borrow(arguments.size) as replay:
+            while not replay.is_captured:
+                self.run_batch(arguments.resized(arguments.size), arguments.size, (), Byproducts())
 
-    def run_batch(self, args: Sequence[Any], size: Size, frames: Sequence[int] = ()) -> list[Any]:
+    def run_batch(
+        self, args: Sequence[Any], size: Size, frames: Sequence[int] = (), made: Byproducts | None = None
+    ) -> list[Any]:
         """The results' leaves, `size.frames` long. Items may be shorter only if the plan has no calls."""
         share = self._share(args, 0, size)
-        self._run([share], frames or [size.frames] * size.batch)
+        self._run([share], frames or [size.frames] * size.batch, made)
+        if made and self.plan.effects:
+            made.effects = [filled(each.value, share.values) for each in self.plan.effects]
         return self._results(share)
 
-    def run_items(self, args: Sequence[Any], frames: Sequence[int]) -> list[list[Any]]:
+    def run_items(self, args: Sequence[Any], frames: Sequence[int], made: Byproducts | None = None) -> list[list[Any]]:
         """Each item's results. torch's calls see one item at a time, and the kernels all at once."""
         shares = [
             self._share(self.plan.arguments.item(args, item, count), item, Size(1, count))
             for item, count in enumerate(frames)
         ]
-        self._run(shares, frames)
+        self._run(shares, frames, made)
         return [self._results(share) for share in shares]
 
     def _share(self, args: Sequence[Any], item: int, size: Size) -> _Share:
@@ -72,7 +85,7 @@ class Runner:
             for each in dropped:
                 del values[each]
 
-    def _run(self, shares: Sequence[_Share], frames: Sequence[int]) -> None:
+    def _run(self, shares: Sequence[_Share], frames: Sequence[int], made: Byproducts | None) -> None:
         for count in set(frames):
             if obstacle := self.obstacle(count):
                 raise OtherPathError(obstacle)
@@ -89,6 +102,14 @@ class Runner:
                 for share in shares:
                     for port in stage.exports:
                         share.values[port.index] = replay.read(port, share.item, share.size)
+                        if made and self.may_leave_range:
+                            made.sums.append(replay.sum(port, share.item, share.size))
+
+
+def _obstacle(plan: Plan, frames: int) -> str:
+    """Why the plan is not the model at this length, if it is not."""
+    unmet = (reason for condition, reason in plan.conditions.items() if not condition.is_met(frames))
+    return next(unmet, "") or next((reason for agrees, reason in plan.roundings if not agrees(frames)), "")
 
 
 def _at(value: Any, size: Size) -> Any:

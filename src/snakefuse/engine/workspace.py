@@ -4,9 +4,6 @@ A call takes the next capacity on a ladder, and its kernels skip the rows that i
 bindings serve every length. They take no device memory, and are made ahead; the arena grows only when a call needs it.
 """
 
-import os
-import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,9 +12,10 @@ from torch import Tensor
 
 from snakefuse.backends import BACKENDS
 from snakefuse.engine.binding import Binder, Binding
-from snakefuse.engine.cuda_graphs import GraphMaker, is_capturing
+from snakefuse.engine.cuda_graphs import GraphMaker, has_graphs, is_capturing
 from snakefuse.engine.plan import Plan
 from snakefuse.engine.replay import ArenaReplay, Replay
+from snakefuse.forks import new_lock
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Size
 
@@ -38,7 +36,6 @@ class Workspace:
     ) -> None:
         self._binder: Binder = Binder(plan, backend, parent._binder if parent else None)
         self._device, self._kind = plan.arguments.device, kind
-        self.is_in_a_callers_graph = False
         self._is_cuda = self._device.type == "cuda"
         # torch's composition would do the work of the whole capacity, and gains nothing from a graph on a CPU.
         is_on_cpu_kernels = backend is None and self._device.type == "cpu" and not BACKENDS["cpu"].toolchain_fault()
@@ -46,10 +43,9 @@ class Workspace:
         self._bindings: dict[Size, Binding] = {}  # the last is the latest used
         self._replays: dict[Size, Replay] = {}
         self._arena = self._allocate(0)
-        self._graph_maker = GraphMaker(self._device) if self._is_cuda else None
+        self._graph_maker = GraphMaker(self._device) if has_graphs(self._device) else None
         self._stream = torch.cuda.current_stream(self._device) if self._is_cuda else None  # of the latest call
-        self._lock = threading.RLock()
-        _workspaces.add(self)
+        self._lock = new_lock()
 
     @property
     def bytes(self) -> int:
@@ -82,7 +78,6 @@ class Workspace:
             binding = self.binding(size)
             if is_capturing(self._device):
                 # The caller's graph may be replayed at any time, so it gets memory from its own pool.
-                self.is_in_a_callers_graph = True
                 yield self._kind(binding, self._allocate(binding.bytes), None)
             else:
                 self._follow_stream()
@@ -115,16 +110,3 @@ class Workspace:
 
     def _allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
-
-
-_workspaces = weakref.WeakSet[Workspace]()
-
-
-def _unlock_all() -> None:
-    """A forked child has none of the threads that may have held a lock."""
-    for workspace in _workspaces:
-        workspace._lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_all)

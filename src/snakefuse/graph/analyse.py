@@ -1,10 +1,10 @@
 """From a model to its partition."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from snakefuse.graph import ir
-from snakefuse.graph.capture import Capture, capture, has_convolutions
+from snakefuse.graph.capture import Capture, Example, capture, has_convolutions
 from snakefuse.graph.lower import Lowered, lower
 from snakefuse.graph.partition import Partition, partition
 from snakefuse.graph.recorder import kind_of
@@ -16,13 +16,13 @@ class Analysis(NamedTuple):
     partition: Partition
 
 
-def analyse(model: Callable[..., Any], example: Sequence[Any], time_dim: int | Sequence[int | None]) -> Analysis:
+def analyse(example: Example) -> Analysis:
     """Short inputs are quick to capture, but may all take a path that longer ones do not. Then both are tried."""
-    short = _analyse(model, example, time_dim, tries_short=True)
+    short = _analyse(example, tries_short=True)
     if all(condition.is_met_when_long for condition in short.lowered.conditions):
         return short
     try:
-        return max(_analyse(model, example, time_dim, tries_short=False), short, key=_merit)
+        return max(_analyse(example, tries_short=False), short, key=_merit)
     except RuntimeError:
         return short
 
@@ -34,14 +34,12 @@ def _merit(analysis: Analysis) -> tuple[bool, int, bool]:
     return is_general or all(each.is_met(frames) for each in conditions), convolutions, is_general
 
 
-def _analyse(
-    model: Callable[..., Any], example: Sequence[Any], time_dim: int | Sequence[int | None], tries_short: bool
-) -> Analysis:
+def _analyse(example: Example, tries_short: bool) -> Analysis:
     """An input that takes another path than the trace needs the whole original model. So where an `if` may well go
     either way, as in attention past its window, and its module has no convolutions to lose, that module runs whole."""
     opaque: dict[Hashable, str] = {}
     while True:
-        captured = capture(model, example, time_dim, opaque, tries_short)
+        captured = capture(example, opaque, tries_short)
         lowered = lower(captured)
         modules = ((captured.modules[index], where) for index, where in lowered.forks.items())
         more = {

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from snakefuse.forks import cached_property
 from snakefuse.graph.length import FRAMES, Length
 from snakefuse.graph.trace import OtherPathError, leaves, tensors_in
 

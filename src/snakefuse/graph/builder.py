@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,22 +13,8 @@ from snakefuse.geometry import ConvSpec
 from snakefuse.graph import ir
 from snakefuse.graph.antialias import as_antialias
 from snakefuse.graph.ir import Signal, UnknownError
-from snakefuse.graph.length import ONE, Length
-
-
-class Condition(NamedTuple):
-    """The graph is the model only for inputs at which `holds(amount, 0)` is `expected`."""
-
-    amount: Length
-    holds: Callable[[int, int], bool]
-    expected: bool = True
-
-    def is_met(self, frames: int) -> bool:
-        return self.holds(self.amount.numerator(frames), 0) == self.expected
-
-    @property
-    def is_met_when_long(self) -> bool:
-        return all(self.is_met(2**40 + each) for each in range(len(self.amount.offsets)))
+from snakefuse.graph.length import ONE, Condition, Length
+from snakefuse.graph.rounding import Rounding
 
 
 class Builder:
@@ -36,6 +22,7 @@ class Builder:
         self.device = device
         self.scope = ""
         self.conditions: dict[Condition, str] = {}  # and what it means if one is not met
+        self.roundings: list[Rounding] = []
         self._made: dict[Hashable, Any] = {}
 
     def require(self, amount: Length) -> None:

@@ -4,7 +4,9 @@ torch.export would do this too, but takes up to 22 s where this takes one, and g
 one module stays in torch.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +14,11 @@ from torch import Tensor, nn
 
 from snakefuse.geometry import round_up
 from snakefuse.graph.arguments import Arguments, Size
-from snakefuse.graph.recorder import Recording, StatefulError, UnrecordableError, kind_of, record
-from snakefuse.graph.trace import OtherPathError, Trace, with_last_uses
+from snakefuse.graph.recorder import WHOLE_MODEL, StatefulError, UnrecordableError, kind_of
+from snakefuse.graph.recording import Recording, ResultError, record
+from snakefuse.graph.sandbox import Sandbox
+from snakefuse.graph.snapshot import Snapshot
+from snakefuse.graph.trace import Autocast, OtherPathError, Trace, expect, with_last_uses
 
 
 class Seen(NamedTuple):
@@ -32,37 +37,45 @@ class Capture(NamedTuple):
     seen: dict[int, Seen]
     modules: dict[int, nn.Module | None]  # that made each call; None is the model itself
     opaque: dict[Hashable, str]  # the modules that run whole, and why
+    snapshot: Snapshot
+    undo: Callable[[], None]  # what later runs of the original do to it
 
 
-def capture(
-    model: Callable[..., Any],
-    example: Sequence[Any],
-    time_dim: int | Sequence[int | None],
-    opaque: dict[Hashable, str],
-    tries_short: bool,
-) -> Capture:
-    """Draws random numbers if the model does."""
+class Example(NamedTuple):
+    """A call of a model, to capture it by."""
+
+    model: Callable[..., Any]
+    args: Sequence[Any]
+    time_dim: int | Sequence[int | None]
+    autocast: Autocast
+
+
+class _LoopError(UnrecordableError):
+    """The model's own code loops over time."""
+
+
+def capture(example: Example, opaque: dict[Hashable, str], tries_short: bool) -> Capture:
+    """Where the model's own code cannot be followed, the whole model is one opaque call."""
     failures: list[Exception] = []
     for is_batched in (True, False):
-        arguments = Arguments(example, time_dim, is_batched)
+        arguments = Arguments(example.args, example.time_dim, is_batched)
         short, *others = _sizes_to_try(arguments)
         for sizes in (short, *others) if tries_short else others:
             try:
-                return _capture(model, arguments, sizes, dict(opaque), is_short=sizes is short)
-            except StatefulError as error:
-                raise ValueError(
-                    f"the model changes one of its own tensors at {error}, so one call is not like the next. "
-                    "If it is in training mode, call model.eval()"
-                ) from None
-            except torch.OutOfMemoryError:
+                return _capture(example, arguments, sizes, dict(opaque), is_short=sizes is short)
+            except (StatefulError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 failures.append(error)
-    model(*arguments.resized(arguments.size))  # if the example itself is wrong, this says how
+    failure = failures[tries_short]
+    if WHOLE_MODEL not in opaque and not isinstance(failure, (_LoopError, ResultError)):
+        return capture(example, {WHOLE_MODEL: str(failure)}, tries_short)
+    with example.autocast.entered(), Sandbox():
+        example.model(*arguments.resized(arguments.size))  # if the example itself is wrong, this says how
     raise RuntimeError(
-        f"the model cannot be captured for other lengths than the example's: {failures[tries_short]}. "
+        f"the model cannot be captured for other lengths than the example's: {failure}. "
         "Check time_dim, or accelerate the part of the model that holds its convolutions"
-    ) from failures[tries_short]
+    ) from failure
 
 
 def _sizes_to_try(arguments: Arguments) -> Iterator[list[Size]]:
@@ -81,15 +94,13 @@ def has_convolutions(module: nn.Module) -> bool:
 
 
 def _capture(
-    model: Callable[..., Any], arguments: Arguments, sizes: Sequence[Size], opaque: dict[Hashable, str], is_short: bool
+    example: Example, arguments: Arguments, sizes: Sequence[Size], opaque: dict[Hashable, str], is_short: bool
 ) -> Capture:
     while True:
         recording = None
         try:
-            recording = record(model, arguments.resized(sizes[0]), opaque)
-            seen: dict[int, Seen] = {}
-            for size in sizes:
-                _replay(recording, arguments.resized(size), seen)
+            recording = record(example.model, lambda: arguments.resized(sizes[0]), opaque, example.autocast)
+            seen = _replayed(recording, [arguments.resized(size) for size in sizes])
             break
         except UnrecordableError as error:
             if error.module is None or kind_of(error.module) in opaque:
@@ -101,7 +112,23 @@ def _capture(
     convolved = (index for index, call in recording.trace.calls.items() if call.name == "conv1d")
     if is_short and any(len({shape[-1] for shape in seen[each].shapes}) < len(sizes) for each in convolved):
         raise ValueError("the input is too short to tell time from channels")
-    return Capture(recording.trace, arguments, sizes, seen, recording.modules, opaque)
+    snapshot = Snapshot(recording.reads)
+    return Capture(recording.trace, arguments, sizes, seen, recording.modules, opaque, snapshot, recording.undo)
+
+
+def _replayed(recording: Recording, inputs: Sequence[Sequence[Any]]) -> dict[int, Seen]:
+    seen: dict[int, Seen] = {}
+    draws = any(call.is_random for call in recording.trace.calls.values())
+    try:
+        with Sandbox() if draws else nullcontext():
+            for args in inputs:
+                _replay(recording, args, seen)
+    finally:
+        recording.undo()  # opaque modules have run
+    for index, module in recording.ranks_asked.items():
+        if len({len(shape) for shape in seen[index].shapes}) > 1:
+            raise UnrecordableError(module, "it asks for a number of axes that depends on the input")
+    return seen
 
 
 def _replay(recording: Recording, args: Sequence[Any], seen: dict[int, Seen]) -> None:
@@ -110,14 +137,15 @@ def _replay(recording: Recording, args: Sequence[Any], seen: dict[int, Seen]) ->
             order = tuple(sorted(range(value.dim()), key=lambda axis: -value.stride()[axis]))
             seen.setdefault(index, Seen([], value.dtype, value.device, order)).shapes.append(tuple(value.shape))
 
-    values = dict(enumerate(args))
+    calls, values = recording.trace.calls, dict(enumerate(args))
     for index, value in values.items():
         note(index, value)
-    for index, call, dropped in with_last_uses(recording.trace.calls, ()):
+    for index, call, dropped in with_last_uses(calls, ()):
         try:
             values[index] = call.run(values)
         except OtherPathError as error:
-            raise UnrecordableError(recording.modules[index], str(error)) from None
+            is_loop = call.function is expect and calls[call.refs[0]].function is operator.index
+            raise (_LoopError if is_loop else UnrecordableError)(recording.modules[index], str(error)) from None
         note(index, values[index])
         for each in dropped:
             del values[each]

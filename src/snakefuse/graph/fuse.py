@@ -149,7 +149,7 @@ class _Fuser:
         x, operands = self._want(conv.inputs[0], dtype), self._operands(read, None)
         results = [self._want(*each) for each in outputs]
         name = "conv_transpose1d" if conv.spec.transposed else "conv1d"
-        shape = f"{conv.inputs[0].channels}→{conv.channels} k{conv.weight.shape[2]}"
+        shape = f"{conv.inputs[0].channels}->{conv.channels} k{conv.weight.shape[2]}"
         fixed = partial(
             Step,
             Operation(name, conv.spec, parse(IDENTITY), program),

@@ -7,9 +7,10 @@ canonical, so padding that a model computes with `ceil` is seen to be constant w
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 Rational: TypeAlias = int | float | Fraction
 
@@ -98,6 +99,21 @@ class Length:
 
     def __sub__(self, other: Length | Rational) -> Length:
         return self + -Length.of(other)
+
+
+class Condition(NamedTuple):
+    """The graph is the model only for inputs at which `holds(amount, 0)` is `expected`."""
+
+    amount: Length
+    holds: Callable[[int, int], bool]
+    expected: bool = True
+
+    def is_met(self, frames: int) -> bool:
+        return self.holds(self.amount.numerator(frames), 0) == self.expected
+
+    @property
+    def is_met_when_long(self) -> bool:
+        return all(self.is_met(2**40 + each) for each in range(len(self.amount.offsets)))
 
 
 FRAMES = Length(1, (0,))

@@ -1,6 +1,7 @@
 """Turns each call of a trace into signals, where a rule knows it. The rest are left for torch."""
 
 import operator
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor
 
 from snakefuse.graph import ir, sizes
-from snakefuse.graph.builder import Builder, Condition
+from snakefuse.graph.builder import Builder
 from snakefuse.graph.capture import Capture
 from snakefuse.graph.ir import Signal, UnknownError
-from snakefuse.graph.length import FRAMES, ONE, Length
-from snakefuse.graph.recorder import kind_of
+from snakefuse.graph.length import FRAMES, ONE, Condition, Length
+from snakefuse.graph.rounding import Rounding, SizeArithmetic
 from snakefuse.graph.rules import apply_rule
 from snakefuse.graph.trace import Call, expect, filled, leaves, pick
 from snakefuse.graph.views import Complex, View, axes_of
@@ -31,6 +32,7 @@ class Lowered(NamedTuple):
     settled: set[int]  # the expectations that became conditions, or always hold
     forks: dict[int, str]  # those that even long inputs may not meet, and where they are
     conditions: dict[Condition, str]
+    roundings: list[Rounding]
 
 
 class _Foreign(NamedTuple):
@@ -47,7 +49,8 @@ class _Lowering:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._build = Builder(capture.arguments.device)
-        self._result = Lowered({}, {}, {}, set(), {}, self._build.conditions)
+        self._result = Lowered({}, {}, {}, set(), {}, self._build.conditions, self._build.roundings)
+        self._arithmetic = SizeArithmetic()
         self._values: dict[int, Any] = {}  # a View, a constant, a number or a _Foreign
         self._lengths: dict[int, Length] = {}  # of each tensor's time axis, where it is known
 
@@ -65,12 +68,13 @@ class _Lowering:
                     self._build.conditions.popitem()
                 value = self._imported(index, [*self._likely_lengths(call), FRAMES])
             self._values[index] = value
+        self._result.roundings.extend(self._arithmetic.rounding())
         return self._result
 
     def _lower(self, index: int, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, seen = leaves((args, kwargs)), self._capture.seen.get(index)
-        if isinstance(call.function, torch.nn.Module):
-            raise UnknownError(self._capture.opaque[kind_of(call.function)])
+        if call.opaque:
+            raise UnknownError(call.opaque)
         if call.function is expect:
             return self._expect(index, *args)
         if call.function is Tensor.size:
@@ -85,8 +89,10 @@ class _Lowering:
         if seen is None or seen.shapes == [()] * len(seen.shapes):
             number = sizes.evaluate(call.name, args, kwargs, seen and seen.dtype)
             if seen and isinstance(number, (int, float)):
-                return torch.tensor(number, dtype=seen.dtype, device=seen.device)
+                number = torch.tensor(number, dtype=seen.dtype, device=seen.device)
             if number is not None:
+                if not any(each is sizes.BATCH for each in given):
+                    self._arithmetic.add(index, call, ChainMap({index: number}, self._values))
                 return number
 
         for each in given:

@@ -12,7 +12,7 @@ from torch import Tensor
 from snakefuse.graph import ir
 from snakefuse.graph.capture import Capture
 from snakefuse.graph.lower import Lowered
-from snakefuse.graph.trace import Call, Trace, expect, pick, refs_in
+from snakefuse.graph.trace import Call, Trace, expect, pick
 from snakefuse.graph.views import View
 
 
@@ -32,7 +32,7 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     trace = capture.trace
     views = {index: view for index, view in lowered.views.items() if isinstance(view.value, ir.Signal)}
     after_conv, after_any = _descendants(views)
-    results = refs_in(trace.results)
+    results = trace.outputs
 
     def is_ours(index: int) -> bool:
         return index in views and views[index].value in (after_any if index in results else after_conv)

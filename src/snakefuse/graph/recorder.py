@@ -1,15 +1,16 @@
 """Runs a model once on real tensors, and writes down each torch call that depends on its input.
 
-Calls that depend on nothing else, such as weight norm, simply run, and their results are constants.
+Calls that depend on nothing else, such as weight norm, simply run, and their results are constants. A value or a size
+may leave torch only by the ways that are known here, each of which is recorded. Any other way is refused, and the
+module that took it is then recorded as one opaque call, which runs whole.
 """
 
 import contextlib
 import sys
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,26 +19,41 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from snakefuse.graph.reads import Reads
 from snakefuse.graph.replayable import is_replayable
-from snakefuse.graph.symbols import FloatSymbol, IntSymbol, Symbol
-from snakefuse.graph.trace import Call, Ref, Trace, expect, mapped, pick, refs_in, tensors_in
+from snakefuse.graph.storages import Memory, Storages, region_of, storage_of, written_by
+from snakefuse.graph.symbols import FloatSymbol, IntSymbol, Symbol, plain
+from snakefuse.graph.trace import (
+    NO_AUTOCAST,
+    Call,
+    Ref,
+    autocast_now,
+    expect,
+    mapped,
+    on_a_copy,
+    pick,
+    refs_in,
+    tensors_in,
+)
 
-# What a tensor tells that is the same for every input.
-_FIXED_FACTS = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "requires_grad", "grad_fn"}
-_FIXED_FACTS |= {"get_device", "element_size", "itemsize", "__repr__", "__hash__", "_version", "stride", "names"}
+WHOLE_MODEL = None  # where a module is named, this stands for the model's own code
+
+# What a tensor tells that is the same for every input, or that changes no result.
+_FIXED_FACTS = {"dtype", "device", "layout", "type", "requires_grad", "grad_fn", "get_device", "element_size"}
+_FIXED_FACTS |= {"itemsize", "__hash__", "names"}
+_FIXED_FACTS |= {f"is_{each}" for each in ("floating_point", "complex", "signed", "contiguous", "leaf", "inference")}
+_FIXED_FACTS |= {f"is_{each}" for each in ("cpu", "cuda", "mps", "xpu", "meta", "sparse", "nested", "quantized")}
+_FIXED_FACTS |= {"is_mkldnn", "is_sparse_csr", "is_conj", "is_neg"}
+_RANKS = ("dim", "ndim", "ndimension")
 _IN_PLACE_OPERATORS = {f"__{name}__" for name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem")}
 _IN_PLACE_OPERATORS |= {f"__{name}__" for name in ("imod", "ifloordiv", "iand", "ior", "ixor")}
 # These want only the dtype and device of the argument in this place.
 _TAKE_A_KIND = {"to": 1, "type_as": 1} | dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_tensor"), 0)
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
-# Module calls are intercepted by patching their class, which is everyone's.
-_patching = threading.RLock()
-_here = threading.local()
-
 
 class UnrecordableError(Exception):
-    """The code of `module` cannot be followed. None stands for the model's own."""
+    """The code of `module` cannot be followed."""
 
     def __init__(self, module: nn.Module | None, reason: str) -> None:
         super().__init__(reason)
@@ -45,158 +61,167 @@ class UnrecordableError(Exception):
 
 
 class StatefulError(Exception):
-    """The model was about to change one of its own tensors."""
+    """One call of the model changes what the next will do, or has an effect that a trace cannot repeat."""
+
+    reads: Reads  # of the run that showed it
 
 
-class Recording(NamedTuple):
-    trace: Trace
-    modules: dict[int, nn.Module | None]  # that made each call
+class OwnTensorError(StatefulError):
+    """Recorded code was about to write to one of the model's own tensors."""
 
 
 class _Binding(NamedTuple):
     ref: Ref
-    version: int
+    writes: int  # to its memory, so far
     stack: tuple[nn.Module, ...]
 
 
-def kind_of(module: nn.Module) -> Any:
+def kind_of(module: nn.Module | None) -> Any:
     """Trouble in one module is likely in all of its class, unless the class is torch's: then a hook made it."""
     kind = type(module)
-    return module if kind.__module__.startswith("torch.nn.") else kind
+    return module if module is WHOLE_MODEL or kind.__module__.startswith("torch.nn.") else kind
 
 
-def is_recording() -> bool:
-    return getattr(_here, "recorder", None) is not None
-
-
-def record(model: Callable[..., Any], args: Sequence[Any], opaque: Collection[Hashable]) -> Recording:
-    """A module of an `opaque` kind is recorded as one call."""
-    recorder = _Recorder(getattr(model, "__self__", model), args, opaque)
-    for index, arg in enumerate(args):
-        if isinstance(arg, Tensor):
-            recorder.bind(arg, Ref(index))
-    with _intercepting(recorder), _Watchdog(recorder), recorder:
-        try:
-            returned = model(*args)
-        except Exception as error:
-            raise recorder.failure or error from None
-        finally:
-            for module in recorder.paths:  # a size that one of them kept
-                vars(module).update(
-                    {name: _plain(each) for name, each in vars(module).items() if isinstance(each, Symbol)}
-                )
-    if recorder.failure:  # the model caught it
-        raise recorder.failure
-    results, structure = pytree.tree_flatten(returned)
-    for each in results:
-        if not isinstance(each, (Tensor, Symbol, int, float, str, type(None))):
-            raise TypeError(f"it returns a {type(each).__name__}, not tensors in tuples, lists, dicts or model outputs")
-    return Recording(Trace(recorder.calls, recorder.referenced(results), structure), recorder.modules)
-
-
-@contextlib.contextmanager
-def _intercepting(recorder: "_Recorder") -> Iterator[None]:
-    call_module, call_script = nn.Module.__call__, torch.jit.ScriptFunction.__call__
-
-    def module(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_here, "recorder", None) is not recorder or recorder.is_busy or self is recorder.root:
-            return call_module(self, *args, **kwargs)
-        return recorder.enter(self, call_module, args, kwargs)
-
-    def script(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """TorchScript hides its calls, but keeps the Python function that it was made from."""
-        source = getattr(self, "_torchdynamo_inline", None) if is_recording() else None
-        return source(*args, **kwargs) if source else call_script(self, *args, **kwargs)
-
-    with (
-        _patching,
-        mock.patch.object(nn.Module, "__call__", module),
-        mock.patch.object(torch.jit.ScriptFunction, "__call__", script),
-        mock.patch.object(_here, "recorder", recorder, create=True),
-    ):
-        yield
-
-
-class _Recorder(TorchFunctionMode):
-    def __init__(self, root: Any, args: Sequence[Any], opaque: Collection[Hashable]) -> None:
+class Recorder(TorchFunctionMode):
+    def __init__(
+        self, model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashable, str], reads: Reads
+    ) -> None:
+        """`opaque` has the kinds of module that run whole, and why."""
         super().__init__()
-        self.root, self._opaque, self._first = root, opaque, len(args)
-        self.device = tensors_in(list(args))[0].device
-        self.paths = {each: path for path, each in root.named_modules()} if isinstance(root, nn.Module) else {}
+        self._model, self._args, self._opaque, self._reads = model, args, opaque, reads
+        self._device, self._autocast = tensors_in(list(args))[0].device, autocast_now()
         self.calls: dict[int, Call] = {}
-        self.modules: dict[int, nn.Module | None] = {}
-        self.failure: Exception | None = None
-        self.is_busy = False  # inside a call that is being recorded
-        self.has_drawn = False
-        self.is_replayable = False  # that call, so far
-        self.bindings = WeakIdKeyDictionary()
-        self._own_storages = WeakIdKeyDictionary()  # of constants that this run made
+        self.modules: dict[int, nn.Module | None] = {}  # that made each call
+        self.ranks_asked: dict[int, nn.Module | None] = {}  # the tensors whose number of axes a module has seen
+        self.storages = Storages()
+        self._bindings = WeakIdKeyDictionary()
         self._stack: tuple[nn.Module, ...] = ()
+        self._failure: Exception | None = None
+
+        # Of the model's call to torch that is under way:
+        self._is_busy = self._has_drawn = self._is_replayable = False
+        self._given: list[Memory | None] = []
+        self._touched: list[Memory] = []  # made or written
+
+        for index, arg in enumerate(args):
+            if isinstance(arg, Tensor):
+                self.storages.add(arg, Memory((), depends_on_input=True))
+                self._bind(arg, Ref(index))
+
+    def run(self) -> Any:
+        """What the model returns."""
+        with _Watchdog(self), self:
+            try:
+                if WHOLE_MODEL in self._opaque:
+                    returned = self._call(
+                        partial(on_a_copy, self._model), "the whole model", self._args, {}, self._opaque[WHOLE_MODEL]
+                    )
+                else:
+                    returned = self._model(*self._args)
+            except Exception as error:
+                raise self._failure or error from None
+        if self._failure:  # the model caught it
+            raise self._failure
+        return returned
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # An epilogue's tracer is no tensor, and keeps its own record.
-        if self.is_busy or not all(issubclass(each, Tensor) for each in types):
+        if self._is_busy or not all(issubclass(each, Tensor) for each in types):
             return func(*args, **kwargs)
         name = _name_of(func)
-        if name == "data":  # whose edits would not count as its tensor's
+        if name == "data":  # which would be a view that no operator makes
             name, func = "detach", Tensor.detach
+        if name == "__set__" and any(each in self._bindings for each in tensors_in(args)):
+            self._refuse(f"an attribute of a tensor is set at {_source_line()}")
         if name in _TAKE_A_KIND and len(args) > (place := _TAKE_A_KIND[name]) and isinstance(args[place], Tensor):
-            with self.busy():
+            with self._busy(args[place]):
                 args = (*args[:place], args[place].new_empty(0), *args[place + 1 :])
-        is_tracking = kwargs.get("running_mean", args[1] if name == "batch_norm" else None) is not None
-        if is_tracking and (kwargs.get("use_input_stats") or kwargs.get("training")):
-            self._refuse_state()
-        if args and isinstance(args[0], Tensor) and args[0] in self.bindings:
-            with self.busy():
+        if args and isinstance(args[0], Tensor) and args[0] in self._bindings:
+            with self._busy(args[0]):
                 answer = self._answer(name, func, args, kwargs)
             if answer is not NotImplemented:
                 return answer
-        writes = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        writes = (writes or kwargs.get("inplace") is True) and bool(args) and isinstance(args[0], Tensor)
-        return self._call(func, name, args, kwargs, writes)
+        return self._call(func, name, args, kwargs)
 
-    def enter(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_module(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._is_busy or module is getattr(self._model, "__self__", self._model):
+            return call(module, *args, **kwargs)
         outer, self._stack = self._stack, (*self._stack, module)
         try:
-            if kind_of(module) in self._opaque:
-                return self._call(module, f"{type(module).__name__}()", args, kwargs, writes=False, is_opaque=True)
-            return call(module, *args, **kwargs)
+            if reason := self._opaque.get(kind_of(module)):
+                return self._call(module, f"{type(module).__name__}()", args, kwargs, reason)
+            result = call(module, *args, **kwargs)
+            self.referenced(result)  # so that this module, and not its caller, is blamed for a stale view
+            return result
         except Exception as error:
-            self.refuse(f"it raised {type(error).__name__} when recorded: {error}")
+            self._refuse(f"it raised {type(error).__name__} when recorded: {error}")
         finally:
             self._stack = outer
 
-    def refuse(self, reason: str, stack: Sequence[nn.Module] | None = None) -> NoReturn:
-        stack = [each for each in (self._stack if stack is None else stack) if kind_of(each) not in self._opaque]
-        self.failure = self.failure or UnrecordableError(stack[-1] if stack else None, reason)
-        raise self.failure
+    def note_hidden_generator(self, what: str) -> None:
+        if not self._is_busy:
+            self._refuse(f"the code at {_source_line()} {what}")
+
+    def run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """One of those beneath a call, or one that went past `__torch_function__`."""
+        given, draws = tensors_in((args, kwargs)), torch.Tag.nondeterministic_seeded in operator.tags
+        memories = list(map(self.storages.of, given))
+        dependent = [each for each in memories if each and each.depends_on_input]
+        if not self._is_busy and (draws or not given or dependent or any(each in self._bindings for each in given)):
+            self._refuse(f"compiled code runs `{operator.__name__}`")
+        for memory in dependent:
+            if memory not in self._given:
+                self._refuse(f"a tensor reaches {_source_line()} inside an object", self._shared(memory.stack))
+
+        with contextlib.nullcontext() if self._is_busy else self._busy():
+            self._has_drawn |= draws
+            for tensor in written_by(operator, args, kwargs):
+                self._note_write(tensor)
+            result = operator(*args, **kwargs)
+            self._is_replayable &= is_replayable(operator, (args, kwargs), result, self._device)
+            # `torch.tensor` makes its result before any operator sees it.
+            known = [] if "lift_fresh" in operator.__name__ else list(map(storage_of, given))
+            for tensor in tensors_in(result):
+                if not self.storages.of(tensor) and not any(storage_of(tensor) is each for each in known):
+                    self.storages.add(tensor, memory := Memory(self._stack))
+                    self._touched.append(memory)
+        return result
 
     def compute(self, function: Callable[..., Any], *args: Any) -> Any:
-        value = function(*mapped(_plain, args))
+        value = function(*mapped(plain, args))
         reads_no_values = function is Tensor.size or not tensors_in(args)
         ref = self._append(function, function.__name__, self.referenced(args), is_replayable=reads_no_values)
-        return (FloatSymbol if isinstance(value, float) else IntSymbol)(self, ref, value)
+        return self._symbol(ref, value)
 
     def settle(self, function: Callable[..., Any], *args: Any) -> Any:
         symbol = self.compute(function, *args)
         self._append(expect, "expect", (symbol.ref, symbol.value, _source_line()))
         return symbol.value
 
-    def bind(self, tensor: Tensor, ref: Ref) -> None:
-        self.bindings[tensor] = _Binding(ref, _version_of(tensor), self._stack)
-
     def referenced(self, nest: Any) -> Any:
+        """With a Ref for whatever depends on the input."""
+
         def ref_of(leaf: Any) -> Any:
-            if isinstance(leaf, Symbol):
-                return leaf.ref
-            binding = self.bindings.get(leaf) if isinstance(leaf, Tensor) else None
-            if binding and binding.version != _version_of(leaf):
-                shared = [ours for ours, theirs in zip(self._stack, binding.stack, strict=False) if ours is theirs]
-                self.refuse(f"the tensor used at {_source_line()} was changed through another view of it", shared)
+            if not isinstance(leaf, Tensor):
+                return leaf.ref if isinstance(leaf, Symbol) else leaf
+            binding, memory = self._bindings.get(leaf), self.storages.of(leaf)
+            is_stale = binding.writes != self.storages.count_writes(leaf) if binding else self.depends_on_input(leaf)
+            if memory and is_stale:
+                stack = self._shared((binding or memory).stack)
+                self._refuse(f"the tensor used at {_source_line()} was changed through another view of it", stack)
             return binding.ref if binding else leaf
 
         return mapped(ref_of, nest)
+
+    def ref_of(self, leaf: Any) -> Ref | None:
+        """Even if the tensor has been written to since."""
+        binding = self._bindings.get(leaf) if isinstance(leaf, Tensor) else None
+        return leaf.ref if isinstance(leaf, Symbol) else binding and binding.ref
+
+    def depends_on_input(self, leaf: Any) -> bool:
+        memory = self.storages.of(leaf) if isinstance(leaf, Tensor) else None
+        return bool(self.ref_of(leaf) or (memory and memory.depends_on_input))
 
     def _answer(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """What a recorded tensor says of itself."""
@@ -212,75 +237,139 @@ class _Recorder(TorchFunctionMode):
             return self.settle(Tensor.size, tensor, 0)
         if name in ("__bool__", "is_nonzero", "__int__", "__float__", "__index__"):
             return self.settle(func, tensor)
-        if (name in _FIXED_FACTS or name.startswith("is_")) and (name != "type" or len(args) + len(kwargs) == 1):
-            return func(*mapped(_plain, args), **kwargs)
+        if name in _RANKS:
+            self.ranks_asked.setdefault(self._bindings[tensor].ref.index, self._module)
+            return tensor.dim()
+        if name == "stride" and sys._getframe(2).f_globals.get("__package__") == "snakefuse.ops":
+            return func(*args, **kwargs)  # by which an operator of ours chooses its result's layout
+        if name in _FIXED_FACTS and (name != "type" or len(args) + len(kwargs) == 1):
+            return func(*mapped(plain, args), **kwargs)
         return NotImplemented
 
-    def _call(self, func: Any, name: str, args: Any, kwargs: Any, writes: bool, is_opaque: bool = False) -> Any:
-        with self.busy():
-            before = (self._set_aside(args[0]), *args[1:]) if writes and args[0] not in self.bindings else args
-            referenced = self.referenced((before, kwargs))
-            given = tensors_in((args, kwargs))
-            versions = [_version_of(each) for each in given]
-            self.has_drawn, self.is_replayable = is_opaque, not is_opaque
-            result = func(*mapped(_plain, args), **mapped(_plain, kwargs))
-            results = [args[0]] if writes else pytree.tree_leaves(result)
-
-            if not refs_in(referenced) and not self.has_drawn:
-                for tensor in tensors_in(results):
-                    if not any(each.untyped_storage() is tensor.untyped_storage() for each in given):
-                        self._own_storages[tensor.untyped_storage()] = True
+    def _call(self, func: Any, name: str, args: Any, kwargs: Any, opaque: str = "") -> Any:
+        """`opaque` says why a module runs whole."""
+        given, is_in_place = tensors_in((args, kwargs)), not opaque and _writes_to_its_first(name, args, kwargs)
+        with self._busy(*given):
+            if name == "__setitem__":
+                self._excuse_edited_slice(*args)
+            is_constant = is_in_place and args[0] not in self._bindings
+            first = [self.referenced(args[0]).clone()] if is_constant else args[:1]
+            referenced = self.referenced(((*first, *args[1:]), kwargs))
+            writes = list(map(self.storages.count_writes, given))
+            self._has_drawn, self._is_replayable = bool(opaque), not opaque
+            self._reads.is_in_opaque_call = bool(opaque)
+            try:
+                result = func(*mapped(plain, args), **mapped(plain, kwargs))
+            finally:
+                self._reads.is_in_opaque_call = False
+            for tensor in given:
+                if not self.storages.of(tensor) and tensor not in self._bindings:
+                    self._reads.note_tensor(tensor, "a tensor")
+            if not refs_in(referenced) and not self._has_drawn:
                 return result
-            if not writes and versions != [_version_of(each) for each in given]:
-                self.refuse(f"`{name}` at {_source_line()} writes to an argument")
-            if not tensors_in(results) or kwargs.get("out") is not None:
-                self.refuse(f"`{name}` at {_source_line()} takes values out of torch")
-            if any(torch.is_autocast_enabled(each) for each in ("cpu", "cuda")):
-                self.refuse("it turns autocast on")
 
-            traits = {"is_random": self.has_drawn, "writes": writes, "is_replayable": self.is_replayable}
-            ref = self._append(func, name, *referenced, **traits)
-            if writes or isinstance(result, Tensor):
-                self.bind(results[0], ref)
-            else:
-                for index, each in enumerate(results):
-                    if isinstance(each, Tensor):
-                        self.bind(each, self._append(pick, "pick", (ref, index, len(results))))
-            return result
+            if not is_in_place and writes != list(map(self.storages.count_writes, given)):
+                if opaque and not self._stack:
+                    self._fail(StatefulError("it writes to one of its arguments"))
+                self._refuse(f"`{name}` at {_source_line()} writes to an argument")
+            if not (is_in_place or tensors_in(pytree.tree_leaves(result))) or kwargs.get("out") is not None:
+                self._refuse(f"`{name}` at {_source_line()} takes values out of torch")
+            if (autocast := autocast_now()) not in (self._autocast, NO_AUTOCAST):
+                self._refuse("it turns autocast on")
 
-    def _set_aside(self, constant: Tensor) -> Tensor:
-        """Earlier calls keep a copy of a constant that is about to be written to."""
-        if constant.untyped_storage() not in self._own_storages:
-            self._refuse_state()
-        copy = constant.clone()
-        for index, call in self.calls.items():
-            args, kwargs = mapped(lambda leaf: copy if leaf is constant else leaf, (call.args, call.kwargs))
-            self.calls[index] = call._replace(args=args, kwargs=kwargs)
-        return copy
+            for memory in self._touched:
+                memory.depends_on_input, memory.stack = True, self._shared(memory.stack)
+            for constant in filter(None, map(self.storages.of, tensors_in(referenced))):
+                constant.is_constant_of_a_call = True
+            traits = {"is_random": self._has_drawn, "writes": is_in_place, "is_replayable": self._is_replayable}
+            ref = self._append(func, name, *referenced, autocast=autocast, opaque=opaque, **traits)
+            if is_in_place or isinstance(result, Tensor):
+                self._bind(args[0] if is_in_place else result, ref)
+                return result
+            return self._picked(result, ref)
 
-    def _refuse_state(self) -> NoReturn:
-        self.failure = self.failure or StatefulError(_source_line())
-        raise self.failure
+    def _picked(self, result: Any, ref: Ref) -> Any:
+        """Several results, of which an opaque module's may be plain values."""
+        leaves, structure = pytree.tree_flatten(result)
+        has_numbers = False
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, (Tensor, int, float, str)):
+                picked = self._append(pick, "pick", (ref, index, len(leaves)))
+                if isinstance(leaf, Tensor):
+                    self._bind(leaf, picked)
+                elif isinstance(leaf, (bool, str)):
+                    self._append(expect, "expect", (picked, leaf, _source_line()))
+                else:
+                    leaves[index], has_numbers = self._symbol(picked, leaf), True
+        return pytree.tree_unflatten(leaves, structure) if has_numbers else result
 
-    def _append(self, function: Any, name: str, args: Any, kwargs: Any = None, **traits: bool) -> Ref:
-        index, module = self._first + len(self.calls), self._stack[-1] if self._stack else None
-        self.calls[index] = Call(function, name, args, kwargs or {}, self.paths.get(module, ""), **traits)
-        self.modules[index] = module
+    def _excuse_edited_slice(self, whole: Tensor, key: Any, part: Any) -> None:
+        """`whole[key] *= gain` edits a view, and then assigns it. That overwrites all that the edit changed."""
+        binding, memory = self._bindings.get(whole), self.storages.of(whole)
+        if binding and memory and isinstance(part, Tensor) and self.storages.of(part) is memory:
+            region = region_of(part)
+            if set(memory.writes[binding.writes :]) == {region} and region == region_of(whole[mapped(plain, key)]):
+                self._bind(whole, binding.ref)
+
+    def _note_write(self, tensor: Tensor) -> None:
+        memory = self.storages.of(tensor)
+        if memory is None:
+            kind = StatefulError if self._reads.is_in_opaque_call else OwnTensorError
+            self._fail(kind(f"it changes one of its own tensors at {_source_line()}"))
+        if memory.is_constant_of_a_call:  # earlier calls keep what it held
+
+            def set_aside(leaf: Any) -> Any:
+                return leaf.clone() if isinstance(leaf, Tensor) and self.storages.of(leaf) is memory else leaf
+
+            memory.is_constant_of_a_call = False
+            for index, call in self.calls.items():
+                args, kwargs = mapped(set_aside, (call.args, call.kwargs))
+                self.calls[index] = call._replace(args=args, kwargs=kwargs)
+        memory.writes.append(region_of(tensor))
+        self._touched.append(memory)
+
+    def _bind(self, tensor: Tensor, ref: Ref) -> None:
+        self._bindings[tensor] = _Binding(ref, self.storages.count_writes(tensor), self._stack)
+
+    def _symbol(self, ref: Ref, value: Any) -> Symbol:
+        return (FloatSymbol if isinstance(value, float) else IntSymbol)(self, ref, value)
+
+    def _append(self, function: Any, name: str, args: Any, kwargs: Any = None, **traits: Any) -> Ref:
+        index, scope = len(self._args) + len(self.calls), self._reads.paths.get(self._module, "")
+        self.calls[index], self.modules[index] = Call(function, name, args, kwargs or {}, scope, **traits), self._module
         return Ref(index)
 
+    @property
+    def _module(self) -> Any:
+        return self._stack[-1] if self._stack else WHOLE_MODEL
+
+    def _shared(self, stack: Sequence[nn.Module]) -> tuple[nn.Module, ...]:
+        """The modules that were running then, and still are."""
+        return tuple(ours for ours, theirs in zip(self._stack, stack, strict=False) if ours is theirs)
+
+    def _refuse(self, reason: str, stack: Sequence[nn.Module] | None = None) -> NoReturn:
+        stack = [each for each in (self._stack if stack is None else stack) if kind_of(each) not in self._opaque]
+        self._fail(UnrecordableError(stack[-1] if stack else WHOLE_MODEL, reason))
+
+    def _fail(self, error: Exception) -> NoReturn:
+        self._failure = self._failure or error
+        raise self._failure
+
     @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        was, self.is_busy = self.is_busy, True
+    def _busy(self, *given: Tensor) -> Iterator[None]:
+        """For one of the model's calls to torch."""
+        self._is_busy = True
+        self._given, self._touched = list(map(self.storages.of, given)), []
         try:
             yield
         finally:
-            self.is_busy = was
+            self._is_busy = False
 
 
 class _Watchdog(TorchDispatchMode):
-    """Sees the operators beneath each call: random draws, and work that went past the recorder."""
+    """Shows the recorder the operators beneath each call: draws, writes, and work that went past it."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 
@@ -289,17 +378,12 @@ class _Watchdog(TorchDispatchMode):
         return False  # or torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, draws = self._recorder, torch.Tag.nondeterministic_seeded in func.tags
-        if recorder.is_busy:
-            recorder.has_drawn |= draws
-        else:
-            given = tensors_in((args, kwargs))
-            if draws or not given or any(each in recorder.bindings for each in given):
-                recorder.refuse(f"compiled code runs `{func.__name__}`")
-        with recorder.busy():
-            result = func(*args, **(kwargs or {}))
-            recorder.is_replayable &= is_replayable(func, (args, kwargs), result, recorder.device)
-        return result
+        return self._recorder.run_operator(func, args, kwargs or {})
+
+
+def _writes_to_its_first(name: str, args: Any, kwargs: Any) -> bool:
+    is_named_so = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return (is_named_so or kwargs.get("inplace") is True) and bool(args) and isinstance(args[0], Tensor)
 
 
 def _name_of(function: Any) -> str:
@@ -307,15 +391,6 @@ def _name_of(function: Any) -> str:
         return str(function).removesuffix(".default")
     name: str = getattr(function, "__name__", type(function).__name__)
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name
-
-
-def _plain(leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, Symbol) else leaf
-
-
-def _version_of(tensor: Tensor) -> int:
-    with torch._C.DisableTorchFunction():
-        return 0 if tensor.is_inference() else tensor._version
 
 
 def _source_line() -> str:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.graph.builder import Condition
-from snakefuse.graph.length import Length
+from snakefuse.graph.length import Condition, Length
 
 BATCH = object()  # stands for the batch size, of which nothing is known but that it equals itself
 

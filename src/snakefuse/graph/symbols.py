@@ -1,7 +1,8 @@
 """The numbers that a model gets for a tensor's sizes while it is recorded.
 
 They are torch's symbolic types, since torch's functions accept no other stand-in for an int. Arithmetic on them is
-recorded. Whatever turns one into a plain value, a comparison above all, is recorded as an expectation.
+recorded. Whatever turns one into a plain value, such as a comparison or a string, is recorded as an
+expectation.
 """
 
 import math
@@ -30,14 +31,23 @@ class Symbol:
         raise TypeError("a size is used where it cannot be followed")
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self.notebook.settle(item, self))
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
+        return format(self.notebook.settle(item, self), spec)
 
     def __hash__(self) -> int:
         # As torch's own do. It keeps them out of caches, such as einops'.
         raise TypeError("a size that is being recorded cannot be hashed")
+
+
+def plain(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Symbol) else leaf
+
+
+def item(number: Any) -> Any:
+    """Unlike `operator.pos`, it leaves a bool one."""
+    return number
 
 
 def _method(function: Callable[..., Any], settles: bool = False, is_reflected: bool = False) -> Callable[..., Any]:

@@ -1,12 +1,15 @@
 """What a model did in one call, as a straight line of torch calls and of arithmetic on sizes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from snakefuse.graph.places import Place
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +20,31 @@ class Ref:
 
 
 _FILLED = {Ref, tuple, list, dict, slice}
+
+
+class Autocast(NamedTuple):
+    """The dtype that autocast gives on each type of device, or None where it is off."""
+
+    cpu: torch.dtype | None = None
+    cuda: torch.dtype | None = None
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """It caches no weights, which would outlive a change to them."""
+        with ExitStack() as stack:
+            for kind, dtype, current in zip(self._fields, self, autocast_now(), strict=True):
+                if dtype or current:
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
+            yield
+
+
+NO_AUTOCAST = Autocast()
+
+
+def autocast_now() -> Autocast:
+    if not torch._C._is_any_autocast_enabled():
+        return NO_AUTOCAST
+    return Autocast(*(torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in Autocast._fields))
 
 
 class Call(NamedTuple):
@@ -30,12 +58,18 @@ class Call(NamedTuple):
     is_random: bool = False
     writes: bool = False  # to its first argument, which is then its result
     is_replayable: bool = False  # a CUDA graph can hold it
+    autocast: Autocast = NO_AUTOCAST
+    opaque: str = ""  # if it is a module that runs whole, why
 
     @property
     def refs(self) -> list[int]:
         return refs_in((self.args, self.kwargs))
 
     def run(self, values: Mapping[int, Any]) -> Any:
+        """Autocast must be off."""
+        if self.autocast is not NO_AUTOCAST:
+            with self.autocast.entered():
+                return self._replace(autocast=NO_AUTOCAST).run(values)
         args, kwargs = filled(self.args, values), filled(self.kwargs, values)
         if not self.writes:
             return self.function(*args, **kwargs)
@@ -45,10 +79,23 @@ class Call(NamedTuple):
         return target
 
 
+class Effect(NamedTuple):
+    """A value that a call leaves behind: in an attribute, or in the argument with this index."""
+
+    place: Place | None
+    key: Any
+    value: Any  # it may hold Refs
+
+
 class Trace(NamedTuple):
     calls: dict[int, Call]  # in order
     results: list[Any]  # the leaves of what the model returned
     structure: pytree.TreeSpec
+    effects: list[Effect]
+
+    @property
+    def outputs(self) -> list[int]:
+        return refs_in([self.results, [each.value for each in self.effects]])
 
 
 class OtherPathError(Exception):
@@ -67,6 +114,12 @@ def pick(results: Any, index: int, count: int) -> Any:
     if len(found) != count:
         raise OtherPathError("the number of a call's results depends on the input")
     return found[index]
+
+
+def on_a_copy(model: Callable[..., Any], *args: Any) -> Any:
+    """Calls it with a copy of its first tensor. As in the kernels, an in-place activation does not spoil the signal."""
+    place = next(place for place, each in enumerate(args) if isinstance(each, Tensor))
+    return model(*args[:place], args[place].clone(), *args[place + 1 :])
 
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:

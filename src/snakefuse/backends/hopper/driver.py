@@ -1,4 +1,4 @@
-"""The CUDA driver calls: loading a kernel, describing a tensor to TMA, launching, and making a stream."""
+"""The CUDA driver calls: loading a kernel, describing a tensor to TMA, and launching."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -84,12 +84,6 @@ class TensorMapper:
         element = cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
         descriptor = _checked(cuda.cuTensorMapEncodeTiled(element, len(self._arguments[0]), address, *self._arguments))
         return ctypes.string_at(descriptor.getPtr(), 128)
-
-
-def new_stream(device: int) -> int:
-    """It lasts as long as the process. Like torch's, it does not wait for the default stream."""
-    with _on_device(device):
-        return int(_checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
 
 
 @cache

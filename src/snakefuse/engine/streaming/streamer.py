@@ -1,5 +1,6 @@
 """Advances any number of streams in one batched step, and decodes their ends."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from snakefuse.engine.adapter import AdapterReplay, AdapterWorkspace, workspace_for
 from snakefuse.engine.plan import Port
+from snakefuse.engine.quiet import Floors, is_too_quiet, peaks
 from snakefuse.engine.runner import Runner
 from snakefuse.engine.streaming.running import RunningReplay, running_plan
 from snakefuse.engine.streaming.timing import timing_of
@@ -16,6 +18,7 @@ from snakefuse.engine.workspace import capacity_for
 from snakefuse.geometry import ceil_div
 from snakefuse.graph.arguments import Size
 from snakefuse.graph.length import ONE, Length
+from snakefuse.graph.trace import tensors_in
 
 # A longer chunk goes through in pieces whose activations take about this much for each item.
 _PIECE_BYTES = 512 * 2**20
@@ -32,6 +35,17 @@ class State:
     kept: dict[int, Any] = field(default_factory=dict)  # the arguments and the noises, by their index in the trace
     kept_from: int = 0  # the frame at which those begin
     carried: Tensor | None = None
+    peaks: dict[int, Tensor] = field(default_factory=dict)  # so far, of each argument that can be too quiet
+
+    def copy(self) -> "State":
+        """No tensor is ever changed in place, so a push on the copy leaves this one as it was."""
+        return State(
+            *(self.batch, self.fed, self.frames, self.handed),
+            dict(self.kept),
+            self.kept_from,
+            self.carried,
+            dict(self.peaks),
+        )
 
 
 class _Source(NamedTuple):
@@ -40,8 +54,8 @@ class _Source(NamedTuple):
 
 
 class Streamer:
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self.arguments = runner, runner.plan.arguments
+    def __init__(self, runner: Runner, floors: Floors) -> None:
+        self._runner, self.arguments, self._floors = runner, runner.plan.arguments, floors
         timing = self._timing = timing_of(runner.plan)
         self._running = running_plan(runner.plan, timing)
         self._workspace = workspace_for(self._running, runner.backend, runner.workspace, RunningReplay)
@@ -65,10 +79,14 @@ class Streamer:
     def begin(self, batch: int) -> State:
         return State(batch, self._timing.start)
 
-    def push(self, states: Sequence[State], chunks: Sequence[Sequence[Any]], frames: Sequence[int]) -> list[Tensor]:
-        """For each stream, the rows that its chunk determines, with the axes of the kernels' output."""
-        for state, args, count in zip(states, chunks, frames, strict=True):
-            self._take(state, args, count)
+    def adopt(self, state: State, handed: int) -> State:
+        """A stream of the same model at another precision, which had handed out so many rows. It starts again from the
+        frames that it has kept, which reach back as far as any later row does."""
+        skipped = state.kept_from // self._timing.quantum * self._rate
+        return State(state.batch, self._timing.start, state.frames - state.kept_from, handed - skipped, state.kept)
+
+    def advance(self, states: Sequence[State]) -> list[Tensor]:
+        """For each stream, the new rows that its frames determine, with the axes of the kernels' output."""
         firsts = [self._ready.at(state.fed) for state in states]
         pieces = self._run(states)
 
@@ -76,7 +94,7 @@ class Streamer:
         timing, openings = self._timing, {}
         for number, (state, first) in enumerate(zip(states, firsts, strict=True)):
             end = max(0, self._ready.at(state.fed)) if state.frames >= timing.opening else 0
-            good = min(end, max(timing.settled, first))
+            good = min(end, max(timing.settled, first, state.handed))
             if state.handed < good:
                 enough = state.fed - (end - good) // self._rate * timing.quantum
                 openings[number] = state, max(enough, timing.opening), slice(state.handed, good)
@@ -84,18 +102,31 @@ class Streamer:
             state.handed = end
         for number, opening in zip(openings, self._decode(list(openings.values())), strict=True):
             pieces[number] = torch.cat([opening, pieces[number]], self._axis)
-        for state in states:
-            self._forget(state)
         return pieces
 
-    def flush(self, states: Sequence[State], whole: Callable[..., Tensor]) -> list[Tensor]:
+    def out_of_range(self, states: Sequence[State], pieces: Sequence[Tensor]) -> list[int]:
+        """Which of these streams fp16 has failed. NaN in the input is no fault of the precision's."""
+        if not self._runner.may_leave_range or not pieces:
+            return []
+        if len(pieces) == 1:
+            sums = [pieces[0].sum(dtype=torch.float32).item()]
+        else:
+            sums = torch.stack(torch._foreach_norm(list(pieces), 1, dtype=torch.float32)).tolist()
+        return [
+            number
+            for number, (state, total) in enumerate(zip(states, sums, strict=True))
+            if any(is_too_quiet(state.peaks[index], self._floors[index]) for index in state.peaks)
+            or not (math.isfinite(total) or any(each.isnan().any() for each in tensors_in(state.kept)))
+        ]
+
+    def flush(self, states: Sequence[State], whole: Callable[[Sequence[Any]], Tensor]) -> list[Tensor]:
         """The rest of each, as the model gives it. `whole` decodes a stream that is too short for the plan."""
-        ends = {number: state for number, state in enumerate(states) if not self._runner.obstacle(state.frames)}
+        ends = {number: state for number, state in enumerate(states) if self._is_planned(state)}
         skipped = (state.handed - state.kept_from // self._timing.quantum * self._rate for state in ends.values())
         jobs = [(state, state.frames, slice(first, None)) for state, first in zip(ends.values(), skipped, strict=True)]
         pieces = dict(zip(ends, map(self.finished, self._decode(jobs)), strict=True))
         return [
-            pieces[number] if number in ends else whole(*(state.kept[each] for each in range(len(self.arguments.each))))
+            pieces[number] if number in ends else whole([state.kept[each] for each in range(len(self.arguments.each))])
             for number, state in enumerate(states)
         ]
 
@@ -123,8 +154,12 @@ class Streamer:
         axes = next(filter(None, self._runner.plan.result_axes))
         return axes.index("t") - len(axes)
 
-    def _take(self, state: State, args: Sequence[Any], frames: int) -> None:
+    def take(self, state: State, args: Sequence[Any], frames: int) -> None:
+        """A chunk, and the noise that goes with it."""
         values = dict(enumerate(args))
+        for index in self._floors:
+            new = peaks(args[index])
+            state.peaks[index] = torch.maximum(state.peaks.get(index, new), new)
         for port in self._noises:
             length = port.window.length
             if length != ONE or not state.kept:
@@ -138,6 +173,10 @@ class Streamer:
             else:
                 state.kept[index] = value.clone() if isinstance(value, Tensor) else value
         state.frames += frames
+
+    def _is_planned(self, state: State) -> bool:
+        """Whether the ordinary plan takes the stream's length."""
+        return all(condition.is_met(state.frames) for condition in self._runner.plan.conditions)
 
     def _run(self, states: Sequence[State]) -> list[Tensor]:
         quanta = [(state.frames - state.fed) // self._timing.quantum for state in states]
@@ -198,7 +237,7 @@ class Streamer:
         shape = [*value.shape[:axis], min(stop, 0) - start, *value.shape[axis + 1 :]]
         return torch.cat([value.new_zeros(shape), rows], axis)
 
-    def _forget(self, state: State) -> None:
+    def forget(self, state: State) -> None:
         """Keep the frames that the running plan has yet to see, and those that the stream's end will need."""
         timing = self._timing
         quanta = min(

@@ -6,8 +6,7 @@ from typing import NamedTuple, NoReturn
 
 from snakefuse.engine.plan import Plan, Port
 from snakefuse.geometry import ceil_div
-from snakefuse.graph.builder import Condition
-from snakefuse.graph.length import FRAMES, ONE, Length
+from snakefuse.graph.length import FRAMES, ONE, Condition, Length
 from snakefuse.graph.steps import Buffer, Step, Window
 from snakefuse.graph.trace import Call, expect, pick, refs_in
 from snakefuse.reference.antialias import Antialias
@@ -16,6 +15,7 @@ from snakefuse.reference.padding import Pad
 
 NOISES = ("randn", "rand", "randn_like", "rand_like")
 _ENDINGS = ("squeeze", "unsqueeze", "cpu", "to", "contiguous", "double")  # which may as well be done piece by piece
+_ROUNDING_TRIALS = range(1, 200)  # floats that round the wrong way do so often
 
 
 class UnstreamableError(RuntimeError):
@@ -109,6 +109,9 @@ def _check(plan: Plan, steps: list[Step]) -> None:
     for condition, reason in plan.conditions.items():
         if not condition.is_met_when_long:
             _refuse("forward", f"for some long inputs {reason}")
+    for agrees, reason in plan.roundings:  # a stream cannot know where it will end
+        if wrong := next((frames for frames in _ROUNDING_TRIALS if not agrees(frames)), None):
+            _refuse("forward", f"at {wrong} frames {reason}")
     for index, argument in enumerate(plan.arguments.each):
         if argument.length and argument.length != FRAMES * argument.length.slope:
             _refuse(f"argument {index}", "its length is no whole multiple of the first argument's")

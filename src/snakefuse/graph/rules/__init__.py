@@ -31,6 +31,8 @@ def apply_rule(
         if not any(isinstance(each, View) for each in leaves((args, kwargs))):
             raise UnknownError("it makes a tensor from sizes alone")
         if call.name in layout.RESHAPES and seen:
+            if call.name == "squeeze":
+                layout.keep_time_axis(build, *args, **kwargs)
             return layout.reshape(args[0], axes_of(seen, sizes))
         if call.name in RULES:
             return RULES[call.name](build, *args, **kwargs)

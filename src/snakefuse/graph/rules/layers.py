@@ -8,6 +8,7 @@ from torch import Tensor
 from snakefuse.geometry import ConvSpec
 from snakefuse.graph.builder import Builder
 from snakefuse.graph.ir import Signal, UnknownError
+from snakefuse.graph.rounding import CHECKED_SAMPLES, Rounding, picks_whole_frames
 from snakefuse.graph.rules.table import fixed, rule, single
 from snakefuse.graph.views import View
 
@@ -68,7 +69,18 @@ def matmul(build: Builder, input: View | Tensor, other: View | Tensor) -> Signal
 def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size: Any = None, **options: Any) -> Signal:
     if mode not in ("nearest", "nearest-exact") or size is not None or len(input.axes) != 3:
         raise UnknownError("only nearest upsampling by a factor has a kernel")
-    return _repeated(build, input.shaped("ct"), single(scale_factor))
+    x, factor = input.shaped("ct"), single(scale_factor)
+    repeated, settings = _repeated(build, x, factor), {"scale_factor": factor, "mode": mode, **options}
+    reason = "torch's rounding takes some samples from the wrong frame"
+    checked, length = CHECKED_SAMPLES // int(factor), x.length
+    if not picks_whole_frames(checked, int(factor), settings):
+        raise UnknownError(reason)
+
+    def agrees(frames: int) -> bool:
+        return length.at(frames) <= checked or picks_whole_frames(length.at(frames), int(factor), settings)
+
+    build.roundings.append(Rounding(agrees, reason))
+    return repeated
 
 
 @rule("repeat_interleave")

@@ -22,6 +22,13 @@ def reshape(x: View, axes: str) -> Signal | Complex:
     return x.value
 
 
+def keep_time_axis(build: Builder, input: View, dim: int | Sequence[int] | None = None) -> None:
+    """`squeeze` would take it from a signal of one sample."""
+    dims = range(len(input.axes)) if dim is None else [dim] if isinstance(dim, int) else dim
+    if any(input.axes[each] == "t" for each in dims):
+        build.require((input.value if isinstance(input.value, Signal) else input.value.real).length - 2)
+
+
 @rule("transpose", "permute", "movedim", "swapaxes", "t", "T", "mT", "contiguous", "clone", "detach", "data")
 @rule("expand", "expand_as", "to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda")
 def unchanged(build: Builder, input: View, *args: Any, **kwargs: Any) -> Signal | Complex:

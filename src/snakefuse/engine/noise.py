@@ -1,0 +1,32 @@
+"""Lets a call take back its random draws, so that the run which replaces it draws what the original would have."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+
+from snakefuse.engine.plan import Plan
+from snakefuse.graph.sandbox import default_generator
+from snakefuse.graph.trace import leaves
+
+
+class Noise:
+    def __init__(self, device: torch.device, generators: Iterable[torch.Generator] = ()) -> None:
+        """`generators` are the model's own."""
+        self._generators = [*generators, *map(default_generator, {device, torch.device("cpu")})]
+
+    def mark(self) -> list[Callable[[], object]]:
+        """What to call to come back to here."""
+        return [
+            partial(each.set_offset, each.get_offset())
+            if each.device.type == "cuda"
+            else partial(each.set_state, each.get_state())
+            for each in self._generators
+        ]
+
+
+def noise_of(plan: Plan) -> Noise | None:
+    """None if it draws none."""
+    draws = [(call.args, call.kwargs) for stage in plan.stages for _, call, _ in stage.calls if call.is_random]
+    own = {each for each in leaves(draws) if isinstance(each, torch.Generator)}
+    return Noise(plan.arguments.device, own) if draws else None
