@@ -118,7 +118,7 @@ ADAPTER = os.environ.get("SNAKEFUSE_TEST_ADAPTER", "0")
 HOPPER = Target("hopper", "cuda", (HALF, BFLOAT))
 TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))
 INTERPRETER = Target("triton", "cpu", (HALF, FLOAT))
-# Winograd has a bound and a reach for NaN of its own: see backends/test_cpu_winograd.py.
+# Winograd has an error bound of its own: see backends/test_cpu_winograd.py.
 CPU = Target("cpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("winograd", False),))
 WEBGPU = Target("webgpu", "cpu", (HALF, BFLOAT, FLOAT), options=(("adapter", ADAPTER),))
 CRAMPED = webgpu_within(binding_bytes=2**20, buffer_bytes=2**20, workgroups=2)

@@ -88,6 +88,7 @@ def convolution(dtype):
         mode = pick(["zeros", "zeros", "reflect", "replicate", "circular"])
         op = partial(sf.conv1d, padding=padding, padding_mode=mode, **options)
     x, bias = randn(between(1, 2), groups * channels, length, dtype=dtype), randn(groups * columns, dtype=dtype)
+    x[..., between(0, length) :] *= pick([1, 1, 0])  # beside silence, Winograd's rows are computed again
     shape, prepare = op(x.double(), weight.double()).shape, pick([sf.pack, lambda weight: weight])
 
     def call(x, weight, bias, gain, alpha, skip):

@@ -57,7 +57,7 @@ def test_it_needs_no_library_and_its_tiles_stay_in_registers(target, triple, mon
             BACKENDS["cpu"].bind_audio(problem)
 
     names = {"convolution", "packing", "elementwise", "antialias", "multiply", "transform", "resample", "transpose"}
-    assert {write.__name__ for write, *_ in addresses} == names | {"stage", "mix"}
+    assert {write.__name__ for write, *_ in addresses} == names | {"stage", "mix", "screen", "survey"}
     for write, *arguments in addresses:
         module, target_machine = compiler.optimised(str(write(*arguments)), target, triple)
         assembly = target_machine.emit_assembly(module)

@@ -65,7 +65,7 @@ class Kernel(Protocol):
     weight_format: Hashable | None
 
     def pack(self, weight: Any) -> Any:
-        """The weight in `weight_format`: a tensor, unless it lies where torch cannot reach."""
+        """The weight in `weight_format`: a tensor, or an object of the back end's own, which may refer to `weight`."""
 
     def run(
         self, x: Tensor, weight: Any, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None

@@ -33,7 +33,7 @@ def use_backend(name: str, **options: object) -> Iterator[None]:
     """Run every operator in the block on one back end: "hopper", "triton", "cpu", "webgpu" or "reference".
 
     An operator that this back end cannot run raises RuntimeError, with the reason. "cpu" takes `winograd=False`, which
-    makes every convolution direct: slower, but more exact, and a NaN reaches only the outputs whose taps touch it.
+    makes every convolution direct: about half as fast, with a rounding error as small as torch's own.
     "webgpu" takes `adapter=`: a number that `snakefuse info` lists, or part of a name.
     """
     check_backend_name(name)

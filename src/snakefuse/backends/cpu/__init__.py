@@ -3,6 +3,7 @@
 scope                    what it cannot do, and where torch is faster
 convolution              a product's kernel, from its `layer`, `layout`, `packing` and `winograd` scheme
 elementwise, moments, antialias, spectral      the operators with no weight
+survey                   whether a weight's values suit Winograd
 stages, launch           what those are put together from, and how they are called
 machine, compiler, threads
 code/                    the kernels themselves

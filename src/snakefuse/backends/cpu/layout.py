@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from snakefuse.backends.cpu import winograd
 from snakefuse.backends.cpu.code.convolution import Geometry, Product
+from snakefuse.backends.cpu.code.levels import Screening
 from snakefuse.backends.cpu.code.panels import spare_floats
+from snakefuse.backends.cpu.code.repair import PIECE_CHANNELS
 from snakefuse.backends.cpu.launch import Scratch
 from snakefuse.backends.cpu.layer import Layer
 from snakefuse.backends.cpu.winograd import Scheme
@@ -28,6 +30,9 @@ class Layout(NamedTuple):
     products: list[Product[int]]
     scratch_floats: int
     depth_step: int
+    # For Winograd's rows that are computed directly: how they are found, and the place of a piece of the weight.
+    screening: Screening[int] | None
+    piece: int
 
 
 @lru_cache(maxsize=1024)
@@ -55,8 +60,8 @@ def lay_out(layer: Layer, scheme: Scheme | None) -> Layout:
     scratch, input_rows = Scratch(), (block_rows - 1) * layer.stride + span
     scratch.take((input_rows + lanes) * pitch)
     planes, sums = scratch.take(points * plane_floats), scratch.take(points * sum_floats)
-    band = scratch.take((block_rows * phases + lanes) * band_pitch)
-    spare = scratch.take(spare_floats(max(input_rows, block_rows * phases)))
+    band = scratch.take((round_up(block_rows, tile.rows) * phases + lanes) * band_pitch)
+    spare = scratch.take(spare_floats(max(input_rows, block_rows * phases, PIECE_CHANNELS)))
 
     depth_step = layer.row_step * pitch if layer.is_depthwise else 1
     if scheme:
@@ -65,10 +70,18 @@ def lay_out(layer: Layer, scheme: Scheme | None) -> Layout:
             for term in winograd.terms(scheme, layer.places)
         ]
         products = _products(layer, places, depth_step, _LONGEST_WINOGRAD_SUM)
+        before = (outputs - 1) * dilation
+        margin = round_up(before, lanes) + lanes
+        levels, marks = scratch.take(input_rows + 2 * margin) + margin, scratch.take(1 + block_rows + lanes)
+        screening = Screening(
+            layer.channels, pitch, phases, dilation, span + before, before, scheme.most_ratio, levels, marks
+        )
+        piece = scratch.take(PIECE_CHANNELS * tile.width)
     else:
         places = [(tap.row * pitch, phase * band_pitch) for phase, taps in enumerate(layer.phases) for tap in taps]
         silent = [Product(0, phase * band_pitch, 0, 0) for phase, taps in enumerate(layer.phases) if not taps]
         products = _products(layer, places, depth_step, _LONGEST_SUM) + silent
+        screening, piece = None, 0
 
     geometry = Geometry(
         *(layer.spec.groups, layer.channels, layer.columns, phases, layer.stride, span, block_rows, tile.width),
@@ -89,7 +102,7 @@ def lay_out(layer: Layer, scheme: Scheme | None) -> Layout:
         band_pitch=band_pitch,
         spare=spare,
     )
-    return Layout(geometry, products, scratch.floats, depth_step)
+    return Layout(geometry, products, scratch.floats, depth_step, screening, piece)
 
 
 def _in_whole_tiles(wanted: int, tile_rows: int, dilation: int) -> int:

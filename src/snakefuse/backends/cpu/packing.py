@@ -4,21 +4,31 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, View
 from snakefuse.backends.cpu import winograd
-from snakefuse.backends.cpu.code.packing import Plan, mix, packing
+from snakefuse.backends.cpu.code.packing import Plan, mix, packing, survey
 from snakefuse.backends.cpu.code.panels import spare_floats, transpose
 from snakefuse.backends.cpu.compiler import address_of
 from snakefuse.backends.cpu.launch import CPU, Launcher, Record, Scratch, addresses_of, word_of
 from snakefuse.backends.cpu.layer import Layer
 from snakefuse.backends.cpu.stages import COPY, Panel, Strided, bind_stage, runs_in_time
+from snakefuse.backends.cpu.survey import gains_of
 from snakefuse.backends.cpu.winograd import Scheme
 from snakefuse.geometry import ceil_div, round_up
 
 _BLOCK_ROWS = 128  # taps of channels
+
+
+class Packed(NamedTuple):
+    terms: Tensor
+    # Only in Winograd's form, for the rows that are computed directly.
+    original: Tensor | None = None
+    gains: NDArray[numpy.float32] | None = None
 
 
 class Packing(NamedTuple):
@@ -41,10 +51,19 @@ class Packing(NamedTuple):
         layer, width = self.layer, self.layer.tile.width
         return self.matrices, ceil_div(layer.columns, width), layer.terms(self.scheme), layer.depth, width
 
-    def pack(self, weight: Tensor) -> Tensor:
-        packed = torch.empty(self.shape, dtype=torch.float32, device=CPU)
-        _launcher(self)(addresses_of(packed, weight))
-        return packed
+    def pack(self, weight: Tensor) -> Packed:
+        """In the direct path's form, whatever the scheme, if the weight's values do not suit Winograd."""
+        terms = torch.empty(self.shape, dtype=torch.float32, device=CPU)
+        if self.scheme is None:
+            _launcher(self)(addresses_of(terms, weight))
+            return Packed(terms)
+        layer, (matrix, channel, tap, column) = self.layer, self.strides
+        peaks, zeros = numpy.empty((2, *self.shape[:2], layer.channels), numpy.float32)
+        _launcher(self)([*addresses_of(terms, weight), peaks.ctypes.data, zeros.ctypes.data])
+        shape = self.matrices, layer.columns, layer.channels, layer.taps
+        original = weight.detach().as_strided(shape, (matrix, column, channel, tap))
+        gains = gains_of(original, peaks, zeros)
+        return self._replace(scheme=None).pack(weight) if gains is None else Packed(terms, original, gains)
 
 
 @lru_cache(maxsize=1024)
@@ -62,6 +81,7 @@ def _launcher(form: Packing) -> Launcher:
         *(form.matrices, depth, layer.columns, layer.taps, width, terms, len(mixes[0])),
         *(block_channels, block_channels if is_one_run else 1, pitch, scratch.take(spare_floats(rows))),
         *(read.address, address_of(transpose, machine), address_of(mix, machine)),
+        survey=address_of(survey, machine) if form.scheme else 0,
     )
     pairs = [(tap, word_of(factor)) for each in mixes for tap, factor in each]
     return Launcher(

@@ -7,5 +7,6 @@ A driver takes one block after another through small functions, which are compil
     stage                  a program over a block of any strided tensors, into a panel or out of one
     worker, panels         a driver's arguments and its share of the work; padding and transposing
     multiply, transforms   the arithmetic on panels: register tiles; Winograd's transforms and resampling filters
+    levels, repair         which rows Winograd would get wrong; computing those directly
     convolution, packing, antialias, elementwise   the drivers
 """

@@ -2,11 +2,13 @@
 
 A unit of work is a band of columns in a block of rows. For a new block, the input is gathered into a panel through the
 prologue, and for Winograd spread into one plane for each point. Each strip of the band then takes a list of products,
-which Winograd's inverse turns into rows. Last, the band leaves through the epilogue.
+which Winograd's inverse turns into rows. The few that it would get wrong are computed again, directly. Last, the band
+leaves through the epilogue.
 """
 
 from typing import Generic, NamedTuple
 
+from snakefuse.backends.cpu.code import repair
 from snakefuse.backends.cpu.code.ir import Function, Value
 from snakefuse.backends.cpu.code.panels import Panels, Signal
 from snakefuse.backends.cpu.code.stage import Block
@@ -75,6 +77,7 @@ class Plan(NamedTuple, Generic[Word]):
     multiply: Word
     spread: Word  # 0 for the direct path
     collect: Word
+    repair: Word  # its record
 
 
 def convolution(machine: Machine) -> Function:
@@ -106,7 +109,7 @@ class _Driver:
             with f.when(end > first):
                 tiles = (end - top).ceil_div(shape.phases * shape.tile_rows * shape.dilation)
                 with f.when(gathered.get().differs(task)):
-                    self._gather(item, block, group, tiles)
+                    self._gather(item, block, group, tiles, kept=(first - top, end - top))
                     gathered.set(task)
                 for column in f.range(left, left + columns, shape.width):
                     self._strip(item, group, column, worker.scratch + shape.band + (column - left), tiles)
@@ -116,8 +119,8 @@ class _Driver:
             worker.run(plan.zeros, place._replace(row=end, rows=stop - end))
         return f
 
-    def _gather(self, item: Value, block: Value, group: Value, tiles: Value) -> None:
-        """`tiles` counts those of one phase of the dilation."""
+    def _gather(self, item: Value, block: Value, group: Value, tiles: Value, kept: tuple[Value, Value]) -> None:
+        """`tiles` counts those of one phase of the dilation. `kept` is the range of the outputs to be stored."""
         worker, plan, shape = self._worker, self._plan, self._shape
         signal = Signal(worker.input_length(item, plan.input_rows), plan.mode, plan.before, plan.after)
         first = plan.origin + block * shape.block_rows * shape.stride
@@ -126,6 +129,7 @@ class _Driver:
         place = Block(item, first, rows, group * shape.channels, shape.channels, panel, pitch)
         self._panels.gather(plan.prologue, signal, place)
         with self._f.when(self._is_winograd):
+            repair.mark(self._panels, plan.repair, place, tiles * shape.tile_rows * shape.dilation, kept)
             step = shape.dilation * pitch
             source = Walk(panel, shape.tile_rows * step, pitch, step)
             target = Walk((worker.scratch + shape.planes).address, step, pitch, shape.plane_floats)
@@ -152,3 +156,9 @@ class _Driver:
                 planes = Walk(sums.address, shape.dilation * shape.width, shape.width, shape.sum_floats)
                 rows = Walk((out + phase * shape.band_pitch).address, shape.tile_rows * step, row_pitch, step)
                 f.call(plan.collect, [*planes, *rows, tiles, shape.dilation, shape.width])
+        with f.when(self._is_winograd):
+            columns, height = (shape.columns - column).at_most(shape.width), tiles * shape.tile_rows * shape.dilation
+            strip_rows = repair.Strip(
+                group, column, columns, shape.width, height, shape.channels, shape.pitch, out, row_pitch
+            )
+            repair.redo_marked(self._panels, plan.repair, plan.multiply, strip_rows)

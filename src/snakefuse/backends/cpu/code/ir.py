@@ -157,6 +157,10 @@ class Value:
         first = self.function.assign(type, f"insertelement {type} poison, {self}, i32 0")
         return first.shuffle(first, [0] * type.lanes)
 
+    def reduce(self, op: str) -> "Value":
+        """Of integer lanes."""
+        return self.function.intrinsic(Type(self.type.element), f"vector.reduce.{op}.{self.type.suffix}", self)
+
     def total(self) -> "Value":
         """Of the lanes, in pairs."""
         vector = self

@@ -3,6 +3,7 @@
 from typing import Generic, NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Type
+from snakefuse.backends.cpu.code.levels import magnitude
 from snakefuse.backends.cpu.code.panels import Panels, Signal
 from snakefuse.backends.cpu.code.stage import Block
 from snakefuse.backends.cpu.code.storage import Pointer
@@ -11,7 +12,10 @@ from snakefuse.backends.cpu.machine import Machine
 
 
 class Plan(NamedTuple, Generic[Word]):
-    """For each term, `mixed` pairs of a tap and its float64 factor follow it. The first address is the result's."""
+    """For each term, `mixed` pairs of a tap and its float64 factor follow it.
+
+    The addresses are the result's, the weight's, and those of `survey`'s peaks and zeros.
+    """
 
     matrices: Word  # items or groups
     channels: Word
@@ -27,6 +31,7 @@ class Plan(NamedTuple, Generic[Word]):
     read: Word  # a stage, whose slot is the channel
     transpose: Word
     mix: Word
+    survey: Word  # 0 for the direct path
 
 
 def packing(machine: Machine) -> Function:
@@ -44,12 +49,34 @@ def packing(machine: Machine) -> Function:
             place = Block(strip // strips, 0, rows, column, columns, panel, plan.pitch, slot=first + channel)
             panels.gather(plan.read, Signal(rows, zero, zero, zero), place)
 
+        with f.when(plan.survey.differs(0)):
+            results = [
+                (Pointer.to(worker.addresses[each]) + (strip * plan.channels + first)).address for each in (2, 3)
+            ]
+            f.call(plan.survey, [worker.scratch.address, plan.pitch, plan.taps, count, columns, *results])
         for term in f.range(0, plan.terms):
             pairs = Pointer.to(worker.call.plan, "i64") + (term * plan.mixed * 2 + len(Plan._fields))
             row = (strip * plan.terms + term) * plan.channels + first
             target = Pointer.to(worker.addresses[0]) + row * plan.width
             source = worker.scratch.address, plan.pitch, plan.taps
             f.call(plan.mix, [*source, target.address, plan.width, count, columns, pairs.address, plan.mixed])
+    return f
+
+
+def survey(machine: Machine) -> Function:
+    """Each channel's largest magnitude, which is NaN if any is, and its count of zeros. The panel is as for `mix`."""
+    f = Function(machine, 7)
+    source, pitch, taps, channels, columns, peaks, zeros = f.parameters
+    for channel in f.range(0, channels):
+        peak, count = f.variable(f.constant(0, Type("i32", f.lanes))), f.variable(f.filled(0))
+        for lane in f.range(0, columns, f.lanes):
+            is_column = f.first_lanes(columns - lane)
+            for row in f.range(channel * taps, (channel + 1) * taps):
+                size = magnitude((Pointer.to(source) + (row * pitch + lane)).load(is_column))
+                peak.set(peak.get().intrinsic("smax", size))
+                count.set(count.get() + (is_column & size.equals(0)).select(1, 0))
+        (Pointer.to(peaks, "i32") + channel).store(peak.get().reduce("smax"))
+        (Pointer.to(zeros) + channel).store(count.get().total())
     return f
 
 
