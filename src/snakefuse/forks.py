@@ -17,7 +17,7 @@ import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -42,8 +42,10 @@ postponed = new_lock()
 class cached_property(functools.cached_property[_T]):
     """Two threads may both compute the value, as from Python 3.12 on."""
 
-    def __get__(self, instance: Any, owner: type[Any] | None = None) -> Any:
-        return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
+    if not TYPE_CHECKING:  # its types are those of the method that it replaces
+
+        def __get__(self, instance: Any, owner: type[Any] | None = None) -> Any:
+            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 @functools.cache

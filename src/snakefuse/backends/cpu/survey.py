@@ -15,14 +15,14 @@ def gains_of(
     `weight` is (group, column, channel, tap). The others are its largest magnitudes and its counts of zeros, by group,
     strip and channel.
     """
-    gains = peaks.max(1)
+    gains: NDArray[numpy.float32] = numpy.maximum(peaks.max(1), numpy.float32(LEAST_GAIN))
     # The transform would spread a NaN or an infinity over all taps, and could overflow.
     if not gains.max() <= MOST_LEVEL:
         return None
     # The exact test is slow, and cannot hold with fewer zeros than one tap of one column has.
     if zeros.sum(2).max() >= weight.shape[2] and _is_masked(weight):
         return None
-    return numpy.maximum(gains, LEAST_GAIN, dtype=numpy.float32)
+    return gains
 
 
 def _is_masked(weight: Tensor) -> bool:
