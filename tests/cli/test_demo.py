@@ -66,7 +66,7 @@ def piper(tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_piper_from_a_saved_voice(device, piper, tmp_path, monkeypatch):
-    for package in ("soundfile", "soxr", "huggingface_hub", "onnx", "onnxruntime"):
+    for package in ("av", "huggingface_hub", "onnx", "onnxruntime"):
         monkeypatch.setitem(sys.modules, package, None)  # it must need none of them
     output = demo("--from", piper, "--out", tmp_path / "out.wav", "--device", device).output
     assert_fastest_backend_ran(output, device)

@@ -30,7 +30,7 @@ def _small_blocks(tmp_path, monkeypatch):
 
 
 def write_noise(shape, rate=RATE, name="in.wav"):
-    peer("soxr")
+    peer("av")
     samples = numpy.random.default_rng(0).normal(0, 0.2, shape)
     peer("soundfile").write(name, samples, rate)
 
@@ -77,27 +77,32 @@ def test_the_file_is_the_same_as_in_one_piece(saved, monkeypatch):
 def test_memory_does_not_grow_with_the_length(kind, source, saved, monkeypatch):
     """The tensors that are alive as the last samples are written, and the peak of Python and numpy until then."""
     monkeypatch.setattr(resynthesis, "BLOCK_SAMPLES", 8000)
-    folder, file_type, held = saved(kind)[0], peer("soundfile").SoundFile, []
-    write = file_type.write
+    peer("av")
+    from snakefuse.codecs import writing
 
-    def measuring(file, block):
-        if len(block) < 1 << 14:
-            tensors = {each.data_ptr(): each.nbytes() for each in live_storages()}
-            held.append(sum(tensors.values()) + tracemalloc.get_traced_memory()[1])
-        write(file, block)
+    folder, held = saved(kind)[0], []
+    as_frames = writing.as_frames
 
-    for seconds in (8, 8, 108):  # the first run imports
+    def measuring(*arguments):
+        for frame in as_frames(*arguments):
+            if 1 < frame.samples < 1 << 14:  # the last, and not the trial of the format
+                tensors = {each.data_ptr(): each.nbytes() for each in live_storages()}
+                held.append(sum(tensors.values()) + tracemalloc.get_traced_memory()[1])
+            yield frame
+
+    for seconds in (3, 8, 48):
         write_noise(seconds * 16000, 16000, source)
         gc.collect()
         with monkeypatch.context() as patch:
-            patch.setattr(file_type, "write", measuring)
-            tracemalloc.start()
+            patch.setattr(writing, "as_frames", measuring)
+            if held:  # the first run only imports, which tracing would slow
+                tracemalloc.start()
             try:
                 assert run("decode", folder, source, "out.wav", "--device", "cpu").exit_code == 0
             finally:
                 tracemalloc.stop()
     assert len(held) == 3
-    assert held[2] - held[1] < 100 * RATE  # half of what the extra audio takes in OUT, its smallest form
+    assert held[2] - held[1] < 40 * RATE  # half of what the extra audio takes in OUT, its smallest form
 
 
 def test_a_failure_near_the_end_leaves_the_old_output(saved, monkeypatch):

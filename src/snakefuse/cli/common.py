@@ -20,7 +20,9 @@ PrecisionOption = Annotated[
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A hub id or a folder: DAC, BigVGAN, SNAC, Oobleck or EnCodec.", show_default=False
+        metavar="MODEL",
+        help="A hub id, a folder or a checkpoint: DAC, BigVGAN, SNAC, Oobleck or EnCodec.",
+        show_default=False,
     ),
 ]
 
@@ -91,6 +93,8 @@ def drafting(path: Path) -> Iterator[Path]:
                 with draft.open("rb") as content, path.open("wb") as file:
                     shutil.copyfileobj(content, file)
             else:
+                with draft.open("rb+") as written:
+                    os.fsync(written)  # a network disk may report a failed write only now
                 draft.replace(target)
     except OSError as error:
         fail(f"cannot write {path}: {error.strerror}")

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +17,7 @@ from torch import Tensor
 import snakefuse as sf
 from snakefuse.cli import common
 from snakefuse.cli.placement import AdapterOption, BackendOption, DeviceOption, place
-from snakefuse.codecs import reading, writing
-from snakefuse.codecs.audio import Audio, resample
+from snakefuse.codecs.audio import Audio
 from snakefuse.codecs.codec import EXAMPLE_SECONDS
 from snakefuse.codecs.load import load
 from snakefuse.codecs.resynthesis import resynthesised
@@ -27,7 +26,10 @@ from snakefuse.codecs.resynthesis import resynthesised
 def decode(
     model: common.ModelArgument,
     source: Annotated[
-        Path, typer.Argument(metavar="IN", help="A WAV, FLAC, OGG or MP3 file.", readable=False, show_default=False)
+        Path,
+        typer.Argument(
+            metavar="IN", help="An audio or video file that FFmpeg plays.", readable=False, show_default=False
+        ),
     ],
     out: Annotated[
         Path,
@@ -46,11 +48,15 @@ def decode(
     """
     where = place(device, backend, adapter)
     common.check_precision(precision)
-    _check_output(source, out)
+    try:  # here, so that the other commands run without PyAV
+        from snakefuse.codecs import reading, resampling, writing
+    except ImportError as error:
+        common.fail(f"audio files need PyAV ({error}): pip install av")
+    _check_output(source, out, writing.FORMATS)
 
     with common.in_one_line(), torch.no_grad(), reading.read(source) as original:
         codec = load(model)
-        audio = resample(original, codec.sample_rate)
+        audio = resampling.resample(original, codec.sample_rate)
         writing.check_format(audio, out.suffix)
 
         codec.model.to(where.device)
@@ -62,9 +68,9 @@ def decode(
         torch.manual_seed(0)  # SNAC draws noise
         result = resynthesised(audio, codec, fast)
         with common.drafting(out) as draft, closing(_watched(result, codec.name, used)) as blocks:
-            writing.write(draft, replace(result, blocks=blocks), out.suffix)
+            rate = writing.write(draft, replace(result, blocks=blocks), out.suffix)
     typer.echo(
-        f"Wrote {out}: {result.seconds:.2f} s, {result.channels} channel(s) at {result.rate} Hz, "
+        f"Wrote {out}: {result.seconds:.2f} s, {result.channels} channel(s) at {rate} Hz, "
         f"through {codec.name} in {used} on {where.name}"
     )
 
@@ -72,7 +78,6 @@ def decode(
 def _watched(result: Audio, name: str, precision: str) -> Generator[Tensor, None, None]:
     """Its blocks, each checked, with a progress bar on a terminal."""
     console = Console(stderr=True, quiet=not sys.stderr.isatty())
-    # No thread redraws it, since standard error is shut while the input is read.
     with Progress(console=console, auto_refresh=False, transient=True, disable=console.quiet) as progress:
         task = progress.add_task("Decoding", total=result.length)
         for block in result.blocks:
@@ -85,9 +90,9 @@ def _watched(result: Audio, name: str, precision: str) -> Generator[Tensor, None
             yield block
 
 
-def _check_output(source: Path, out: Path) -> None:
+def _check_output(source: Path, out: Path, suffixes: Collection[str]) -> None:
     common.check_writable(out)
     if os.path.exists(source) and out.exists() and out.samefile(source):
         common.fail(f"writing {out} would overwrite the input: give OUT another name")
-    if out.suffix.lower() not in writing.FORMATS:
-        common.fail(f"cannot write {out}: its name must end in one of {', '.join(writing.FORMATS)}")
+    if out.suffix.lower() not in suffixes:
+        common.fail(f"cannot write {out}: its name must end in one of {', '.join(suffixes)}")

@@ -1,10 +1,7 @@
 """Audio as a run of blocks, so that no more than a few are in memory."""
 
-import importlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +13,7 @@ class Audio:
     channels: int
     length: int
     rate: int
+    layout: str | None = None  # FFmpeg's name for the speakers that the channels are for, such as "5.1(side)"
 
     @property
     def seconds(self) -> float:
@@ -23,20 +21,6 @@ class Audio:
 
     def whole(self) -> Tensor:
         return torch.cat([*self.blocks], -1)
-
-
-def resample(audio: Audio, rate: int) -> Audio:
-    """The duration is kept to the nearest sample, and at least one is."""
-    if rate == audio.rate:
-        return audio
-    length = max(1, round(audio.seconds * rate))
-    stream = package("soxr").ResampleStream(audio.rate, rate, audio.channels)
-    silence = torch.zeros(audio.channels, audio.rate // rate + 1)  # soxr may round down, to nothing
-    blocks = (
-        torch.from_numpy(stream.resample_chunk(block.T.contiguous().numpy(), last=block is silence)).T
-        for block in chain(audio.blocks, [silence])
-    )
-    return replace(audio, blocks=cropped(blocks, length), length=length, rate=rate)
 
 
 def cropped(blocks: Iterable[Tensor], length: int) -> Iterator[Tensor]:
@@ -58,12 +42,3 @@ def regrouped(blocks: Iterable[Tensor], size: int) -> Iterator[Tensor]:
             yield from full.split(size, -1)
     if count:
         yield torch.cat(held, -1)
-
-
-def package(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise RuntimeError(f"audio files need {name}: pip install {name}") from None
-    except OSError as error:  # soundfile without its library
-        raise RuntimeError(f"cannot import {name}: {error}") from None

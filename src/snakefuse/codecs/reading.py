@@ -1,116 +1,128 @@
-"""Reads an audio file twice: once to check it and find its peak, and once for its samples."""
+"""Reads an audio file with FFmpeg, twice: once for its length and its peak, and once for its samples."""
 
-import io
-import os
 import shutil
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any
 
-import torch
+import av
+from av.container import InputContainer
 from torch import Tensor
 
-from snakefuse.codecs import damage, mp3
-from snakefuse.codecs.audio import Audio, package
+from snakefuse.codecs.audio import Audio
+from snakefuse.codecs.resampling import as_blocks
 
-_BLOCK = 1 << 14
-_UNKNOWN_LENGTH = 2**63 - 1
 _LOUDEST = 2.0  # lossy formats overshoot 1 a little; a float file far above it is on another scale
-_SIGNATURES = (b"RIFF", b"RF64", b"FORM", b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")
+_MOST_CHANNELS = 64  # that FFmpeg's resampler takes
+# FFmpeg may open the one file that it is given: no URL, and none of the formats that list other files.
+_PLAYLISTS = {"concat", "dash", "hls", "imf", "sdp"}
+_ONLY_THIS_FILE = {"protocol_whitelist": "file", "format_whitelist": ",".join(av.formats_available - _PLAYLISTS)}
 
 
 @contextmanager
 def read(path: Path) -> Iterator[Audio]:
-    """The format is told from the content. A file that cannot be read whole is a ValueError that says why, at once."""
-    with ExitStack() as files:
-        with _naming(path):
-            raw = files.enter_context(io.FileIO(path))
-            raw.name = ""  # or soundfile goes by its suffix
-            stream = raw if raw.seekable() else _copy(b"", raw, files)
-            frame, added = mp3.silence_for_ample_length(stream)
-            audio = _checked(_copy(frame, stream, files) if frame else stream, added, path)
-        yield audio
+    """What FFmpeg plays of the file. If that is nothing, a ValueError says why, before any block is taken."""
+    with ExitStack() as stack:
+        file = path
+        with _naming(path), path.open("rb") as content:
+            if not content.peek(1):
+                raise ValueError("it is empty")
+            if not content.seekable():  # a pipe can be read only once
+                file = Path(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
+                with file.open("wb") as copy:
+                    shutil.copyfileobj(content, copy)
+        yield _measured(file, path)
 
 
-def _copy(start: bytes, rest: IO[bytes], files: ExitStack) -> IO[bytes]:
-    copy = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    copy.write(start)
-    shutil.copyfileobj(rest, copy)
-    return copy
-
-
-def _checked(stream: IO[bytes], added: int, path: Path) -> Audio:
-    """A ValueError holds the end of a sentence about the file."""
-    if not (size := stream.seek(0, os.SEEK_END)):
-        raise ValueError("is empty")
-    if fault := damage.in_ogg(stream):
-        raise ValueError(fault)
+def _measured(file: Path, name: Path) -> Audio:
+    """The audio keeps the layout and the rate that it starts with."""
     length, not_finite, peak = 0, 0, 0.0
-    with _opened(stream) as file:
-        for block in _decoded(file, added):
+    faults: list[str] = []
+    with _naming(name), _opened(file) as container, _logged_errors() as log:
+        track = _default_track(container)
+        frames = _decoded(container, track, faults)
+        first = next(frames, None)
+        if first is None:
+            raise ValueError(f"FFmpeg can decode none of it ({faults[0]})" if faults else "it holds no samples")
+        layout, channels, rate = first.layout.name, first.layout.nb_channels, first.sample_rate
+        if channels > _MOST_CHANNELS:
+            raise ValueError(f"it has {channels} channels, and FFmpeg converts at most {_MOST_CHANNELS}")
+        for block in as_blocks(chain([first], frames), layout, rate):
             length += block.shape[-1]
             not_finite += int((~block.isfinite()).sum())
             peak = max(peak, float(_finite(block).abs().max()))
-        fault = damage.in_log(file.extra_info)
+        if not_finite == length * channels:
+            raise ValueError("every sample is NaN or infinite")
+        # From a lossy decoder such a peak is a glitch, and says nothing of the file's scale.
+        scale = peak if peak > _LOUDEST and track.codec_context.codec.lossless else 1
+        about_the_audio = (container.format.name, track.codec_context.name)
+        faults[:0] = [message.strip() for _, source, message in log if source in about_the_audio]
 
-    if fault:
-        raise ValueError(fault)
-    if length < file.frames < _UNKNOWN_LENGTH and not added:
-        raise ValueError(f"is truncated or damaged: it holds {length:,} of its {file.frames:,} samples")
-    if not length:
-        raise ValueError("holds no samples" + (", or its header was never finished" if size > 1024 else ""))
-    if file.format == "MP3" and mp3.continues(stream):
-        raise ValueError(damage.SEVERAL_RECORDINGS)
-    if not_finite == length * file.channels:
-        raise ValueError("is damaged: every sample is NaN or infinite")
+    if faults:
+        warnings.warn(f"FFmpeg reads {length / rate:.2f} s of {name}, and reports: {faults[0]}", stacklevel=1)
     if not_finite:
-        warnings.warn(f"{path} has {not_finite:,} NaN or infinite sample(s), which are read as silence", stacklevel=1)
-    if peak > _LOUDEST:
-        warnings.warn(f"{path} peaks at {peak:.3g}, so it is scaled down to 1", stacklevel=1)
+        warnings.warn(f"{name} has {not_finite:,} NaN or infinite sample(s), which are read as silence", stacklevel=1)
+    if scale > 1:
+        warnings.warn(f"{name} peaks at {peak:.3g}, so it is scaled down to 1", stacklevel=1)
 
     def blocks(left: int) -> Iterator[Tensor]:
-        with _naming(path), _opened(stream) as again:
-            for block in _decoded(again, added):
+        with _naming(name), _opened(file) as again:
+            for block in as_blocks(_decoded(again, _default_track(again), []), layout, rate):
                 left -= block.shape[-1]
-                yield _finite(block) / (peak if peak > _LOUDEST else 1)
+                if left < 0:
+                    break
+                yield (_finite(block) / scale).clamp(-_LOUDEST, _LOUDEST)
             if left:
-                raise ValueError("changed while it was being read")
+                raise ValueError("it changed while it was being read")
 
-    return Audio(blocks(length), file.channels, length, file.samplerate)
+    return Audio(blocks(length), channels, length, rate, layout)
 
 
-def _opened(stream: IO[bytes]) -> Any:
-    soundfile = package("soundfile")
-    stream.seek(0)
-    start = stream.read(4)
-    stream.seek(0)
+def _default_track(container: InputContainer) -> av.AudioStream:
+    """The audio track that is marked as the default, or else the first."""
+    if not container.streams.audio:
+        raise ValueError("it has no audio track")
+    tracks = [track for track in container.streams.audio if track.codec_context is not None]
+    if not tracks:
+        raise ValueError("FFmpeg has no decoder for its audio")
+    return max(tracks, key=lambda track: av.stream.Disposition.default in track.disposition)
+
+
+def _decoded(container: InputContainer, track: av.AudioStream, faults: list[str]) -> Iterator[av.AudioFrame]:
+    """As FFmpeg's own tools do, it goes on past a packet that cannot be decoded. Each error is added to `faults`."""
     try:
-        with _without_stderr():
-            file = soundfile.SoundFile(stream, "r")
-    except soundfile.SoundFileError:
-        if start.startswith(_SIGNATURES):
-            raise ValueError("has a truncated or damaged header, or an encoding that cannot be read") from None
-        raise ValueError("is not audio in a known format, such as WAV, FLAC, OGG or MP3") from None
-    file.seekable = lambda: False  # or it seeks after each block, which fails on a FLAC of unstated length
-    return file
+        for packet in container.demux(track):
+            try:
+                yield from packet.decode()
+            except av.FFmpegError as error:
+                faults.append(str(error.strerror))
+    except av.FFmpegError as error:  # no more packets can be had
+        faults.append(str(error.strerror))
 
 
-def _decoded(file: Any, skipped: int) -> Iterator[Tensor]:
-    done = 0
-    while True:
-        try:
-            with _without_stderr():
-                block = file.read(_BLOCK, "float32", always_2d=True)
-        except package("soundfile").SoundFileError:
-            raise ValueError(f"is truncated or damaged: decoding fails after {done / file.samplerate:.1f} s") from None
-        if not len(kept := block[max(0, skipped - done) :]):
-            return
-        done += len(block)
-        yield torch.from_numpy(kept).T
+@contextmanager
+def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
+    """FFmpeg's errors as (level, source, message). Of some damage, such as a bad checksum, it tells only its log."""
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.ERROR)
+    try:
+        with av.logging.Capture() as log:
+            yield log
+    finally:
+        av.logging.set_level(level)
+
+
+def _opened(file: Path) -> InputContainer:
+    try:
+        # Without "file:", FFmpeg takes whatever precedes a colon for a protocol. Tags may be in any encoding.
+        return av.open(f"file:{file}", container_options=_ONLY_THIS_FILE, metadata_errors="replace")
+    except av.ArgumentError as error:
+        raise ValueError(f"it is damaged, or is a playlist, which is not followed ({error.strerror})") from None
+    except av.FFmpegError as error:
+        raise ValueError(f"it is damaged, or is not audio that FFmpeg knows ({error.strerror})") from None
 
 
 def _finite(block: Tensor) -> Tensor:
@@ -122,19 +134,7 @@ def _finite(block: Tensor) -> Tensor:
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, av.FFmpegError) as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as fault:
-        raise ValueError(f"{path} {fault}") from None
-
-
-@contextmanager
-def _without_stderr() -> Iterator[None]:
-    """The MP3 decoder prints its own complaints, and soundfile prints one for a bad seek."""
-    sys.stderr.flush()
-    with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(saved.fileno(), 2)
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
