@@ -1,5 +1,7 @@
+import io
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy
@@ -7,16 +9,16 @@ import pytest
 import torch
 from cli.published import RATE
 from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, room_for, run
-from harness import run_python
 
 import snakefuse as sf
+from snakefuse.cli import main
 from snakefuse.codecs.load import load
 
 
 @pytest.fixture
 def soundfile(tmp_path, monkeypatch):
     """It leaves in.wav and an old out.wav in the working folder."""
-    pytest.importorskip("soxr")
+    pytest.importorskip("av")
     soundfile = pytest.importorskip("soundfile")
     monkeypatch.chdir(tmp_path)
     soundfile.write("in.wav", numpy.random.default_rng(0).normal(0, 0.2, (1001, 2)), RATE, "FLOAT")
@@ -72,7 +74,7 @@ def test_decode_equals_eager_torch(kind, saved, soundfile):
     ("source", "rate", "shape", "out", "samples"),
     [
         ("a.flac", 44100, (4410, 1), "é b.OGG", 800),
-        ("a.mp3", 48000, (9600, 2), "b.flac", 1600),
+        ("take:1.mp3", 48000, (9600, 2), "take:2.flac", 1600),
         ("a.wav", 96000, (1, 5), "b.wav", 1),
     ],
 )
@@ -104,7 +106,7 @@ def test_a_warning_is_one_line(saved, soundfile):
         ("in.wav", "out.m4a", "must end in one of .wav"),
         ("missing.wav", "out.wav", "cannot read missing.wav: No such file"),
         (".", "out.wav", "cannot read .: Is a directory"),
-        ("cut.wav", "out.wav", "cut.wav is truncated"),
+        ("cut.wav", "out.wav", "cannot read cut.wav: it is damaged"),
         ("in.wav", "out.wav", "no folder 'nowhere'"),
     ],
     ids=range(11),
@@ -113,7 +115,7 @@ def test_the_files_are_checked_before_the_model(source, out, message, soundfile)
     Path("hard.wav").hardlink_to("in.wav")
     Path("soft.wav").symlink_to("in.wav")
     Path("dangling.wav").symlink_to("gone/out.wav")
-    Path("cut.wav").write_bytes(Path("in.wav").read_bytes()[:500])
+    Path("cut.wav").write_bytes(Path("in.wav").read_bytes()[:30])
     before = files()
     assert_fails_in_one_line(run("decode", "nowhere", source, out), message)
     assert files() == before
@@ -144,7 +146,26 @@ def test_a_model_that_gives_nan_leaves_the_old_output(saved, soundfile):
     assert Path("out.wav").read_text() == "precious"
 
 
-def test_the_command_line_imports_no_optional_package():
-    loaded = set(run_python("-c", "import sys, snakefuse.cli; print(*sys.modules)").stdout.split())
-    assert "snakefuse.cli.decode" in loaded
-    assert not loaded & {"soundfile", "soxr", "librosa", "transformers", "diffusers", "snac", "huggingface_hub"}
+@pytest.mark.usefixtures("unaccelerated")
+@pytest.mark.parametrize("encoding", ["cp1252", "cp437"])
+def test_a_console_that_lacks_a_character_gets_an_escape(encoding, saved, soundfile, monkeypatch):
+    def on_console(*arguments):
+        console = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ending:  # noqa: PT012
+            for name, value in {"stdout": console, "stderr": console, "argv": ["", *map(str, arguments)]}.items():
+                patch.setattr(sys, name, value)
+            main()
+        return ending.value.code, console.buffer.getvalue().decode(encoding)
+
+    status, printed = on_console("decode", saved("snac")[0], "in.wav", "é声.wav")
+    assert (status, printed.partition(":")[0]) == (0, r"Wrote é\u58f0.wav")
+    assert soundfile.info("é声.wav").frames == 1001
+    status, printed = on_console("check", "声")
+    assert (status, printed.partition(",")[0]) == (1, r"snakefuse: there is no folder '\u58f0'")
+
+
+def test_without_pyav_decode_says_how_to_get_it(soundfile, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.delitem(sys.modules, "snakefuse.codecs.reading", raising=False)
+    monkeypatch.delattr("snakefuse.codecs.reading", raising=False)
+    assert_fails_in_one_line(run("decode", "nowhere", "in.wav", "out.wav"), "need PyAV .*: pip install av")

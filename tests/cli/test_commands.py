@@ -15,11 +15,19 @@ def test_info_says_why_a_back_end_is_missing():
     assert re.search(r"reference +available", result.stdout)
 
 
-def test_importing_loads_no_toolchain():
-    script = "import sys, torch; before = set(sys.modules); import snakefuse; print(*set(sys.modules) - before)"
-    loaded = {name.split(".")[0] for name in run_python("-c", script).stdout.split()}
-    assert "snakefuse" in loaded
-    assert not loaded & {"triton", "cuda", "llvmlite", "typer", "matplotlib", "onnx", "wgpu", "jinja2"}
+def test_importing_loads_no_toolchain_and_no_optional_package():
+    script = """
+import sys, torch
+before = set(sys.modules)
+for module in ("snakefuse", "snakefuse.cli"):
+    __import__(module)
+    print(*{name.split(".")[0] for name in set(sys.modules) - before})
+"""
+    library, command_line = (set(line.split()) for line in run_python("-c", script).stdout.splitlines())
+    assert "snakefuse" in library
+    assert not library & {"triton", "cuda", "llvmlite", "typer", "matplotlib", "onnx", "wgpu", "jinja2"}
+    assert "typer" in command_line
+    assert not command_line & {"av", "librosa", "transformers", "diffusers", "snac", "huggingface_hub"}
 
 
 @pytest.mark.parametrize("device", DEVICES)

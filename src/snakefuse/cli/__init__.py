@@ -1,5 +1,8 @@
 """The `snakefuse` command: one module for each subcommand."""
 
+import io
+import sys
+
 import typer
 
 from snakefuse.cli import bench, check, decode, demo, info, verify
@@ -20,4 +23,8 @@ app.command()(verify.verify)
 
 
 def main() -> None:
+    # A console may lack a character of a file name or a message, as Windows' cp1252 does. Escape it rather than crash.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     app(prog_name="snakefuse")
