@@ -1,16 +1,16 @@
 import json
-import os
 import sys
 from fractions import Fraction
 
 import pytest
 import torch
-from harness import run_python
 from models import makers
 from models.makers import BIGVGAN, CONFIGS, HIFIGAN, ISTFTNET, assert_same_audio, inputs_for, randomise, seeded
 from safetensors.torch import save_file
+from zoo import peer
 
 from snakefuse.models import BigVGAN, HiFiGAN, ISTFTNet
+from snakefuse.models.checkpoint_names import choose_checkpoint
 
 WEIGHTS = "bigvgan_generator.pt"
 
@@ -78,9 +78,55 @@ def test_a_training_folder_of_hifigans_authors(tmp_path):
     assert torch.equal(HiFiGAN.from_pretrained(tmp_path)(x), old(x))
 
     torch.save({"generator": new.state_dict()}, tmp_path / "g_00010000")
-    with pytest.raises(ValueError, match=r"several checkpoints \(g_00005000, g_00010000\).*filename="):
-        HiFiGAN.from_pretrained(tmp_path)
-    assert torch.equal(HiFiGAN.from_pretrained(tmp_path, filename="g_00010000")(x), new(x))
+    assert torch.equal(HiFiGAN.from_pretrained(tmp_path)(x), new(x))
+    assert torch.equal(HiFiGAN.from_pretrained(tmp_path, filename="g_00005000")(x), old(x))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "others"),
+    [
+        ("generator.pt", "model.safetensors g_00000001"),
+        ("model.safetensors", "model.fp16.safetensors model.safetensors.index.json pytorch_model.bin"),
+        ("pytorch_model.bin", "model.fp16.safetensors"),
+        ("model.fp32.safetensors", "model.bf16.safetensors model.fp16.safetensors"),
+        ("model.safetensors.index.fp16.json", "model.fp16-00001-of-00002.safetensors"),
+        ("model.safetensors.ema.index.json", "model-00001-of-00002.ema.safetensors"),
+        ("g_100", "g_99 g_101.part do_200 g_best"),
+        ("g_00000002.pt", "g_00000001.pt do_00000002.pt"),
+        ("mine.ckpt", "._mine.ckpt optimizer.pt discriminator.pth config.json"),
+    ],
+)
+def test_which_file_is_the_checkpoint(chosen, others):
+    assert choose_checkpoint([*others.split(), chosen], ["generator.pt"]) == chosen
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: {"generator": torch.nn.DataParallel(model).state_dict()},
+        lambda model: {f"_orig_mod.module.{key}": each for key, each in model.state_dict().items()},
+        lambda model: {key.replace("ups.0.", "ups.0._orig_mod."): each for key, each in model.state_dict().items()},
+        lambda model: {"state_dict": {f"generator._orig_mod.{key}": each for key, each in model.state_dict().items()}},
+        lambda model: {"model": model.state_dict(), "optimizer": {"state": {0: {"step": torch.ones(())}}}},
+    ],
+)
+def test_keys_as_training_scripts_save_them(wrap, folder):
+    model = BigVGAN.from_pretrained(folder)
+    torch.save(wrap(model), folder / WEIGHTS)
+    torch.testing.assert_close(BigVGAN.from_pretrained(folder).state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("variant", "shard_size"), [("fp16", "1GB"), (None, "20KB"), ("fp16", "10KB")])
+def test_shards_and_variants_with_a_byte_order_mark(variant, shard_size, tmp_path):
+    transformers = peer("transformers")
+    shape = {"upsample_initial_channel": 32, "upsample_rates": [4], "upsample_kernel_sizes": [8]}
+    config = transformers.SpeechT5HifiGanConfig(model_in_dim=10, normalize_before=False, initializer_range=0.1, **shape)
+    theirs, x = transformers.SpeechT5HifiGan(config).eval().half(), torch.randn(1, 10, 3)
+    theirs.save_pretrained(tmp_path, variant=variant, max_shard_size=shard_size)
+    assert any(tmp_path.glob("*.index.*")) == (shard_size != "1GB")
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+    assert_same_audio(HiFiGAN.from_pretrained(tmp_path)(x)[:, 0], theirs.float()(x.mT))
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.999])
@@ -95,6 +141,17 @@ def test_a_truncated_checkpoint(name, share, folder):
     cut(folder / name, share)
     with pytest.raises(ValueError, match=f"{name} is truncated"):
         BigVGAN.from_pretrained(folder, filename=name)
+
+
+def with_files(contents):
+    """In place of the weights."""
+
+    def damage(folder):
+        (folder / WEIGHTS).unlink()
+        for name, text in contents.items():
+            (folder / name).write_text(text)
+
+    return damage
 
 
 def with_config(**changes):
@@ -112,6 +169,9 @@ def with_config(**changes):
         (lambda folder: torch.save({"generator": Fraction(1)}, folder / WEIGHTS), "pickled fractions.Fraction"),
         (lambda folder: torch.save([1, 2], folder / WEIGHTS), "lacks conv_pre.bias"),
         (lambda folder: HiFiGAN(HIFIGAN).save_pretrained(folder), "does not describe BigVGAN.*no activation"),
+        (with_files({"a.pt": "", "b.pth": ""}), r"several checkpoints \(a.pt, b.pth\).*filename="),
+        (with_files({"model.safetensors.index.json": "{}"}), "index.json must have a weight_map"),
+        (with_files({"pytorch_model.bin.index.json": '{"weight_map": {"a": "1.bin"}}'}), "1.bin: No such file"),
         (with_config(num_mels=80), r"conv_pre.weight_v is \(32, 10, 7\) and not \(32, 80, 7\)"),
         (with_config(use_bias_at_final=True), "it lacks conv_post.bias$"),
         (with_config(activation="snake"), r"the model has no resblocks.0.activations.0.act.beta, .* and 34 more"),
@@ -174,20 +234,3 @@ def test_a_bad_source(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(RuntimeError, match=r"needs huggingface_hub.*\[hub\]"):
         BigVGAN.from_pretrained("maker/model")
-
-
-def test_a_hub_name_goes_through_the_hubs_cache(tmp_path):
-    repository, commit = tmp_path / "models--maker--model", "0" * 40
-    model = randomise(HiFiGAN(HIFIGAN))
-    model.save_pretrained(snapshot := repository / "snapshots" / commit)
-    os.rename(snapshot / "generator.pt", snapshot / "pytorch_model.bin")  # the last of the usual names
-    (repository / "refs").mkdir()
-    (repository / "refs" / "v2").write_text(commit)
-    script = """
-from snakefuse.models import HiFiGAN
-print(HiFiGAN.from_pretrained("maker/model", revision="v2").conv_pre.bias.tolist())
-HiFiGAN.from_pretrained("maker/other")
-"""
-    result = run_python("-c", script, HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1)
-    assert json.loads(result.stdout) == model.conv_pre.bias.tolist()
-    assert "RuntimeError: maker/other is no folder, and the hub gave no config.json" in result.stderr

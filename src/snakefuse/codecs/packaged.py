@@ -1,13 +1,7 @@
-"""The codecs that their makers' packages build.
+"""The codecs that their makers' packages build."""
 
-The packages' own `from_pretrained` is not used: it may leave a missing weight random, and it acts on entries of the
-config that name code. Here a config supplies only the constructor's arguments, and the weights must fit exactly.
-"""
-
-import inspect
 import math
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from snakefuse.codecs import descript, loaders
 from snakefuse.codecs.codec import Codec, Decoder
 from snakefuse.models import checkpoint
-from snakefuse.models.layers import hook_style
 
 
 def tolerating_scripts() -> AbstractContextManager[object]:
@@ -30,13 +24,18 @@ def tolerating_scripts() -> AbstractContextManager[object]:
 
 
 class Dac(Codec):
+    """From transformers' folder, or from a .pth file of descript-audio-codec, which needs no config."""
+
     name, package = "DAC", "transformers"
-    weight_names = ("model.safetensors", "pytorch_model.bin")
+    weight_names = ("model.safetensors", "pytorch_model.bin", "weights.pth")
 
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
-        from transformers import DacConfig, DacModel
+        if weights.suffix == ".pth":
+            self.model = descript.load(weights)
+        else:
+            from transformers import DacModel
 
-        self.model = _loaded(lambda: DacModel(_construct(DacConfig, config)), weights)
+            self.model = loaders.with_transformers(DacModel, config, weights)
         self.encoder, self.decoder = self.model.encoder, self.model.decoder
         self.sample_rate = self.model.config.sampling_rate
         self.hop = math.prod(self.model.config.downsampling_ratios)
@@ -55,12 +54,11 @@ class Encodec(Codec):
 
     name, package = "EnCodec", "transformers"
     may_stream = False  # it has LSTMs, and may scale the audio by its level
-    weight_names = ("model.safetensors", "pytorch_model.bin")
 
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
-        from transformers import EncodecConfig, EncodecModel
+        from transformers import EncodecModel
 
-        self.model = _loaded(lambda: EncodecModel(_construct(EncodecConfig, config)), weights)
+        self.model = loaders.with_transformers(EncodecModel, config, weights)
         self.encoder, self.decoder = self.model.encoder, self.model.decoder
         self.sample_rate = self.model.config.sampling_rate
         self.hop, self.channels = self.model.config.hop_length, self.model.config.audio_channels
@@ -100,13 +98,15 @@ class Encodec(Codec):
 
 class Snac(Codec):
     name, package = "SNAC", "snac"
-    weight_names = ("pytorch_model.bin", "model.safetensors")
 
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
         with tolerating_scripts():
             from snac import SNAC
 
-        self.model = _loaded(lambda: _construct(SNAC, config), weights)
+        # SNAC's own loader reads only pytorch_model.bin, and does not ask torch to keep to weights.
+        with loaders.building(weights.with_name(checkpoint.CONFIG_NAME)):
+            model = SNAC(**loaders.arguments_of(SNAC, config))
+        self.model = loaders.filled(model, checkpoint.under_prefix(checkpoint.read_tensors(weights)), weights)
         self.encoder, self.decoder = self.model.encoder, self.model.decoder
         self.sample_rate = self.model.sampling_rate
         self.hop = int(self.model.hop_length)
@@ -130,7 +130,7 @@ class Oobleck(Codec):
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
         from diffusers import AutoencoderOobleck
 
-        self.model = _loaded(lambda: _construct(AutoencoderOobleck, config), weights)
+        self.model = loaders.with_diffusers(AutoencoderOobleck, config, weights)
         self.encoder, self.decoder = self.model.encoder, self.model.decoder
         self.sample_rate = self.model.sampling_rate
         self.hop, self.channels = self.model.hop_length, self.model.config.audio_channels
@@ -141,22 +141,3 @@ class Oobleck(Codec):
 
     def quantise(self, features: Tensor) -> Tensor:
         return features.chunk(2, 1)[0]  # the other half is the scale
-
-
-def _construct(constructor: Callable[..., Any], config: Mapping[str, Any]) -> Any:
-    parameters = inspect.signature(constructor).parameters
-    return constructor(**{name: value for name, value in config.items() if name in parameters})
-
-
-def _loaded(build: Callable[[], torch.nn.Module], weights: Path) -> torch.nn.Module:
-    tensors = {hook_style(name): tensor for name, tensor in checkpoint.read_tensors(weights).items()}
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of the old weight norm
-            model = build()
-    except Exception as error:  # each package refuses a config in its own way
-        raise ValueError(f"{weights.with_name(checkpoint.CONFIG_NAME)} is not a valid config: {error}") from error
-    state = model.state_dict()
-    if differences := checkpoint.differences(tensors, {hook_style(name): each for name, each in state.items()}):
-        raise ValueError(f"{weights} does not fit the model that its config describes: {'; '.join(differences)}")
-    model.load_state_dict({name: tensors[hook_style(name)] for name in state})
-    return model.eval().requires_grad_(False)

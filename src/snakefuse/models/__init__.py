@@ -4,7 +4,8 @@ bigvgan, hifigan, istftnet   one generator each
 adain, excitation            ISTFTNet's residual branch, and its harmonic source
 generator                    what they share: loading, saving, freezing and the checks on inputs
 layers                       convolutions with weight norm or a packed weight, and the epilogues that join them
-config, checkpoint           a maker's files: found, read and checked, with legacy_format
+source, checkpoint_names     a model's files in a folder or on the hub, and which of them is the checkpoint
+config, checkpoint           those files read and checked, with legacy_format
 """
 
 from snakefuse.models.bigvgan import BigVGAN

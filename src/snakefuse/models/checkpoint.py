@@ -1,7 +1,6 @@
-"""Finds and reads a config and a checkpoint, in a folder or on the Hugging Face hub. No pickle's code is run."""
+"""Reads a config and a checkpoint. No pickle's code is run."""
 
 import json
-import os
 import pickle
 import re
 from collections.abc import Mapping, Sequence
@@ -12,64 +11,15 @@ import torch
 from torch import Tensor
 
 from snakefuse.models import legacy_format
+from snakefuse.models.layers import hook_style
 
 CONFIG_NAME = "config.json"
-# What the makers' training scripts and releases call a generator.
-_OTHER_CHECKPOINTS = ("g_[0-9]*", "generator*", "*.pth", "*.pt", "*.safetensors")
+# What DistributedDataParallel, DataParallel and torch.compile add to the keys of a module that they wrap, at any depth.
+WRAPPERS = r"(?<![^.])(?:(?:module|_orig_mod)\.)+"
+_HOLDERS = ("state_dict.", "model_state_dict.", "model.", "")  # where a training script keeps a model's tensors
 
 
-def locate(
-    source: str | os.PathLike[str], usual_names: Sequence[str], filename: str | None, revision: str | None
-) -> tuple[Path, Path]:
-    """The config and the checkpoint, which is `filename` or else the first of `usual_names` that is there."""
-    if not isinstance(source, (str, os.PathLike)):
-        raise TypeError(f"source must be a folder or a hub name such as 'owner/model', got {type(source).__name__}")
-    folder = Path(source)
-    if folder.is_dir():
-        if revision is not None:
-            raise ValueError(f"revision={revision!r} needs a hub name, but {folder} is a folder")
-        return folder / CONFIG_NAME, folder / filename if filename else _find(folder, usual_names)
-    if folder.exists():
-        raise ValueError(f"{folder} is a file: give its folder as the source, and filename={folder.name!r}")
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-        raise ValueError(f"there is no folder {folder}; source must be a folder or a hub name such as 'owner/model'")
-    config = _download(source, [CONFIG_NAME], revision)
-    return config, _download(source, [filename] if filename else usual_names, revision)
-
-
-def _find(folder: Path, usual_names: Sequence[str]) -> Path:
-    for name in usual_names:
-        if (folder / name).is_file():
-            return folder / name
-    others = sorted({path.name for pattern in _OTHER_CHECKPOINTS for path in folder.glob(pattern) if path.is_file()})
-    if not others:
-        raise ValueError(f"{folder} holds no {' or '.join(usual_names)}: name the checkpoint with filename=")
-    if len(others) > 1:
-        raise ValueError(f"{folder} holds several checkpoints ({_some(others)}): choose one with filename=")
-    return folder / others[0]
-
-
-def _download(repository: str, names: Sequence[str], revision: str | None) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError:
-        raise RuntimeError(
-            f"{repository} is no folder, and the hub needs huggingface_hub: install snakefuse with its extra [hub]"
-        ) from None
-    for name in names:
-        try:
-            return Path(hf_hub_download(repository, name, revision=revision))
-        except Exception as error:  # the hub's errors depend on its version and its HTTP client
-            cause = error
-            if not isinstance(error, EntryNotFoundError):
-                break
-    raise RuntimeError(
-        f"{repository} is no folder, and the hub gave no {' or '.join(names)} for that name: {_summary(cause)}"
-    ) from cause
-
-
-def read_config(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
     except OSError as error:
@@ -81,8 +31,27 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def is_index(name: str) -> bool:
+    """Whether this file lists the shards of a checkpoint, as model.safetensors.index.json does."""
+    return name.endswith(".json") and ".index." in name
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that an index lists, which lie beside it."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(each, str) for each in shards.values()):
+        raise ValueError(f"{index} must have a weight_map, from each tensor's name to the file that holds it")
+    return sorted(set(shards.values()))
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Every tensor in the file, under its dotted path through the nested dictionaries."""
+    """Every tensor in a checkpoint, or in the shards that an index lists."""
+    files = [path.parent / name for name in shard_names(path)] if is_index(path.name) else [path]
+    return {name: tensor for file in files for name, tensor in tensors_in(read_file(file)).items()}
+
+
+def read_file(path: Path) -> object:
+    """What a safetensors file or a torch pickle holds."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -90,7 +59,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if start.startswith(b"version https://git-lfs"):
         raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder")
-    return _flatten(_read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path))
+    return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
 
 
 def _read_safetensors(path: Path) -> object:
@@ -128,6 +97,16 @@ def _load_safely(path: Path) -> object:
     return legacy_format.read(path.read_bytes())
 
 
+def tensors_in(content: object) -> dict[str, Tensor]:
+    """Each tensor in nested dictionaries, under the `plain_key` of its dotted path."""
+    return {plain_key(name): tensor for name, tensor in _flatten(content).items()}
+
+
+def plain_key(key: str) -> str:
+    """A state-dict key without the wrappers' prefixes, and with weight norm as weight_g and weight_v."""
+    return hook_style(re.sub(WRAPPERS, "", key))
+
+
 def _flatten(content: object, prefix: str = "") -> dict[str, Tensor]:
     if isinstance(content, Tensor):
         return {prefix.removesuffix("."): content}
@@ -136,32 +115,34 @@ def _flatten(content: object, prefix: str = "") -> dict[str, Tensor]:
     return {name: each for key, value in content.items() for name, each in _flatten(value, f"{prefix}{key}.").items()}
 
 
-def under_prefix(tensors: Mapping[str, Tensor], prefixes: Sequence[str]) -> dict[str, Tensor]:
-    """The tensors under the first prefix that has any, or else all. DataParallel's "module." is dropped."""
-    tensors = {re.sub(r"(^|(?<=\.))module\.", "", name): tensor for name, tensor in tensors.items()}
-    for prefix in prefixes:
+def under_prefix(tensors: Mapping[str, Tensor], prefixes: Sequence[str] = ()) -> dict[str, Tensor]:
+    """A model's tensors out of a larger checkpoint: those under the first prefix that has any, or else all."""
+    for prefix in (holder + each for each in (*prefixes, "") for holder in _HOLDERS):
         if found := {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}:
             return found
-    return dict(tensors)
+    return {}
 
 
 def differences(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> list[str]:
     """How a checkpoint's tensors fail to fit a model's."""
     missing = [name for name in wanted if name not in found]
     extra = [name for name in found if name not in wanted]
-    misshapen = [
-        f"{name} is {tuple(found[name].shape)} and not {tuple(tensor.shape)}"
-        for name, tensor in wanted.items()
-        if name in found and found[name].shape != tensor.shape
-    ]
+    shapes = [(name, found[name].shape, tensor.shape) for name, tensor in wanted.items() if name in found]
     integers = [f"{name} is {each.dtype}" for name, each in found.items() if not each.is_floating_point()]
-    kinds = (("it lacks {}", missing), ("the model has no {}", extra), ("{}", misshapen), ("{}", integers))
-    return [sentence.format(_some(names)) for sentence, names in kinds if names]
+    return misfits(missing, extra, shapes) + ([some(integers)] if integers else [])
 
 
-def _some(items: Sequence[str], shown: int = 3) -> str:
+def misfits(
+    missing: Sequence[str], extra: Sequence[str], shapes: Sequence[tuple[str, Sequence[int], Sequence[int]]]
+) -> list[str]:
+    """A phrase for each kind of fault. `shapes` holds tensors' names, with the shape found and the shape wanted."""
+    misshapen = [
+        f"{name} is {tuple(found)} and not {tuple(wanted)}" for name, found, wanted in shapes if found != wanted
+    ]
+    kinds = (("it lacks {}", missing), ("the model has no {}", extra), ("{}", misshapen))
+    return [phrase.format(some(names)) for phrase, names in kinds if names]
+
+
+def some(items: Sequence[str], shown: int = 3) -> str:
+    """The first few, for a message."""
     return ", ".join(items[:shown]) + (f" and {len(items) - shown} more" if len(items) > shown else "")
-
-
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from snakefuse.cache import publish
 from snakefuse.models import checkpoint
-from snakefuse.models.layers import Layer, hook_style
+from snakefuse.models.checkpoint_names import choose_checkpoint
+from snakefuse.models.layers import Layer
+from snakefuse.models.source import open_source
 from snakefuse.ops.fusion import autocast_dtype
 
 
@@ -35,17 +37,24 @@ class Generator(torch.nn.Module):
     ) -> Self:
         """Load config.json and a checkpoint from a folder, or from a repository on the Hugging Face hub.
 
-        `filename` names the checkpoint if it has none of the usual names. The model is on the CPU in fp32, and has
-        weight norm wherever the checkpoint has.
+        The checkpoint may be sharded, or a variant such as model.fp16.safetensors. Of a training run's `g_*` files the
+        latest is taken, unless `filename` names another. The model is on the CPU in fp32, and has weight norm wherever
+        the checkpoint has.
         """
-        config_path, weights_path = checkpoint.locate(source, cls._checkpoint_names, filename, revision)
-        config = checkpoint.read_config(config_path)
+        files = open_source(source, revision)
+        config_path = files.fetch(checkpoint.CONFIG_NAME)
+        config = checkpoint.read_json(config_path)
         try:
             model = cls(config)
         except ValueError as error:
             raise ValueError(f"{config_path} does not describe {cls.__name__}: {error}") from None
+        try:
+            filename = filename or choose_checkpoint(files.names(), cls._checkpoint_names)
+        except LookupError as error:
+            raise ValueError(f"{files} holds {error}: name the checkpoint with filename=") from None
+        weights_path = files.fetch_checkpoint(filename)
         tensors = checkpoint.under_prefix(checkpoint.read_tensors(weights_path), cls._checkpoint_prefixes)
-        tensors = model._translate({hook_style(name): tensor for name, tensor in tensors.items()})
+        tensors = model._translate(tensors)
         for name, layer in model._layers().items():
             if f"{name}.weight" in tensors:
                 layer.fold()
