@@ -14,20 +14,29 @@ from model_jobs import ZOO, Subject
 
 import snakefuse as sf
 from snakefuse.bench.timing import wall_microseconds
-from snakefuse.engine.checks import Checks
+from snakefuse.engine.alarm import HostAlarm, _free_alarms
 
 MODELS = ["dac", "bigvgan", "code2wav_stack", "hifigan", "snac", "kokoro"]
 
 
-def _nothing(*_: object) -> None:
-    """A Mock would take longer than the checks."""
-
-
 def without_checks(fast: torch.nn.Module) -> ExitStack:
-    stack = ExitStack()
-    stack.enter_context(mock.patch.multiple(Checks, before=_nothing, after=_nothing))
-    stack.enter_context(mock.patch.object(fast._captured.runner, "may_leave_range", False))
+    """With plain functions, since a Mock takes longer than the checks."""
+    stack, captured = ExitStack(), fast._captured
+    snapshot = captured.checks.snapshot
+    for owner, name, value in [
+        (snapshot, "holds_on_the_host", lambda: True),
+        (snapshot.fingerprint, "samples", []),
+        (captured.checks, "floors", {}),
+        (captured.runner, "may_leave_range", False),
+        (HostAlarm, "hand_back", _without_waiting),
+    ]:
+        stack.enter_context(mock.patch.object(owner, name, value))
     return stack
+
+
+def _without_waiting(alarm: HostAlarm) -> int:
+    _free_alarms[alarm._device, alarm._kernels].append(alarm)
+    return 0
 
 
 def measure(fast: torch.nn.Module, subject: Subject, seconds: float, turns: int) -> tuple[float, float]:

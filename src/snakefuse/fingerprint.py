@@ -6,8 +6,9 @@ values sees these. It holds an element of every row, column and tap, so only a w
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -16,6 +17,14 @@ from torch import Tensor
 _FEWEST_SAMPLES, _MOST_SAMPLES = 256, 8192  # of one tensor
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # as integers, NaN equals itself
 _version = attrgetter("_version")
+
+
+class Sample(NamedTuple):
+    """Of tensors of one element size on one device."""
+
+    take: Callable[[], Tensor]
+    expected: Tensor
+    gather: tuple[Tensor, Tensor] | None = None  # if `take` is one: a tensor that spans them all, and the places in it
 
 
 class Fingerprint:
@@ -31,7 +40,7 @@ class Fingerprint:
             if alias.numel():
                 values = torch.view_as_real(alias) if alias.is_complex() else alias
                 groups[values.device, values.itemsize].append(values.view(_BITS[values.itemsize]))
-        self._samples = [(sample, sample()) for sample in map(_sampler, groups.values())]
+        self.samples = list(map(_sample_of, groups.values()))
 
     def versions(self) -> list[int]:
         return list(map(_version, self._counted))
@@ -46,11 +55,7 @@ class Fingerprint:
 
     def has_same_values(self) -> bool:
         """Waits for the current stream. Ask `has_same_versions` first, as this reads the memory that they had."""
-        return all(torch.equal(sample(), expected) for sample, expected in self._samples)
-
-    def differences(self, device: torch.device) -> list[Tensor]:
-        """`has_same_values` for a CUDA graph, which cannot wait: booleans on the device, true where it would fail."""
-        return [(sample() != expected).any() for sample, expected in self._samples if expected.device == device]
+        return all(torch.equal(each.take(), each.expected) for each in self.samples)
 
     def holds(self) -> bool:
         return self.has_same_versions() and self.has_same_values()
@@ -62,12 +67,16 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not is_special and not is_wrapper
 
 
-def _sampler(tensors: Sequence[Tensor]) -> Callable[[], Tensor]:
-    """For tensors of one dtype and device. Where addresses are plain numbers, one gather reads them all."""
+def _sample_of(tensors: Sequence[Tensor]) -> Sample:
+    """Where addresses are plain numbers, one gather reads them all."""
     device, dtype = tensors[0].device, tensors[0].dtype
     if device.type not in ("cpu", "cuda") or any(each.data_ptr() % dtype.itemsize for each in tensors):
         indices = [tuple(torch.tensor(_sampled_indices(each.shape), device=device)) for each in tensors]
-        return lambda: torch.cat([each[index].view(-1) for each, index in zip(tensors, indices, strict=True)])
+
+        def take() -> Tensor:
+            return torch.cat([each[index].view(-1) for each, index in zip(tensors, indices, strict=True)])
+
+        return Sample(take, take())
 
     addresses = numpy.concatenate(
         [each.data_ptr() + dtype.itemsize * _sampled_offsets(each.shape, each.stride()) for each in tensors]
@@ -76,7 +85,7 @@ def _sampler(tensors: Sequence[Tensor]) -> Callable[[], Tensor]:
     storage = torch._C._construct_storage_from_data_pointer(first, device, size)
     memory = torch.empty(0, dtype=dtype, device=device).set_(storage)
     places = torch.from_numpy((addresses - first) // dtype.itemsize).to(device)
-    return lambda: memory.take(places)
+    return Sample(partial(memory.take, places), memory.take(places), (memory, places))
 
 
 @lru_cache(1024)

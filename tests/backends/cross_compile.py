@@ -19,7 +19,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from snakefuse.backends.protocol import AudioProblem, TensorInfo
-from snakefuse.backends.triton import storage
+from snakefuse.backends.triton import alarm, storage
 from snakefuse.backends.triton.audio.kernel import make_audio_plan
 from snakefuse.backends.triton.audio.moments import plan_merging
 from snakefuse.backends.triton.blocks import Target
@@ -38,6 +38,7 @@ TYPES = {
     "torch.float32": "fp32",
     "torch.bool": "u1",
     "torch.int32": "i32",
+    "torch.int64": "i64",
 }
 LENGTHS = TensorInfo((3,), (1,), torch.int32)
 
@@ -48,7 +49,15 @@ class Merging(NamedTuple):
     moments: AudioProblem
 
 
+class Alarm(NamedTuple):
+    kernel: str
+    dtypes: list
+
+
 def build(problem, gpu, target):
+    if isinstance(problem, Alarm):
+        tensors = [TensorInfo((1,), (1,), dtype) for dtype in (*problem.dtypes, torch.int32)]
+        return None, compile_module(alarm.source_of(problem.kernel), tensors, [], gpu, 8, 1)
     if isinstance(problem, Merging):
         plan = plan_merging(problem.moments)
         return plan, compile_module(plan.text, [*[problem.moments.x] * 5, LENGTHS], [], gpu, plan.warps, 1)
@@ -102,6 +111,8 @@ if __name__ == "__main__":
     cases = problems() | audio_problems()
     cases["tf32"] = cases["float32"]._replace(allows_tf32=True)
     cases["merging"] = Merging(cases["moments"])
+    cases["finite"] = Alarm("unless_finite", [torch.float32])
+    cases["equal"] = Alarm("unless_equal", [torch.int32, torch.int64, torch.int32])
     for case in wanted or cases:
         plan, kernel = build(cases[case], gpu, target)
         assembly = kernel.asm["amdgcn" if name == "gfx942" else "ptx"]

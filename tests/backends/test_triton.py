@@ -24,7 +24,7 @@ def cross_compile(*arguments, cache):
 GPUS = ["sm_80", "sm_90", "gfx942"]
 ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue"]
 WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad", "moments", "merging", "one row"]
-ON_EVERY_GPU = [*ON_TENSOR_CORES, *WITH_WIDE_LOADS, "depthwise", "narrow", "float32", "tf32"]
+ON_EVERY_GPU = [*ON_TENSOR_CORES, *WITH_WIDE_LOADS, "depthwise", "narrow", "float32", "tf32", "finite", "equal"]
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -28,7 +28,7 @@ def attending(model, hidden):
 @pytest.mark.parametrize("middle", [noisy, attending])
 @pytest.mark.parametrize("target", TARGETS)
 def test_another_thread_finds_its_generator_and_its_switches_untouched(target, middle, monkeypatch):
-    on, found = target.or_skip(), []
+    on, found, is_building = target.or_skip(), [], True
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
 
     def look():
@@ -36,13 +36,15 @@ def test_another_thread_finds_its_generator_and_its_switches_untouched(target, m
 
     class Interleaved(Vocoder):
         def forward(self, x):
-            pool.submit(look).result()
+            if is_building:
+                pool.submit(look).result()
             return super().forward(x)
 
     model, x = Interleaved(middle), latents(device=on.device)
     with ThreadPoolExecutor(1) as pool:
         torch.manual_seed(7)
         fast = accelerate(on, model, x)
+        is_building = False
         look()
         during, found = found, []
         torch.manual_seed(7)

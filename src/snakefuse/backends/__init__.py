@@ -12,9 +12,11 @@ Importing a back end loads no toolchain; that waits for its first kernel.
 
 import warnings
 
+import torch
+
 from snakefuse.backends.cpu import CpuBackend
 from snakefuse.backends.hopper import HopperBackend
-from snakefuse.backends.protocol import AudioProblem, Backend, FusesUnits, Problem, WeighsItsUse
+from snakefuse.backends.protocol import AudioProblem, Backend, FusesUnits, Problem, RaisesAlarms, WeighsItsUse
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.backends.triton import TritonBackend
 from snakefuse.backends.webgpu import WebGpuBackend
@@ -82,5 +84,13 @@ def choose_for_unit(problem: Problem, forced: str | None) -> Backend | None:
         if not isinstance(backend, FusesUnits) or not backend.is_default_on(problem.device):
             continue
         if backend.takes_unit(problem) and not backend.toolchain_fault():
+            return backend
+    return None
+
+
+def choose_for_alarms(device: torch.device, forced: str | None) -> RaisesAlarms | None:
+    """None if torch is to do the checks."""
+    for backend in BACKENDS.values() if forced is None else [FORCEABLE[forced]]:
+        if isinstance(backend, RaisesAlarms) and backend.is_default_on(device) and not backend.toolchain_fault():
             return backend
     return None

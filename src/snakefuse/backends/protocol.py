@@ -146,3 +146,14 @@ class WeighsItsUse(Protocol):
 
     def is_worthwhile(self, problem: Problem | AudioProblem) -> bool:
         """Whether to pick it for this problem when it is not named."""
+
+
+@runtime_checkable
+class RaisesAlarms(Protocol):
+    """A back end that can check values in one launch. It sets `bit` in `flag`, an int32 that may be pinned memory."""
+
+    def alarm_unless_finite(self, values: Tensor, flag: Tensor, bit: int) -> None:
+        """`values` are dense, in any order of axes."""
+
+    def alarm_unless_equal(self, memory: Tensor, places: Tensor, expected: Tensor, flag: Tensor, bit: int) -> None:
+        """Unless `memory[places]` is `expected`."""

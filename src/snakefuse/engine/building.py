@@ -36,6 +36,11 @@ class Recipe(NamedTuple):
     def first_precision(self) -> str:
         return self.precision or ("fp16" if self.device.type == "cuda" else "fp32")
 
+    @property
+    def widened(self) -> "Recipe":
+        """In fp32. On a GPU torch's own convolutions stand in, since a stream cannot wait for kernels to compile."""
+        return self._replace(precision="fp32", backend="reference" if self.device.type == "cuda" else self.backend)
+
     def check(self) -> None:
         """Raises if it cannot be built here and now, whatever the model does."""
         if self.backend is not None:
@@ -61,14 +66,12 @@ def build(recipe: Recipe) -> CapturedModel:
         recipe.check_strictly(analysis.partition.in_torch)
         try:
             runner, snr, floors = verified_runner(example, analysis, recipe.first_precision, recipe.backend)
+            checks = Checks(analysis.capture.snapshot, runner, floors)
+            captured = CapturedModel(example.model, runner, snr, checks, lambda: build(recipe.widened))
             with Sandbox():
-                runner.get_ready()
+                captured.get_ready()
         finally:
             analysis.capture.undo()
     if not analysis.partition.exports:
         warnings.warn("snakefuse: the whole model stays in torch; report() says why", stacklevel=5)
-
-    # On a GPU torch's own convolutions stand in, since a stream cannot wait for a set of kernels to compile.
-    wide = recipe._replace(precision="fp32", backend="reference" if device.type == "cuda" else recipe.backend)
-    checks = Checks(analysis.capture.snapshot, runner.plan, floors)
-    return CapturedModel(example.model, runner, snr, checks, lambda: build(wide))
+    return captured

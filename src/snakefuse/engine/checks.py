@@ -1,24 +1,22 @@
 """What every call checks: that the model is as it was captured, and that fp16 has held the input.
 
-On a CUDA GPU the checks run while the call's kernels do, and its result is dropped if one fails. Inside a caller's
-CUDA graph nothing can be dropped, so there they set a flag.
+On a CUDA GPU the model is checked while the call's kernels run, and the result is dropped if it has changed. Inside a
+caller's CUDA graph nothing can be dropped, so there the checks set a flag.
 """
 
-import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from snakefuse.engine.cuda_graphs import current_stream, private_stream
-from snakefuse.engine.plan import Plan
+from snakefuse import backends
+from snakefuse.engine.alarm import OUT_OF_RANGE, STALE_WEIGHTS, Alarm, DeviceAlarm, HostAlarm
 from snakefuse.engine.quiet import Floors, is_too_quiet, peaks
+from snakefuse.engine.runner import Runner
 from snakefuse.graph.snapshot import Snapshot
 from snakefuse.graph.trace import OtherPathError
+from snakefuse.ops.context import with_helpers
 
-OUT_OF_RANGE, STALE_WEIGHTS = 1, 2  # the flag's bits
 _ADVICE = 'Give accelerate an example as loud as its inputs, or precision="tf32"'
 _FAULTS = {
     OUT_OF_RANGE: f"its input left fp16's range. {_ADVICE}",
@@ -35,75 +33,27 @@ class RangeError(OtherPathError):
         super().__init__(f"it is too loud or too quiet for fp16. {_ADVICE}")
 
 
-class SideStream(NamedTuple):
-    """For reading weights and inputs beside the kernels. The event marks when the caller's writes to them are done."""
-
-    stream: torch.cuda.Stream
-    event: torch.cuda.Event
-
-
-_free_side_streams: dict[torch.device, list[SideStream]] = defaultdict(list)
-
-
 class Checks:
-    def __init__(self, snapshot: Snapshot, plan: Plan, floors: Floors) -> None:
-        self.snapshot, self.floors, self._device = snapshot, floors, plan.arguments.device
-        # An opaque module runs the user's code, which must not run twice for one call.
-        is_opaque = any(call.opaque for stage in plan.stages for _, call, _ in stage.calls)
-        self._may_overlap = self._device.type == "cuda" and not is_opaque
+    def __init__(self, snapshot: Snapshot, runner: Runner, floors: Floors) -> None:
+        self.snapshot, self.floors, self._device = snapshot, floors, runner.plan.arguments.device
+        self._kernels = backends.choose_for_alarms(self._device, with_helpers(runner.backend))
+        # An opaque module runs the user's code, which may have come to keep state, and then must not run twice.
+        is_opaque = any(call.opaque for stage in runner.plan.stages for _, call, _ in stage.calls)
+        self.may_wait = self._device.type == "cuda" and not is_opaque  # until the kernels have been launched
 
-    def before(self, is_model_checked: bool) -> SideStream | None:
-        """What it returns goes to `after`."""
-        if is_model_checked:
-            return None
-        if not self._may_overlap:
-            if not self.snapshot.holds():
-                raise ChangedError
-            return None
-        try:
-            side = _free_side_streams[self._device].pop()
-        except IndexError:
-            side = SideStream(private_stream(self._device, is_urgent=True), torch.cuda.Event())
-        side.event.record(current_stream(self._device))
-        return side
+    def new_alarm(self) -> HostAlarm:
+        return HostAlarm.borrow(self._device, self._kernels)
 
-    def after(self, side: SideStream | None, items: Iterable[Sequence[Any]], sums: Sequence[Tensor]) -> None:
-        """`items` are the arguments without their padding, and `sums` are of all that the kernels made."""
-        total = sums[0] if len(sums) == 1 else torch.stack(list(sums)).sum() if sums else None
-        if side is None:
-            is_quiet = self._is_quiet(items)
-        else:
-            if not self.snapshot.holds_on_the_host():
-                raise ChangedError
-            callers = current_stream(self._device)
-            side.event.wait(side.stream)
-            try:
-                torch.cuda.set_stream(side.stream)
-                if not self.snapshot.fingerprint.has_same_values():
-                    raise ChangedError
-                is_quiet = self._is_quiet(items)
-            finally:
-                torch.cuda.set_stream(callers)
-        if is_quiet or (total is not None and not math.isfinite(total.item())):
-            raise RangeError
+    def alarm_on(self, flag: Tensor) -> DeviceAlarm:
+        return DeviceAlarm(flag, self._kernels)
 
-    def release(self, side: SideStream | None) -> None:
-        if side:
-            _free_side_streams[self._device].append(side)
-
-    def flag_faults(self, flag: Tensor, items: Iterable[Sequence[Any]], sums: Sequence[Tensor]) -> None:
-        """`after`, as work for the caller's CUDA graph."""
-        faults = [~each.isfinite() for each in sums]
+    def launch(self, alarm: Alarm, items: Iterable[Sequence[Any]], checks_weights: bool) -> None:
+        """`items` are the arguments without their padding. The runner has checked what the kernels made."""
+        for sample in self.snapshot.fingerprint.samples if checks_weights else ():
+            alarm.unless_unchanged(sample)
         for args in items if self.floors else ():
-            faults += [is_too_quiet(peaks(args[index]), floor) for index, floor in self.floors.items()]
-        for fault in faults:
-            flag |= fault  # OUT_OF_RANGE
-        for differs in self.snapshot.fingerprint.differences(self._device):
-            flag |= differs * STALE_WEIGHTS
-
-    def _is_quiet(self, items: Iterable[Sequence[Any]]) -> bool:
-        floors = self.floors.items()
-        return bool(floors) and any(is_too_quiet(peaks(args[at]), floor) for args in items for at, floor in floors)
+            for index, floor in self.floors.items():
+                alarm.raise_if(is_too_quiet(peaks(args[index]), floor), OUT_OF_RANGE)
 
 
 def raise_flagged(flag: Tensor) -> None:

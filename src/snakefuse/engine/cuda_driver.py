@@ -9,7 +9,6 @@ import torch
 
 _NON_BLOCKING = 1
 _RELAXED = 2  # a capture that forbids no call, in this thread or another
-_HIGHEST_PRIORITY = -100  # the driver takes the nearest that it has
 
 
 @cache
@@ -17,11 +16,11 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def new_stream(is_urgent: bool) -> int:
+def new_stream() -> int:
     """It lasts as long as the process. Like torch's, it does not wait for the default stream."""
     torch.cuda.default_stream().query()  # which gives a new thread its context
     stream = c_void_p()
-    _check(_driver().cuStreamCreateWithPriority(byref(stream), _NON_BLOCKING, _HIGHEST_PRIORITY * is_urgent))
+    _check(_driver().cuStreamCreate(byref(stream), _NON_BLOCKING))
     return int(stream.value or 0)
 
 

@@ -51,14 +51,6 @@ def current_stream(device: torch.device) -> torch.cuda.Stream:
     return _streams.get(key) or _streams.setdefault(key, torch.cuda.current_stream(device))
 
 
-def private_stream(device: torch.device, is_urgent: bool = False) -> torch.cuda.Stream:
-    """`torch.cuda.Stream()` deals out the same 32 in turn, so another thread may give work to any of those."""
-    if torch.version.hip:
-        return torch.cuda.Stream(device, priority=-1)  # one of another 32, which few programs use
-    with torch.cuda.device(device):
-        return torch.cuda.ExternalStream(cuda_driver.new_stream(is_urgent), device)
-
-
 class GraphMaker:
     """Graphs that run one at a time, and so share the memory of their few temporaries."""
 
@@ -70,16 +62,21 @@ class GraphMaker:
     def capture(self, launch: Callable[[], None]) -> Graph:
         # torch.cuda.graph would also wait for the device and empty torch's caches, which takes tens of milliseconds.
         graph = torch.cuda.CUDAGraph() if torch.version.hip else _DriverGraph(self._stream)
-        with _one_capture, torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")
-            self._first = self._first or graph
+        callers = torch.cuda.current_stream(self._stream.device)
+        with _one_capture, torch.cuda.device(self._stream.device):
             try:
+                torch.cuda.set_stream(self._stream)
+                graph.capture_begin(self._pool, capture_error_mode="relaxed")
                 launch()
-            except BaseException:
+                graph.capture_end()
+                torch.cuda.set_stream(callers)
+            except BaseException:  # an interrupt too, at whichever of those lines
                 with suppress(RuntimeError):  # which would hide the cause
                     graph.capture_end()
+                torch.cuda.set_stream(callers)
+                self._first, self._pool = None, torch.cuda.graph_pool_handle()
                 raise
-            graph.capture_end()
+        self._first = self._first or graph
         return graph
 
     def capture_queue(self, queue: Sequence[Queued]) -> Graph:
@@ -120,12 +117,13 @@ class _DriverGraph:
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._device, self._stream = stream.device.index, stream.cuda_stream
+        self._pool = (0, 0)
 
     def capture_begin(self, pool: Any, capture_error_mode: str) -> None:
+        self._pool = pool
         cuda_driver.begin_capture(self._stream)
         torch._C._cuda_beginAllocateCurrentThreadToPool(self._device, pool)
         weakref.finalize(self, torch._C._cuda_releasePool, self._device, pool).atexit = False
-        self._pool = pool
 
     def capture_end(self) -> None:
         try:
@@ -140,4 +138,8 @@ class _DriverGraph:
 
 @cache
 def _capture_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
-    return private_stream(device)
+    """`torch.cuda.Stream()` deals out the same 32 in turn. Work that another thread gave to ours would be captured."""
+    if torch.version.hip:
+        return torch.cuda.Stream(device, priority=-1)  # one of another 32, which few programs use
+    with torch.cuda.device(device):
+        return torch.cuda.ExternalStream(cuda_driver.new_stream(), device)

@@ -21,7 +21,7 @@ from snakefuse.engine.calling import Original, check_needs_no_gradients
 from snakefuse.engine.checks import ChangedError, raise_flagged
 from snakefuse.engine.cuda_graphs import is_capturing
 from snakefuse.engine.model import CapturedModel, Lengths
-from snakefuse.engine.noise import Noise
+from snakefuse.engine.noise import CPU, Noise
 from snakefuse.forks import new_lock
 from snakefuse.graph.interception import intercepting
 from snakefuse.graph.places import is_same
@@ -200,7 +200,7 @@ class Follower:
 
         If that changes the model, its result is the call's. Otherwise it is as if it had not run.
         """
-        reads, marks = Reads(), Noise(tensors_in([*args])[0].device).mark()
+        reads, marks = Reads(), Noise([tensors_in([*args])[0].device, CPU]).mark()
         reads.note_call(self.recipe.example.model, args)
         with intercepting(reads):
             result = self._original(args, "")

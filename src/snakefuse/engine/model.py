@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from snakefuse.engine import ragged
+from snakefuse.engine.alarm import STALE_WEIGHTS
 from snakefuse.engine.calling import Original, checked_arguments, plain_torch
 from snakefuse.engine.checks import ChangedError, Checks, RangeError
 from snakefuse.engine.cuda_graphs import is_capturing
@@ -55,36 +56,52 @@ class CapturedModel:
 
     def __call__(self, args: Sequence[Any], lengths: Lengths = None, is_checked: bool = True) -> Any:
         """Unless the caller has checked the model, this raises ChangedError if it has changed, and has no effect."""
-        checks, marks = self.checks, self._noise.mark() if self._noise else ()
-        side = checks.before(is_checked)
+        checks, snapshot = self.checks, self.checks.snapshot
+        checks_late = not is_checked and checks.may_wait
+        if not (is_checked or checks_late or snapshot.holds()):
+            raise ChangedError
+        marks, alarm = self._noise.mark() if self._noise else (), checks.new_alarm()
         try:
-            made = Byproducts()
-            result, items = self._fused(args, lengths, made)
-            checks.after(side, items, made.sums)
-            self._apply(made.effects, args)
+            try:
+                made = Byproducts(alarm)
+                result, items = self._fused(args, lengths, made)
+                if checks_late and not snapshot.holds_on_the_host():
+                    raise ChangedError
+                checks.launch(alarm, items, checks_late)
+            finally:
+                faults = alarm.hand_back()
+            if faults:
+                raise ChangedError if faults & STALE_WEIGHTS else RangeError
+            if made.effects:
+                self._apply(made.effects, args)
             return result
         except Exception as error:
             for rewind in marks:
                 rewind()
-            if side and not isinstance(error, ChangedError) and not checks.snapshot.holds():
+            if checks_late and not isinstance(error, ChangedError) and not snapshot.holds():
                 raise ChangedError from None
             if not isinstance(error, OtherPathError):
                 raise
             failure = error.with_traceback(None)  # whose frames hold the dropped result
-        finally:
-            checks.release(side)
         return self._otherwise(args, lengths, failure, self)
 
     def in_callers_graph(self, args: Sequence[Any], lengths: Lengths, flag: Tensor) -> Any:
         """The caller has checked all of the model that the host can see."""
+        made = Byproducts(alarm := self.checks.alarm_on(flag))
         try:
-            made = Byproducts()
             result, items = self._fused(args, lengths, made)
         except OtherPathError as error:
             return self._otherwise(args, lengths, error, lambda item: self.in_callers_graph(item, None, flag))
-        self.checks.flag_faults(flag, items, made.sums)
+        self.checks.launch(alarm, items, checks_weights=True)
         self._apply(made.effects, args)
         return result
+
+    def get_ready(self) -> None:
+        """For calls like the example. It compiles the checks too."""
+        alarm = self.checks.new_alarm()
+        self.runner.get_ready(alarm)
+        self.checks.launch(alarm, (), checks_weights=True)
+        alarm.hand_back()
 
     @cached_property
     def streamer(self) -> Streamer:
@@ -168,6 +185,6 @@ class CapturedModel:
     def _apply(self, values: Sequence[Any], args: Sequence[Any]) -> None:
         for (place, key, _), value in zip(self._plan.effects, values, strict=True):
             if place:
-                self.checks.snapshot.store(place, key, value)
+                place.write(key, value)
             else:
                 args[key].detach().copy_(value)

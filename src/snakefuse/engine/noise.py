@@ -9,11 +9,13 @@ from snakefuse.engine.plan import Plan
 from snakefuse.graph.sandbox import default_generator
 from snakefuse.graph.trace import leaves
 
+CPU = torch.device("cpu")
+
 
 class Noise:
-    def __init__(self, device: torch.device, generators: Iterable[torch.Generator] = ()) -> None:
+    def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator] = ()) -> None:
         """`generators` are the model's own."""
-        self._generators = [*generators, *map(default_generator, {device, torch.device("cpu")})]
+        self._generators = [*generators, *map(default_generator, set(devices))]
 
     def mark(self) -> list[Callable[[], object]]:
         """What to call to come back to here."""
@@ -27,6 +29,7 @@ class Noise:
 
 def noise_of(plan: Plan) -> Noise | None:
     """None if it draws none."""
-    draws = [(call.args, call.kwargs) for stage in plan.stages for _, call, _ in stage.calls if call.is_random]
-    own = {each for each in leaves(draws) if isinstance(each, torch.Generator)}
-    return Noise(plan.arguments.device, own) if draws else None
+    draws = [call for stage in plan.stages for _, call, _ in stage.calls if call.is_random]
+    own = {each for call in draws for each in leaves((call.args, call.kwargs)) if isinstance(each, torch.Generator)}
+    may_use_cpu = not all(call.is_replayable for call in draws)
+    return Noise([plan.arguments.device, *[CPU] * may_use_cpu], own) if draws else None

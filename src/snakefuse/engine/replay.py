@@ -67,13 +67,12 @@ class Replay(ABC):
         for other in range(item + 1, item + size.batch) if "b" not in port.axes else ():
             self._tensor(port, other, 1, size.frames).copy_(value)
 
-    def read(self, port: Port, item: int, size: Size) -> Tensor:
+    def read(self, port: Port, item: int, size: Size, dtype: torch.dtype | None = None) -> Tensor:
         """A fresh tensor, laid out as the model's own was, since `randn_like` fills in the order of memory."""
         source = self._tensor(port, item, *size)
-        return torch.empty_permuted(source.shape, port.order, dtype=port.dtype, device=source.device).copy_(source)
-
-    def sum(self, port: Port, item: int, size: Size) -> Tensor:
-        return self._tensor(port, item, *size).sum()
+        return torch.empty_permuted(source.shape, port.order, dtype=dtype or port.dtype, device=source.device).copy_(
+            source
+        )
 
     def set_lengths(self, frames: Sequence[int]) -> None:
         if frames == self._frames:

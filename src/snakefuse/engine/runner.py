@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from snakefuse.engine.adapter import workspace_for
+from snakefuse.engine.alarm import Alarm
 from snakefuse.engine.plan import Plan
 from snakefuse.engine.repeats import Calls, runs_of
 from snakefuse.graph.arguments import Size
@@ -25,12 +27,12 @@ class _Share(NamedTuple):
     values: dict[int, Any]
 
 
-@dataclass
+@dataclass(slots=True)
 class Byproducts:
     """What a run leaves beside its results."""
 
-    sums: list[Tensor] = field(default_factory=list)  # in fp16, of each tensor that the kernels hand to torch
-    effects: list[Any] = field(default_factory=list)  # the values of the plan's
+    alarm: Alarm  # in fp16, raised if a tensor that the kernels hand to torch is not finite
+    effects: Sequence[Any] = ()  # the values of the plan's
 
 
 class Runner:
@@ -41,13 +43,13 @@ class Runner:
         self.may_leave_range = plan.precision == "fp16" and any(stage.steps for stage in plan.stages)
         self.obstacle = lru_cache(4096)(partial(_obstacle, plan))
 
-    def get_ready(self) -> None:
+    def get_ready(self, alarm: Alarm) -> None:
         """For calls like the example."""
         arguments = self.plan.arguments
         self.workspace.bind_ahead(arguments.size)
         with suppress(OtherPathError), self.workspace.borrow(arguments.size) as replay:
             while not replay.is_captured:
-                self.run_batch(arguments.resized(arguments.size), arguments.size, (), Byproducts())
+                self.run_batch(arguments.resized(arguments.size), arguments.size, (), Byproducts(alarm))
 
     def run_batch(
         self, args: Sequence[Any], size: Size, frames: Sequence[int] = (), made: Byproducts | None = None
@@ -101,9 +103,11 @@ class Runner:
                 replay.run(number)
                 for share in shares:
                     for port in stage.exports:
-                        share.values[port.index] = replay.read(port, share.item, share.size)
+                        value = share.values[port.index] = replay.read(port, share.item, share.size)
                         if made and self.may_leave_range:
-                            made.sums.append(replay.sum(port, share.item, share.size))
+                            if port.dtype == torch.bool:  # which would not show it
+                                value = replay.read(port, share.item, share.size, torch.float32)
+                            made.alarm.unless_finite(value)
 
 
 def _obstacle(plan: Plan, frames: int) -> str:

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable, Iterable
-from types import MethodType
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from types import CellType, MethodType
 from typing import Any
 
 import numpy
@@ -65,9 +66,9 @@ class Place(ABC):
     def name_of(self, key: Hashable) -> str:
         return self.label
 
-    def comparable(self) -> tuple[Any, Any]:
-        """Two objects that stay equal for as long as it holds what it does now. Native ones compare fastest."""
-        return _Reading(self), self.read()
+    def readers(self) -> list[Callable[[], Any]]:
+        """Functions whose results stay equal for as long as it holds what it does. Built-in ones are fastest."""
+        return [self.read]
 
 
 class Entries(Place):
@@ -85,9 +86,6 @@ class Entries(Place):
     def ignore(self, key: Hashable) -> None:
         """A cache or a tally will gain other keys."""
         self.watched = set()
-
-    def comparable(self) -> tuple[Any, Any]:
-        return self.holder, self.read()
 
 
 class Attributes(Entries):
@@ -125,8 +123,8 @@ class Items(Place):
         self.holder.clear()
         (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(value)
 
-    def comparable(self) -> tuple[Any, Any]:
-        return self.holder, self.holder.copy()
+    def readers(self) -> list[Callable[[], Any]]:
+        return [self.holder.copy]
 
 
 class Elements(Place):
@@ -162,6 +160,11 @@ class Fields(Place):
         else:
             setattr(self.holder, key, value)
 
+    def readers(self) -> list[Callable[[], Any]]:
+        if isinstance(self.holder, CellType):
+            return [self.read]
+        return [partial(getattr, self.holder, name, MISSING) for name in self._names if name not in self.ignored]
+
     def name_of(self, key: Hashable) -> str:
         return self.label if key == "cell_contents" else f"{self.label}.{key}"
 
@@ -176,6 +179,9 @@ class Globals(Fields):
     """Some names in a function's globals."""
 
     write = Entries.write
+
+    def readers(self) -> list[Callable[[], Any]]:
+        return [partial(self.holder.get, name, MISSING) for name in self._names if name not in self.ignored]
 
     def name_of(self, key: Hashable) -> str:
         return str(key)
@@ -203,11 +209,3 @@ class Data(Place):
 
     def _version_now(self) -> int:
         return 0 if self.holder.is_inference() else int(self.holder._version)
-
-
-class _Reading:
-    def __init__(self, place: Place) -> None:
-        self._read = place.read
-
-    def __eq__(self, other: object) -> bool:
-        return self._read() == other

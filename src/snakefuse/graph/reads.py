@@ -218,8 +218,10 @@ class Reads:
         """Each class on the way to an attribute, since `super()` may reach any of them."""
         names = [name for name in names if name == "forward" or not (name[:2] == "__" or name in vars(nn.Module))]
         for base in (each for each in kind.__mro__ if each is not nn.Module):
-            own = [name for name in names if name in vars(base) or (base is kind and hasattr(kind, name))]
-            own = [name for name in own if name == "forward" or not is_library(base.__module__)]
+            if is_library(base.__module__):
+                own = [name for name in names if name == "forward" and name in vars(base)]
+            else:
+                own = [name for name in names if hasattr(base, name)]
             if own:
                 self._place(Fields, base, base.__name__, is_outside=True).add(own)
                 for name in own:

@@ -4,6 +4,7 @@ plan, blocks  which kernel a convolution takes, with what blocks and arguments
 conv_source   its generated module: prologue, epilogue and entry point
 kernel        a plan bound to that module
 audio/        the same for the operators with no weight
+alarm         the checks that an accelerated model makes on every call
 source        what modules are printed with
 launcher      compiles and launches one
 context       gives a new thread its CUDA context
@@ -17,8 +18,10 @@ import shutil
 import sysconfig
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from snakefuse import forks
 from snakefuse.backends.contraction import unsupported_by_kernels
@@ -65,6 +68,18 @@ class TritonBackend:
             from snakefuse.backends.triton.audio.kernel import bind
 
         return bind(problem)
+
+    def alarm_unless_finite(self, values: Tensor, flag: Tensor, bit: int) -> None:
+        _alarm().launch("unless_finite", (values,), flag, bit)
+
+    def alarm_unless_equal(self, memory: Tensor, places: Tensor, expected: Tensor, flag: Tensor, bit: int) -> None:
+        _alarm().launch("unless_equal", (memory, places, expected), flag, bit)
+
+
+@cache
+def _alarm() -> ModuleType:
+    with forks.postponed:
+        return importlib.import_module(f"{__name__}.alarm")
 
 
 @cache
