@@ -57,6 +57,11 @@ class Fingerprint:
         """Waits for the current stream. Ask `has_same_versions` first, as this reads the memory that they had."""
         return all(torch.equal(each.take(), each.expected) for each in self.samples)
 
+    def digest(self) -> tuple[int, ...]:
+        """Numbers that most writes change, for telling one later state from another."""
+        sums = [int(each.take().sum()) for each in self.samples] if self.has_same_versions() else []
+        return (*self.versions(), *sums)
+
     def holds(self) -> bool:
         return self.has_same_versions() and self.has_same_values()
 

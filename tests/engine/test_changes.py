@@ -2,8 +2,11 @@
 
 import copy
 import gc
+import os
 import pickle
+import threading
 import weakref
+from collections import UserDict
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -22,7 +25,11 @@ import snakefuse as sf
 
 pytestmark = no_warnings
 TARGETS = [pytest.param(REFERENCE, id="reference"), *GPU_BACKENDS[:1]]
-SLOPE = 0.1
+SLOPE, LOCAL = 0.1, threading.local()
+
+
+class Limits:
+    top = 5.0
 
 
 @dataclass(slots=True)
@@ -32,12 +39,17 @@ class Slotted:
 
 def everything(model, hidden):
     hidden = F.leaky_relu(hidden + model.slotted.offset + model.config.levels["bass"][0], SLOPE)
+    offsets = [each.get("offset", 0) for each in (model.config.more, model.config.overrides, vars(LOCAL))]
+    hidden = hidden.clamp(max=model.config.limits.top) + sum(offsets) + int(os.getenv("VOCODER_OFFSET", "0"))
     return model.drop(hidden * model.speaker * torch.tensor(model.table).to(hidden)) * getattr(model, "extra", 1)
 
 
 def configurable(device="cpu"):
     model = Vocoder(everything)
-    model.slotted, model.config = Slotted(), SimpleNamespace(levels={"bass": [0.1]})
+    model.slotted, model.config = (
+        Slotted(),
+        SimpleNamespace(levels={"bass": [0.1]}, limits=Limits(), more=UserDict(), overrides={}),
+    )
     model.drop, model.table = nn.Dropout(0.5), numpy.ones((C, 1))
     model.register_buffer("speaker", torch.ones(C, 1))
     nn.init.constant_(model.last.bias, 0.1)
@@ -84,8 +96,16 @@ CHANGES = {
     "a class": lambda m, _: setattr(m.drop, "__class__", Doubling),
     "a hook": lambda m, _: m.up.register_forward_hook(lambda layer, inputs, output: -output),
     "a hook before": lambda m, _: m.register_forward_pre_hook(lambda layer, inputs: inputs[0] / 2),
+    "a config's class": lambda m, patch: patch.setattr(Limits, "top", 0.1),
+    "a UserDict": lambda m, _: m.config.more.update(offset=1),
+    "an empty dict": lambda m, _: m.config.overrides.update({"offset": 1}),
+    "a thread's own": lambda m, patch: patch.setattr(LOCAL, "offset", 1, raising=False),
+    "the environment": lambda m, patch: patch.setenv("VOCODER_OFFSET", "1"),
     "train": lambda m, _: m.drop.train(),
 }
+
+# The original goes first, to show whether these keep state.
+NEW_CODE = ["forward", "a class's forward", "a hook", "a hook before", "an array"]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -97,8 +117,8 @@ def test_the_next_call_follows_a_change_on_the_kernels(target, name, monkeypatch
     before, precision = fast(x), fast.report().precision
     CHANGES[name](model, monkeypatch)
     with counting_captures() as captures:
-        for _ in range(2):
-            assert_answers(fast, model, x, precision=precision)
+        for is_fused in (name not in NEW_CODE, True, True):
+            assert_answers(fast, model, x, precision=precision, is_fused=is_fused)
     assert captures.call_count == 1
     after = fast(x)
     assert before.shape != after.shape or (before - after).abs().max() > 1e-2
@@ -111,13 +131,14 @@ def test_a_change_costs_no_noise(target):
     fast = accelerate(on, model, x)
     for change in (lambda: model.up.weight.data.neg_(), lambda: model.up.register_forward_hook(lambda *_: None)):
         change()
-        assert_answers(fast, model, x, precision=fast._follower.recipe.first_precision)
+        assert_answers(fast, model, x, is_fused=None, precision=fast._follower.recipe.first_precision)
 
 
 def test_a_global_hook_is_followed():
     model, x = Vocoder(), latents()
     fast = accelerate(REFERENCE, model, x)
     with nn.modules.module.register_module_forward_hook(lambda layer, _, y: -y if layer is model.up else y):
+        assert_answers(fast, model, x, is_fused=False)
         assert_answers(fast, model, x)
     assert_answers(fast, model, x)
 
@@ -132,6 +153,56 @@ def test_attributes_are_set_on_the_model():
     assert_answers(fast, model, x)
     model.eval()
     assert not fast.training
+
+
+def test_the_stand_in_passes_for_its_model():
+    class WithExtraState(nn.Sequential):
+        def get_extra_state(self):
+            return 7
+
+    model, x = WithExtraState(nn.Tanh(), nn.ReLU(), nn.ConvTranspose1d(C, C, 3)), latents()
+    fast = accelerate(REFERENCE, model, x)
+    del model[1]
+    assert isinstance(fast, WithExtraState)
+    assert (len(fast), fast[-1]) == (2, model[1])
+    assert list(nn.Sequential(fast).state_dict()) == list(nn.Sequential(model).state_dict())
+    fast(x)
+    assert_answers(fast, model, x)
+
+
+def test_layers_in_another_order():
+    model, x = nn.Sequential(nn.Conv1d(C, C, 1), nn.ReLU(), nn.ConvTranspose1d(C, C, 3)), latents()
+    fast = accelerate(REFERENCE, model, x)
+    model._modules["1"] = model._modules.pop("1")
+    for is_fused in (None, True):
+        assert_answers(fast, model, x, is_fused=is_fused)
+
+
+def test_the_stand_in_may_become_its_models_forward():
+    model, x = Vocoder(), latents()
+    expected = seeded(model, x)
+    model.forward = accelerate(REFERENCE, model, x).forward
+    model(x)
+    with sf.record() as launches:
+        assert_close(model(x), expected, "fp32")
+    assert launches
+
+
+def test_a_lazy_layer_gets_its_weights():
+    model = nn.Sequential(nn.LazyConv1d(C, 3), nn.ConvTranspose1d(C, C, 3))
+    assert_answers(accelerate(REFERENCE, model, latents()), model, latents())
+
+
+def test_a_new_empty_list_for_an_empty_one_is_no_change_until_it_fills():
+    model, x = Vocoder(lambda m, hidden: hidden + sum(m.offsets)), latents()
+    model.offsets = []
+    fast = accelerate(REFERENCE, model, x)
+    with counting_captures() as captures:
+        model.offsets = []
+        assert_answers(fast, model, x)
+        assert not captures.called
+    model.offsets.append(1.0)
+    assert_answers(fast, model, x)
 
 
 def test_only_a_single_element_through_data_needs_refresh():
@@ -216,6 +287,18 @@ def test_a_model_that_changes_for_every_call_is_captured_again_once_it_rests():
     assert_answers(fast, model, x)
 
 
+def test_a_moving_average_before_every_call_is_not_captured_each_time():
+    model, x = Vocoder(), latents()
+    fast = accelerate(REFERENCE, model, x)
+    with counting_captures() as captures, quietly():
+        for _ in range(25):
+            model.up.weight.data.mul_(0.99)
+            assert_answers(fast, model, x, is_fused=None)
+        assert captures.call_count == 3
+        model.up.weight.data.neg_()
+        assert_close(fast(x, lengths=[20])[0], seeded(model, x), "fp32")
+
+
 def test_a_model_that_cannot_be_captured_for_a_while():
     model, x = Vocoder(), latents()
     fast, good = accelerate(REFERENCE, model, x), copy.deepcopy(model.state_dict())
@@ -276,10 +359,10 @@ def test_the_models_own_streaming_mode(target, how):
         for _ in range(3):
             with streaming(codec, how):
                 assert_close(torch.cat([codec(chunk) for chunk in x.split(5, -1)], -1), whole, "fp32")
-                with pytest.raises(RuntimeError, match="cannot stream exactly as it is now"):
-                    codec[0].stream()
             assert_answers(codec, model, x, precision=precision)
     assert not captures.called
+    with streaming(codec, how), pytest.raises(RuntimeError, match="cannot stream exactly as it is now"):
+        codec[0].stream()
 
 
 def test_accelerating_in_the_models_own_streaming_mode():
@@ -289,6 +372,7 @@ def test_accelerating_in_the_models_own_streaming_mode():
         fast = sf.accelerate(model, x)
         assert "keeps values of one call in `conv._forward_hooks`" in str(fast.report())
         assert_close(torch.cat([fast(chunk) for chunk in x.split(5, -1)], -1), whole, "fp32")
+    assert_answers(fast, model, x, is_fused=None)
     assert_answers(fast, model, x)
 
 
@@ -303,7 +387,28 @@ def test_a_hook_that_collects_sees_each_call_once(is_early):
                 fast(x)
     assert len(seen) == len(inputs)
     assert all(map(torch.equal, seen, inputs))
+    assert_answers(fast, model, inputs[0], is_fused=None)
     assert_answers(fast, model, inputs[0])
+
+
+def test_state_that_is_written_in_inference_mode_advances_once_for_each_call():
+    model, x = Causal(), latents(24)
+    codec, whole = nn.Sequential(accelerate(REFERENCE, model, x)), seeded(model, x)
+    with torch.inference_mode(), streaming(codec, "state"), quietly():
+        assert_close(torch.cat([codec(chunk) for chunk in x.split(3, -1)], -1), whole, "fp32")
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_hook_that_prints_does_so_once_for_each_call(is_early, capsys):
+    model, x = Vocoder(), latents()
+    with quietly():
+        fast = None if is_early else sf.accelerate(model, x)
+        model.first.register_forward_hook(lambda *_: print("called"))
+        fast = fast or sf.accelerate(model, x)
+        capsys.readouterr()
+        for _ in range(5):
+            fast(x)
+    assert capsys.readouterr().out == "called\n" * 5
 
 
 def test_a_stream_keeps_the_weights_that_it_began_with():
@@ -353,6 +458,14 @@ def test_autocast_gives_the_originals_dtype(target):
                 assert_answers(fast, model, x.bfloat16(), precision="bf16")
             assert_answers(fast, model, x, precision=fast.report().precision)
     assert captures.call_count == 2
+
+
+def test_a_stream_under_autocast():
+    model, x = Vocoder(), latents()
+    fast = accelerate(REFERENCE, model, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        stream = fast.stream()
+        assert_close(torch.cat([stream.push(x), stream.flush()], -1), seeded(model, x), "bf16")
 
 
 def test_accelerating_under_autocast():

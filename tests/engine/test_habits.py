@@ -158,6 +158,17 @@ def own_seed(m, x, choice):
     return x + torch.randn(x.shape, generator=torch.Generator().manual_seed(3))
 
 
+def own_generators(m, x, choice):
+    is_rare = m.python.random() < 0.1 or m.numpy.random() < 0.01
+    return x + is_rare + torch.randn(x.shape, generator=m.torch)
+
+
+def first_length(m, x, choice):
+    if not hasattr(m, "frames"):
+        m.frames = int(x.shape[-1])
+    return x if m.frames == 20 else -x
+
+
 def noise_then_branch(m, x, choice):
     x = x + torch.randn_like(x)
     return x if choice < 2 else -x
@@ -167,17 +178,18 @@ HABITS = [
     *(by_key, by_formatted_item, by_printed_tensor, by_printed_shape, by_stride, by_rank, squeezed),
     *(into_a_view_of_ones, into_a_view_taken_before, constant_edited_after_use, view_in_inference_mode, through_data),
     *(edited_slice, as_a_parameter, float_size, float_comparison, plain_size, pooled),
-    *(stored, remembered, calibrated, counted, first_call_differs),
-    *(cached_constant, cached_by_length, cached_under_its_length, own_seed, noise_then_branch),
+    *(stored, remembered, calibrated, counted, first_call_differs, first_length),
+    *(cached_constant, cached_by_length, cached_under_its_length, own_seed, own_generators, noise_then_branch),
 ]
 # Those that leave a module with no convolutions in torch, at most. The rest keep state, or give an unknown length.
-KEEP_THE_KERNELS = set(HABITS) - {remembered, calibrated, counted, first_call_differs, plain_size}
+KEEP_THE_KERNELS = set(HABITS) - {remembered, calibrated, counted, first_call_differs, first_length, plain_size}
 
 
 class Habit(nn.Module):
     def __init__(self, habit):
         super().__init__()
         self.habit, self.cache = habit, {}
+        self.python, self.numpy, self.torch = random.Random(0), numpy.random.default_rng(0), torch.Generator()
 
     def extra_repr(self):
         return self.habit.__name__
@@ -248,6 +260,15 @@ def test_habits_that_leave_nothing_in_torch(habit):
             assert_answers(fast, model, latents(frames), choice)
         stream, x = fast.stream(), latents()
         assert_close(torch.cat([stream.push(x, choice), stream.flush()], -1), seeded(model, x, choice), "fp32")
+    assert not captures.called
+
+
+def test_a_cache_that_grows_with_the_length_is_no_change():
+    model, choice = Habitual([(cached_by_length, True)]), torch.tensor(1.0)
+    fast = accelerate(REFERENCE, model, (latents(), choice))
+    with counting_captures() as captures:
+        for frames in (9, 33, 12):
+            assert_answers(fast, model, latents(frames), choice)
     assert not captures.called
 
 

@@ -87,6 +87,14 @@ def test_a_stream_that_turns_loud_beside_one_that_does_not(target, loud_from):
     assert {each.backend for each in launches} == {each.backend for each in fast.report().launches}
 
 
+def test_a_stream_that_turns_quiet():
+    model, x = without_bias(), latents(40)
+    stream = accelerate(REFERENCE, model, x, precision="fp16").stream()
+    x[..., 20:] *= 1e-7
+    audio = torch.cat([*map(stream.push, x.split(10, -1)), stream.flush()], -1)
+    assert_close(1e7 * audio[..., 50:], 1e7 * seeded(model, x)[..., 50:], "fp16")
+
+
 def test_a_noisy_stream_keeps_the_noise_that_it_drew():
     def middle(model, hidden):
         return hidden + torch.randn_like(hidden)

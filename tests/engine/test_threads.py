@@ -65,6 +65,18 @@ def test_threads_that_meet_a_change_at_once_all_follow_it():
                 assert_close(got, seeded(model, x), "fp32")
 
 
+def test_a_build_keeps_what_another_thread_sets_meanwhile():
+    class Labelled(Vocoder):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(setattr, self, "label", "theirs").result()
+            return super().forward(x)
+
+    model = Labelled()
+    accelerate(REFERENCE, model, latents())
+    assert model.label == "theirs"
+
+
 def test_two_threads_build_at_once():
     def build(_):
         model, x = Vocoder(), latents()

@@ -125,6 +125,10 @@ def test_a_copy_builds_itself_again(clone):
 def test_inside_a_compiled_function():
     fast, x = accelerate(REFERENCE, Decoder(), example()), example(2, 7)
     assert torch.equal(torch.compile(lambda x: fast(2 * x) + 1, backend="eager")(x), fast(2 * x) + 1)
+    for compiled in (fast, nn.Sequential(fast)):
+        with sf.record() as launches:
+            assert torch.equal(torch.compile(compiled, backend="eager")(x), fast(x))
+        assert tuple(launches) == 2 * fast.report().launches
 
 
 def test_bound_methods_several_arguments_and_several_results():

@@ -4,7 +4,9 @@ import copy
 import copyreg
 import inspect
 import math
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -24,15 +26,26 @@ from snakefuse.graph.interception import is_recording
 from snakefuse.graph.trace import autocast_now, mapped
 from snakefuse.ops.context import check_backend_name, with_options
 
-_SHARED = (
+_SHARED: tuple[str, ...] = (
+    "training",
     "_parameters",
     "_buffers",
     "_non_persistent_buffers_set",
     "_modules",
     "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
 )
+_SHARED += ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_COMPILED = ("torch.jit", "torch._dynamo", "torch.fx", "torch.export")  # torch looks inside these packages' modules
+
+
+class _Entered(threading.local):
+    """The accelerated models that this thread is inside."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+
+
+_entered = _Entered()
 
 
 def accelerate(
@@ -79,6 +92,7 @@ class Accelerated(nn.Module):
     _follower: Follower
     _module: nn.Module | None  # the model, unless that is a method
     _has_own_lengths: bool
+    _replaced_forward: Callable[..., Any] | None  # the model's own when it was accelerated, if not its class's
 
     def __init__(self, recipe: Recipe) -> None:
         model = recipe.example.model
@@ -89,8 +103,8 @@ class Accelerated(nn.Module):
         vars(self).update(_follower=Follower(recipe), _module=module)
         vars(self).update(_has_own_lengths=_takes(self._function, "lengths"))
         if module is not None:
-            del vars(self)["training"]
-            vars(self).update({name: vars(module)[name] for name in _SHARED})
+            vars(self)["_replaced_forward"] = vars(module).get("forward")
+            vars(self).update({name: getattr(module, name) for name in _SHARED})  # torch.compile looks here
 
     def refresh(self) -> None:
         """Capture the model again. Only a write to single elements through `.data` needs this."""
@@ -100,6 +114,22 @@ class Accelerated(nn.Module):
         """As the model. With `lengths=`, each item's frames, it returns the padded result and its items' lengths."""
         if torch.compiler.is_compiling():  # not as a decorator, which would import the compiler for everyone
             return torch.compiler.disable(Accelerated.forward)(self, *args, **kwargs)
+        entered = _entered.ids
+        if id(self) in entered and self._module is not None:  # as after `model.forward = fast.forward`
+            return (self._replaced_forward or partial(type(self._module).forward, self._module))(*args, **kwargs)
+        try:
+            entered.append(id(self))
+            return self._answer(args, kwargs)
+        finally:
+            entered.pop()
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """Global hooks are for the model, and would otherwise see it twice."""
+        if torch.compiler.is_compiling() or self._forward_hooks or self._forward_pre_hooks:
+            return nn.Module._call_impl(self, *args, **kwargs)
+        return self.forward(*args, **kwargs)
+
+    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lengths = kwargs.pop("lengths", None) if kwargs and not self._has_own_lengths else None
         example = self._follower.recipe.example
         if is_recording() and lengths is None:  # it is part of a larger model that is being accelerated
@@ -150,7 +180,17 @@ class Accelerated(nn.Module):
     def __class__(self) -> type:
         """A codec finds the layers to switch to streaming by `isinstance`, and has to find this one too."""
         kind = type(self._module)
-        return type(self) if self._module is None or kind.__module__.startswith("torch.") else kind
+        is_traced = torch._guards.CompileContext.try_get() is not None  # torch.compile finds methods by this
+        return type(self) if self._module is None or is_traced or kind.__module__.startswith(_COMPILED) else kind
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._module)  # type: ignore[arg-type]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._module[key]  # type: ignore[index]
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_module")
@@ -172,7 +212,7 @@ class Accelerated(nn.Module):
 
     def _is_ours(self, name: str) -> bool:
         """A new `forward` may well call the one that it replaces, which is this one's."""
-        return self._module is None or name in vars(self) or hasattr(nn.Module, name)
+        return self._module is None or name in vars(self) or (hasattr(nn.Module, name) and name != "__class__")
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         allow_pickling(self._follower.recipe.example.model)
@@ -191,9 +231,33 @@ class Accelerated(nn.Module):
             self._follower.drop_outdated()
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return (super().state_dict if self._module is None else self._module.state_dict)(*args, **kwargs)
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self._module is not None:
             self._module._load_from_state_dict(*args, **kwargs)
+
+
+def _shared(name: str) -> property:
+    """An attribute that is the model's, if that is a module."""
+
+    def get(fast: Accelerated) -> Any:
+        return vars(fast)[name] if fast._module is None else getattr(fast._module, name)
+
+    def put(fast: Accelerated, value: Any) -> None:
+        vars(fast)[name] = value
+        if fast._module is not None:
+            setattr(fast._module, name, value)
+
+    return property(get, put)
+
+
+for _name in _SHARED:
+    setattr(Accelerated, _name, _shared(_name))
 
 
 def _takes(function: Callable[..., Any], name: str) -> bool:

@@ -4,19 +4,21 @@ import warnings
 from typing import NamedTuple
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from snakefuse.backends import FORCEABLE
 from snakefuse.engine.calling import plain_torch
 from snakefuse.engine.checks import Checks
 from snakefuse.engine.cuda_graphs import is_capturing
 from snakefuse.engine.model import CapturedModel
+from snakefuse.engine.pickling import modules_of
 from snakefuse.engine.plan import PRECISIONS
 from snakefuse.engine.verify import verified_runner
 from snakefuse.graph.analyse import analyse
 from snakefuse.graph.arguments import Arguments
 from snakefuse.graph.capture import Example
 from snakefuse.graph.sandbox import Sandbox
-from snakefuse.graph.trace import NO_AUTOCAST
+from snakefuse.graph.trace import NO_AUTOCAST, on_a_copy
 from snakefuse.ops.context import Context, switched_to
 
 
@@ -62,6 +64,10 @@ class Recipe(NamedTuple):
 def build(recipe: Recipe) -> CapturedModel:
     example, device = recipe.example, recipe.device
     with torch.inference_mode(False), plain_torch(device), NO_AUTOCAST.entered(), switched_to(Context(None, ())):
+        if any(
+            isinstance(each, LazyModuleMixin) and each.has_uninitialized_params() for each in modules_of(example.model)
+        ):
+            on_a_copy(example.model, *example.args)  # its first call makes its weights
         analysis = analyse(example)
         recipe.check_strictly(analysis.partition.in_torch)
         try:

@@ -69,6 +69,7 @@ class GraphMaker:
                 graph.capture_begin(self._pool, capture_error_mode="relaxed")
                 launch()
                 graph.capture_end()
+                self._first = self._first or graph
                 torch.cuda.set_stream(callers)
             except BaseException:  # an interrupt too, at whichever of those lines
                 with suppress(RuntimeError):  # which would hide the cause
@@ -76,7 +77,6 @@ class GraphMaker:
                 torch.cuda.set_stream(callers)
                 self._first, self._pool = None, torch.cuda.graph_pool_handle()
                 raise
-        self._first = self._first or graph
         return graph
 
     def capture_queue(self, queue: Sequence[Queued]) -> Graph:

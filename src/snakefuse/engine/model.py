@@ -45,6 +45,7 @@ class CapturedModel:
     ) -> None:
         self._original, self.runner, self._snr, self._plan = Original(original), runner, snr, runner.plan
         self.checks, self._noise, self._build_wide = checks, noise_of(runner.plan), build_wide
+        self._has_own_effects = bool(refs_in([each.value for each in runner.plan.effects]))  # one input's
         binding = runner.workspace.binding(self._plan.arguments.size)
         self._most_frames = MAX_ITEM_BYTES * binding.size.batch * binding.size.frames // max(1, binding.bytes)
 
@@ -126,7 +127,7 @@ class CapturedModel:
     def _fused(self, args: Sequence[Any], lengths: Lengths, made: Byproducts) -> tuple[Any, Iterable[Sequence[Any]]]:
         """The result, and the arguments without their padding. Raises OtherPathError if the capture does not hold."""
         plan, arguments = self._plan, self._plan.arguments
-        if lengths is not None and (arguments.has_fixed_batch or plan.effects):
+        if lengths is not None and (arguments.has_fixed_batch or self._has_own_effects):
             raise OtherPathError("its items have to be decoded one by one")
         args, size = checked_arguments(arguments, args)
         frames = [size.frames] if lengths is None else ragged.checked_lengths(lengths, size)
@@ -165,6 +166,7 @@ class CapturedModel:
             return self._ragged_result(*ragged.stacked(axes, items))
         if isinstance(failure, _TooLongError):
             audio = decode_in_pieces(self, args, checked_arguments(arguments, args)[1].frames)
+            self._apply([each.value for each in plan.effects], args)
             return pytree.tree_unflatten([audio if refs_in(each) else each for each in plan.results], plan.structure)
         # NaN in the input is no fault of the precision's.
         is_expected = isinstance(failure, RangeError) and any(each.isnan().any() for each in tensors_in([*args]))
@@ -177,7 +179,7 @@ class CapturedModel:
 
     def _can_decode_in_pieces(self) -> bool:
         """Not if it would draw other noise than the original, or lose an effect."""
-        if not (self._noise or self._plan.effects or is_capturing(self._plan.arguments.device)):
+        if not (self._noise or self._has_own_effects or is_capturing(self._plan.arguments.device)):
             with suppress(UnstreamableError):
                 return bool(self.streamer)
         return False
@@ -185,6 +187,6 @@ class CapturedModel:
     def _apply(self, values: Sequence[Any], args: Sequence[Any]) -> None:
         for (place, key, _), value in zip(self._plan.effects, values, strict=True):
             if place:
-                place.write(key, value)
+                self.checks.snapshot.store(place, key, value)
             else:
                 args[key].detach().copy_(value)

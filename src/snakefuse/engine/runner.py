@@ -57,8 +57,6 @@ class Runner:
         """The results' leaves, `size.frames` long. Items may be shorter only if the plan has no calls."""
         share = self._share(args, 0, size)
         self._run([share], frames or [size.frames] * size.batch, made)
-        if made and self.plan.effects:
-            made.effects = [filled(each.value, share.values) for each in self.plan.effects]
         return self._results(share)
 
     def run_items(self, args: Sequence[Any], frames: Sequence[int], made: Byproducts | None = None) -> list[list[Any]]:
@@ -108,6 +106,8 @@ class Runner:
                             if port.dtype == torch.bool:  # which would not show it
                                 value = replay.read(port, share.item, share.size, torch.float32)
                             made.alarm.unless_finite(value)
+        if made and self.plan.effects:
+            made.effects = [filled(each.value, shares[-1].values) for each in self.plan.effects]
 
 
 def _obstacle(plan: Plan, frames: int) -> str:

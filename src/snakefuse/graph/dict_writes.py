@@ -48,7 +48,7 @@ def _version_tags(dicts: Sequence[dict[Any, Any]]) -> Callable[[], object]:
     """Python 3.11 stamps each write into the dict's fourth word (PEP 509). The caller keeps the dicts alive."""
     words = numpy.array([id(each) + 3 * ctypes.sizeof(ctypes.c_void_p) for each in dicts]) // 8
     first, count = int(words.min()), int(numpy.ptp(words)) + 1
-    memory, places = numpy.frombuffer((ctypes.c_uint64 * count).from_address(8 * first), numpy.uint64), words - first
+    memory, places = numpy.asarray((ctypes.c_uint64 * count).from_address(8 * first)), words - first
     return lambda: memory[places].tobytes()
 
 

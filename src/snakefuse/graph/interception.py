@@ -1,10 +1,11 @@
 """Lets one thread see what a model does beside calling torch: the modules that it calls, the attributes that it reads
-and writes, the functions that it runs, and the generators that it uses.
+and writes, the functions that it runs, the generators that it uses, and whether it prints.
 
 Modules are intercepted by patching their class, which is everyone's. The patches pass other threads straight through.
 """
 
 import gc
+import io
 import os
 import random
 import sys
@@ -20,6 +21,7 @@ from torch import nn
 from snakefuse.forks import new_lock
 from snakefuse.graph.reads import Reads, is_library
 
+_DRAWING = ("random", "getrandbits")
 _RESEEDING = ("manual_seed", "seed", "set_state", "set_offset")
 
 
@@ -27,6 +29,8 @@ class Listener(Protocol):
     def call_module(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
     def note_hidden_generator(self, what: str) -> None: ...
+
+    def note_output(self) -> None: ...
 
 
 class _Here(threading.local):
@@ -36,7 +40,7 @@ class _Here(threading.local):
 
 _here = _Here()
 _lock = new_lock()
-_threads: list[int] = []  # that are intercepting, once for each time
+_threads: dict[Reads, int] = {}  # that are intercepting
 _after_unpatching: list[Callable[[], None]] = []
 _unpatched: dict[tuple[type, str], Any] = {}
 
@@ -51,7 +55,7 @@ def intercepting(reads: Reads, listener: Listener | None = None) -> Iterator[Non
     with _lock:
         if not _threads:
             _patch()
-        _threads.append(threading.get_ident())
+        _threads[reads] = threading.get_ident()
     try:
         _here.reads, _here.listener = reads, listener
         sys.setprofile(_profiler(reads, listener))
@@ -61,7 +65,7 @@ def intercepting(reads: Reads, listener: Listener | None = None) -> Iterator[Non
         getattr(profiler, "enable", bool)()  # cProfile's has to be set by itself
         _here.reads, _here.listener = outer
         with _lock:
-            _threads.remove(threading.get_ident())
+            del _threads[reads]
             if not _threads:
                 _unpatch()
 
@@ -74,11 +78,15 @@ def _profiler(reads: Reads, listener: Listener | None) -> Callable[[FrameType, s
             if frame.f_code not in entered:
                 entered.add(frame.f_code)
                 _unnoted(reads.note_code, frame.f_code, frame.f_globals)
-        elif event == "c_call" and listener:
+        elif event == "c_call":
             owner = function.__self__
-            if owner is random.random.__self__:  # type: ignore[attr-defined]
-                listener.note_hidden_generator("draws from Python's generator")
-            elif type(owner) is torch.Generator and function.__name__ in _RESEEDING:
+            if function is print or (function.__name__ == "write" and issubclass(type(owner), io.IOBase)):
+                reads.output = "it prints or logs as it runs"
+                if listener:
+                    listener.note_output()
+            elif listener and function.__name__ in _DRAWING and issubclass(type(owner), random.Random):
+                listener.note_hidden_generator("draws from a generator of Python's")
+            elif listener and type(owner) is torch.Generator and function.__name__ in _RESEEDING:
                 listener.note_hidden_generator("seeds a generator")
 
     return on_event
@@ -102,6 +110,9 @@ def _get_attribute(module: nn.Module, name: str) -> Any:
 def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
     if _here.reads:
         _unnoted(_here.reads.note_write, module, name)
+    for reads, thread in _threads.copy().items():
+        if thread != threading.get_ident():
+            reads.foreign.add((id(module), name))
     _unnoted(_unpatched[nn.Module, "__setattr__"], module, name, value)
 
 
@@ -144,7 +155,8 @@ def _unpatch() -> None:
 
 
 def _forget_other_threads() -> None:
-    _threads[:] = [each for each in _threads if each == threading.get_ident()]
+    for reads in [reads for reads, thread in _threads.items() if thread != threading.get_ident()]:
+        del _threads[reads]
     if not _threads:
         _unpatch()
 

@@ -57,11 +57,13 @@ class Place(ABC):
         pairs = ((key, now.get(key, MISSING)) for key in now | self.before)
         return {key: new for key, new in pairs if not is_same(self.before.get(key, MISSING), new)}
 
+    @property
+    def is_reordered(self) -> bool:
+        """As a Sequential's layers can be."""
+        return self.watched is None and list(self.read()) != list(self.before)
+
     def is_watched(self, key: Hashable) -> bool:
         return (self.watched is None or key in self.watched) and key not in self.ignored
-
-    def ignore(self, key: Hashable) -> None:
-        self.ignored.add(key)
 
     def name_of(self, key: Hashable) -> str:
         return self.label
@@ -83,10 +85,6 @@ class Entries(Place):
         else:
             self.holder[key] = value
 
-    def ignore(self, key: Hashable) -> None:
-        """A cache or a tally will gain other keys."""
-        self.watched = set()
-
 
 class Attributes(Entries):
     """An object's `__dict__`, or a module's dict of parameters, buffers or children."""
@@ -95,10 +93,13 @@ class Attributes(Entries):
         super().__init__(holder, label, is_outside)
         self._owner = owner
 
-    ignore = Place.ignore
-
     def name_of(self, key: Hashable) -> str:
         return f"{self.label}.{key}".lstrip(".")
+
+    @property
+    def is_reordered(self) -> bool:
+        is_registry = self.holder is not getattr(self._owner, "__dict__", None)
+        return is_registry and super().is_reordered
 
     def changes(self) -> dict[Any, Any]:
         return {key: new for key, new in super().changes().items() if not self._is_inherited(key, new)}
@@ -188,6 +189,25 @@ class Globals(Fields):
 
     def _get(self, name: str) -> Any:
         return self.holder.get(name, MISSING)
+
+
+class ThreadLocals(Fields):
+    """A `threading.local`'s attributes, in whichever thread asks."""
+
+    readers = Place.readers
+
+    def read(self) -> dict[Any, Any]:
+        return dict(vars(self.holder))
+
+
+class Variable(Place):
+    """A context variable's value, in whichever context asks."""
+
+    def read(self) -> dict[Any, Any]:
+        return {None: self.holder.get(MISSING)}
+
+    def write(self, key: Any, value: Any) -> None:
+        self.holder.set(value)
 
 
 class Data(Place):

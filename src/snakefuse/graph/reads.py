@@ -5,9 +5,12 @@ any other object that the run could reach, everything counts.
 """
 
 import inspect
+import os
 import sys
-from collections import deque
+import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
@@ -17,6 +20,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from snakefuse.graph.generators import GENERATORS, Generators
 from snakefuse.graph.places import (
     MISSING,
     Attributes,
@@ -27,8 +31,11 @@ from snakefuse.graph.places import (
     Globals,
     Items,
     Place,
+    ThreadLocals,
+    Variable,
     is_equal_tensor,
 )
+from snakefuse.graph.storages import storage_of
 
 _AnyPlace = TypeVar("_AnyPlace", bound=Place)
 
@@ -38,7 +45,7 @@ _ATOMS = (type(None), int, float, complex, str, bytes, torch.dtype, torch.device
 _NO_TALLY = (Tensor, numpy.ndarray, torch.SymInt, torch.SymFloat)
 # The insides of these packages are not a model's state, and change by themselves.
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"torch", "numpy", "snakefuse"}
-_HOLD_USERS_DATA = {"SimpleNamespace", "Namespace", "Queue"}
+_HOLD_USERS_DATA = ("types", "argparse", "collections", "queue", "torch.distributions")
 
 
 @dataclass
@@ -61,12 +68,16 @@ class Change(NamedTuple):
 
     @property
     def is_tally(self) -> bool:
-        """A count or a log outside the model, with no tensor in it. It is neither undone nor kept up."""
+        """A count or a log outside the model, with no tensor in it. It is not kept up."""
         return self.place.is_outside and not any(isinstance(each, _NO_TALLY) for each in reachable(self.value))
 
     @property
     def is_repeat(self) -> bool:
         return is_equal_tensor(self.place.before.get(self.key), self.value)
+
+    @property
+    def is_removal(self) -> bool:
+        return self.value is MISSING
 
     def undo(self) -> None:
         self.place.write(self.key, self.place.before.get(self.key, MISSING))
@@ -78,6 +89,10 @@ class Reads:
         self.modules: dict[int, ModuleUse] = {}  # each by its id, as are the rest
         self.places: dict[int, Place] = {}
         self.tensors: dict[int, Data] = {}
+        self.labels_by_storage: dict[int, list[str]] = defaultdict(list)
+        self.generators = Generators()
+        self.foreign: set[tuple[int, str]] = set()  # the modules' attributes that other threads have set meanwhile
+        self.output = ""  # what it has written to a file or a console, in words
         self.is_in_opaque_call = False
         self._opaque_places: set[Place] = set()
         self._new_modules: dict[int, nn.Module] = {}
@@ -97,7 +112,12 @@ class Reads:
     def changes(self) -> list[Change]:
         """Since each place was first reached, whether it is watched or not."""
         places = (*self.places.values(), *self.tensors.values())
-        return [Change(place, *each) for place in places for each in place.changes().items()]
+        changes = [Change(place, *each) for place in places for each in place.changes().items()]
+        return [
+            each
+            for each in changes
+            if not (use := self._owners.get(each.place)) or (id(use.module), each.key) not in self.foreign
+        ]
 
     def is_for_opaque_calls(self, change: Change) -> bool:
         """Whether only modules that run whole, and so on every call, have used it."""
@@ -105,6 +125,12 @@ class Reads:
         if use is None:
             return change.place in self._opaque_places
         return not use.recorded & {change.key, _HOLDERS[use.places.index(change.place)]}
+
+    def has_only_opaque_users(self, change: Change) -> bool:
+        """`is_for_opaque_calls`, and those have really used it."""
+        use = self._owners.get(change.place)
+        is_used = change.place.is_watched(change.key) or not use or change.key in use.written
+        return is_used and self.is_for_opaque_calls(change)
 
     def note_read(self, module: nn.Module, name: str) -> None:
         if not (use := self._use_of(module)):
@@ -145,7 +171,12 @@ class Reads:
         for name in names:
             value = scope[name]
             if isinstance(value, type):
-                self._note_class(value, code.co_names)
+                self._note_class(value, [each for each in code.co_names if hasattr(value, each)])
+            elif value is os and not {"environ", "getenv"}.isdisjoint(code.co_names):
+                constants = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
+                self._place(Globals, os.environ, "", is_outside).add(constants)
+            elif value is numpy and "random" in code.co_names:
+                self.follow(numpy.random.mtrand._rand, name)
             elif isinstance(value, ModuleType):
                 self.note_code(code, vars(value))
             else:
@@ -155,6 +186,7 @@ class Reads:
         if id(tensor) not in self.tensors:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # which would record our calls
                 self.tensors[id(tensor)] = Data(tensor, label)
+                self.labels_by_storage[id(storage_of(tensor))].append(label)
 
     def follow(self, value: Any, label: str, is_outside: bool = False) -> None:
         """Notes every place and tensor that can be reached from it, short of other modules."""
@@ -168,8 +200,18 @@ class Reads:
     def _contents(self, value: Any, label: str, is_outside: bool) -> Iterator[Any]:
         if isinstance(value, Tensor):
             self.note_tensor(value, label)
+            yield from self._attributes(value, label, is_outside) if vars(value) else ()
         elif isinstance(value, dict):
             yield from self._place(Entries, value, label, is_outside).before.values()
+            yield from self._attributes(value, label, is_outside) if _may_hold_state(type(value)) else ()
+        elif isinstance(value, GENERATORS):
+            self.generators.add(value)
+        elif isinstance(value, ContextVar):
+            yield from self._place(Variable, value, label, is_outside).before.values()
+        elif isinstance(value, threading.local):
+            yield from self._place(ThreadLocals, value, label, is_outside).before.values()
+        elif isinstance(value, type):
+            self._note_class(value, dir(value) if not is_library(value.__module__) else ())
         elif isinstance(value, (list, set, deque)):
             yield from self._place(Items, value, label, is_outside).before.values()
         elif isinstance(value, (tuple, frozenset)):
@@ -190,12 +232,17 @@ class Reads:
             yield from (value.__defaults__, *(value.__kwdefaults__ or {}).values())
             if not is_outside:  # a hook's globals are as much its own as its closure is
                 self.note_code(value.__code__, value.__globals__, is_outside)
-        elif not isinstance(value, (type, ModuleType)) and _may_hold_state(type(value)):
+        elif not isinstance(value, ModuleType) and _may_hold_state(type(value)):
             slots = [name for kind in type(value).__mro__ for name in _slots_of(kind)]
             yield from self._place(Fields, value, label, is_outside).add(slots) if slots else ()
-            if isinstance(attributes := getattr(value, "__dict__", None), dict):
-                place = self._add(Attributes(attributes, value, label, is_outside))
-                yield from place.before.values()
+            yield from self._attributes(value, label, is_outside)
+            yield type(value)
+
+    def _attributes(self, value: Any, label: str, is_outside: bool) -> Iterable[Any]:
+        attributes = getattr(value, "__dict__", None)
+        if not isinstance(attributes, dict) or attributes is value:
+            return ()
+        return self._add(Attributes(attributes, value, label, is_outside)).before.values()
 
     def _use_of(self, module: nn.Module) -> ModuleUse | None:
         """None for a module that this run has made, such as a slice of a ModuleList."""
@@ -216,12 +263,13 @@ class Reads:
 
     def _note_class(self, kind: type, names: Iterable[str]) -> None:
         """Each class on the way to an attribute, since `super()` may reach any of them."""
-        names = [name for name in names if name == "forward" or not (name[:2] == "__" or name in vars(nn.Module))]
+        inherited = vars(nn.Module).keys() - {"forward"} if issubclass(kind, nn.Module) else ()
+        names = [name for name in names if not (name.startswith("__") or name in inherited)]
         for base in (each for each in kind.__mro__ if each is not nn.Module):
             if is_library(base.__module__):
-                own = [name for name in names if name == "forward" and name in vars(base)]
+                own = [name for name in names if name in vars(base) and issubclass(base, nn.Module)]
             else:
-                own = [name for name in names if hasattr(base, name)]
+                own = [name for name in names if base is kind or name in vars(base)]
             if own:
                 self._place(Fields, base, base.__name__, is_outside=True).add(own)
                 for name in own:
@@ -250,7 +298,7 @@ def is_library(module_name: object) -> bool:
 
 
 def _may_hold_state(kind: type) -> bool:
-    return not is_library(kind.__module__) or kind.__name__ in _HOLD_USERS_DATA
+    return not is_library(kind.__module__) or kind.__module__.startswith(_HOLD_USERS_DATA)
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from snakefuse.graph.reads import Reads
 from snakefuse.graph.replayable import is_replayable
+from snakefuse.graph.sandbox import default_generator
 from snakefuse.graph.storages import Memory, Storages, region_of, storage_of, written_by
 from snakefuse.graph.symbols import FloatSymbol, IntSymbol, Symbol, plain
 from snakefuse.graph.trace import (
@@ -29,6 +30,7 @@ from snakefuse.graph.trace import (
     Ref,
     autocast_now,
     expect,
+    leaves,
     mapped,
     on_a_copy,
     pick,
@@ -93,6 +95,7 @@ class Recorder(TorchFunctionMode):
         self.calls: dict[int, Call] = {}
         self.modules: dict[int, nn.Module | None] = {}  # that made each call
         self.ranks_asked: dict[int, nn.Module | None] = {}  # the tensors whose number of axes a module has seen
+        self.printing: UnrecordableError | None = None  # a fault if it does so every time, and no mere warning
         self.storages = Storages()
         self._bindings = WeakIdKeyDictionary()
         self._stack: tuple[nn.Module, ...] = ()
@@ -118,6 +121,7 @@ class Recorder(TorchFunctionMode):
                     )
                 else:
                     returned = self._model(*self._args)
+                    self._check_other_generators(())
             except Exception as error:
                 raise self._failure or error from None
         if self._failure:  # the model caught it
@@ -132,6 +136,8 @@ class Recorder(TorchFunctionMode):
         name = _name_of(func)
         if name == "data":  # which would be a view that no operator makes
             name, func = "detach", Tensor.detach
+        if name == "__deepcopy__" and args[0] in self._bindings:  # which would copy memory that no operator has made
+            name, func, args = "clone", Tensor.clone, args[:1]
         if name == "__set__" and any(each in self._bindings for each in tensors_in(args)):
             self._refuse(f"an attribute of a tensor is set at {_source_line()}")
         if name in _TAKE_A_KIND and len(args) > (place := _TAKE_A_KIND[name]) and isinstance(args[place], Tensor):
@@ -151,7 +157,9 @@ class Recorder(TorchFunctionMode):
         try:
             if reason := self._opaque.get(kind_of(module)):
                 return self._call(module, f"{type(module).__name__}()", args, kwargs, reason)
+            self._check_other_generators(outer)
             result = call(module, *args, **kwargs)
+            self._check_other_generators(self._stack)
             self.referenced(result)  # so that this module, and not its caller, is blamed for a stale view
             return result
         except Exception as error:
@@ -162,6 +170,10 @@ class Recorder(TorchFunctionMode):
     def note_hidden_generator(self, what: str) -> None:
         if not self._is_busy:
             self._refuse(f"the code at {_source_line()} {what}")
+
+    def note_output(self) -> None:
+        if not self._is_busy:
+            self.printing = self.printing or UnrecordableError(self._module, "it prints or logs as it runs")
 
     def run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """One of those beneath a call, or one that went past `__torch_function__`."""
@@ -262,6 +274,10 @@ class Recorder(TorchFunctionMode):
                 result = func(*mapped(plain, args), **mapped(plain, kwargs))
             finally:
                 self._reads.is_in_opaque_call = False
+            if opaque:
+                self._reads.generators.have_moved()
+            if any(isinstance(each, torch.Generator) and not self._is_known(each) for each in leaves((args, kwargs))):
+                self._refuse(f"the generator at {_source_line()} is made anew")
             for tensor in given:
                 if not self.storages.of(tensor) and tensor not in self._bindings:
                     self._reads.note_tensor(tensor, "a tensor")
@@ -290,18 +306,18 @@ class Recorder(TorchFunctionMode):
 
     def _picked(self, result: Any, ref: Ref) -> Any:
         """Several results, of which an opaque module's may be plain values."""
-        leaves, structure = pytree.tree_flatten(result)
+        results, structure = pytree.tree_flatten(result)
         has_numbers = False
-        for index, leaf in enumerate(leaves):
+        for index, leaf in enumerate(results):
             if isinstance(leaf, (Tensor, int, float, str)):
-                picked = self._append(pick, "pick", (ref, index, len(leaves)))
+                picked = self._append(pick, "pick", (ref, index, len(results)))
                 if isinstance(leaf, Tensor):
                     self._bind(leaf, picked)
                 elif isinstance(leaf, (bool, str)):
                     self._append(expect, "expect", (picked, leaf, _source_line()))
                 else:
-                    leaves[index], has_numbers = self._symbol(picked, leaf), True
-        return pytree.tree_unflatten(leaves, structure) if has_numbers else result
+                    results[index], has_numbers = self._symbol(picked, leaf), True
+        return pytree.tree_unflatten(results, structure) if has_numbers else result
 
     def _excuse_edited_slice(self, whole: Tensor, key: Any, part: Any) -> None:
         """`whole[key] *= gain` edits a view, and then assigns it. That overwrites all that the edit changed."""
@@ -327,6 +343,13 @@ class Recorder(TorchFunctionMode):
                 self.calls[index] = call._replace(args=args, kwargs=kwargs)
         memory.writes.append(region_of(tensor))
         self._touched.append(memory)
+
+    def _check_other_generators(self, stack: Sequence[nn.Module]) -> None:
+        if self._reads.generators.have_moved():
+            self._refuse("it draws from a generator outside torch", stack)
+
+    def _is_known(self, generator: torch.Generator) -> bool:
+        return id(generator) in self._reads.followed or generator is default_generator(generator.device)
 
     def _bind(self, tensor: Tensor, ref: Ref) -> None:
         self._bindings[tensor] = _Binding(ref, self.storages.count_writes(tensor), self._stack)

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from snakefuse.graph.interception import intercepting
-from snakefuse.graph.places import MISSING, Place
+from snakefuse.graph.places import MISSING, Entries, Place
 from snakefuse.graph.reads import Change, Reads, reachable
 from snakefuse.graph.recorder import WHOLE_MODEL, Recorder, StatefulError
 from snakefuse.graph.sandbox import Sandbox
 from snakefuse.graph.symbols import Symbol, plain
-from snakefuse.graph.trace import Autocast, Call, Effect, Trace, leaves
+from snakefuse.graph.trace import Autocast, Call, Effect, Trace, expect, leaves
 
 _READ_NO_VALUES = (Tensor.size, Tensor.numel, Tensor.nelement)
 
@@ -32,11 +32,15 @@ class Recording(NamedTuple):
     modules: dict[int, nn.Module | None]  # that made each call
     ranks_asked: dict[int, nn.Module | None]  # see Recorder
     reads: Reads
-    kept: set[tuple[Place, Any]]  # constant tensors that it stored, as weight norm's hook does
+    touched: set[tuple[Place, Any]]  # what it changed, but for constant tensors such as weight norm's hook stores
 
     def undo(self) -> None:
-        """Also whatever the model has done since."""
-        _undo(self.reads, self.kept)
+        """Also where later runs have done the same, and what opaque modules have done."""
+        self.reads.generators.rewind()
+        for change in self.reads.changes():
+            is_ours = (change.place, change.key) in self.touched or self.reads.has_only_opaque_users(change)
+            if is_ours and not change.is_tally:
+                change.undo()
 
 
 class _Run(NamedTuple):
@@ -44,6 +48,7 @@ class _Run(NamedTuple):
     values: list[Any]  # that it returned
     changes: list[Change]  # to what it had read
     dependent: dict[int, bool]  # by their places in that list, those that follow from the input: True if its values
+    printing: Exception | None
 
 
 def record(
@@ -60,22 +65,35 @@ def record(
 
     first = run(opaque)
     first.recording.undo()
+    if first.printing:  # a warning may come just once
+        first = run(opaque)
+        first.recording.undo()
+        if first.printing:
+            raise first.printing
     if not first.changes:
         return first.recording
     reads = first.recording.reads
-    are_constants = not first.dependent and not any(map(reads.is_for_opaque_calls, first.changes))
+    calls = first.recording.trace.calls.values()
+    has_plain_values = any(call.function is expect and type(call.args[1]) is not bool for call in calls)
+    are_constants = not (first.dependent or has_plain_values) and not any(map(reads.is_for_opaque_calls, first.changes))
     try:
         for place in (place for place, is_on_values in first.dependent.items() if is_on_values):
             raise StatefulError(f"it keeps values of one call in `{first.changes[place].name}`")
         _check_caches(lambda: run({WHOLE_MODEL: "it is being checked"}), keeps_them=are_constants)
     except StatefulError as error:
+        for tally in (each for each in first.changes if each.is_tally):  # which may be that state
+            tally.undo()
         error.reads = reads
         raise
     final = run(opaque) if are_constants else first
     final.recording.undo()
-    for change in final.changes:
-        if change.is_tally or final.recording.reads.is_for_opaque_calls(change):
-            change.place.ignore(change.key)
+    for place, change in enumerate(final.changes):
+        # The trace does for itself what a cache of sizes would spare it, and an opaque module reads its own.
+        is_live = place in final.dependent or final.recording.reads.is_for_opaque_calls(change)
+        if is_live and type(change.place) is Entries:  # a cache, which will gain other keys
+            change.place.watched = set()
+        elif is_live or change.is_tally:
+            change.place.ignored.add(change.key)
         elif change.is_repeat:
             change.place.recomputed.add(change.key)
     return final.recording
@@ -122,6 +140,9 @@ def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashabl
             error.reads = reads
         raise
 
+    touched = {(each.place, each.key) for each in changes} - kept | {
+        (each.place, each.key) for each in effects if each.place
+    }
     changes = [each for each in changes if each.place.is_watched(each.key)]
     on_values = _calls_on_values(trace.calls, len(args))
     dependent = {
@@ -130,8 +151,8 @@ def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashabl
         if not reads.is_for_opaque_calls(change)
         and (found := [*filter(recorder.depends_on_input, reachable(change.value))])
     }
-    recording = Recording(trace, recorder.modules, recorder.ranks_asked, reads, kept)
-    return _Run(recording, list(map(plain, results)), changes, dependent)
+    recording = Recording(trace, recorder.modules, recorder.ranks_asked, reads, touched)
+    return _Run(recording, list(map(plain, results)), changes, dependent, recorder.printing)
 
 
 def _effects(
@@ -172,6 +193,7 @@ def _calls_on_values(calls: Mapping[int, Call], arguments: int) -> set[int]:
 
 
 def _undo(reads: Reads, kept: set[tuple[Place, Any]]) -> None:
+    reads.generators.rewind()
     for change in reads.changes():
         if (change.place, change.key) not in kept and not change.is_tally:
             change.undo()

@@ -27,6 +27,7 @@ class Sandbox(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._generators: dict[torch.device, torch.Generator] = {}
+        self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}  # of the model's own, kept with them
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -51,8 +52,8 @@ class Sandbox(TorchDispatchMode):
             self._generators[device] = torch.Generator(device).manual_seed(_SEED)
         ours, shared = self._generators[device], default_generator(device)
 
-        if (theirs := given.get("generator")) is not None and theirs._cdata != shared._cdata:  # type: ignore[attr-defined]
-            return operator(*args, **kwargs)
+        if (theirs := given.get("generator")) is not None and (key := theirs._cdata) != shared._cdata:  # type: ignore[attr-defined]
+            _, ours = self._copies.setdefault(key, (theirs, theirs.clone_state()))
         if overload := _with_generator(operator):
             place = _names(overload).index("generator")  # a few take it by position
             return overload(*args[:place], **kwargs | {"generator": ours})

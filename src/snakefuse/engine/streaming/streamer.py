@@ -35,17 +35,11 @@ class State:
     kept: dict[int, Any] = field(default_factory=dict)  # the arguments and the noises, by their index in the trace
     kept_from: int = 0  # the frame at which those begin
     carried: Tensor | None = None
-    peaks: dict[int, Tensor] = field(default_factory=dict)  # so far, of each argument that can be too quiet
+    is_too_quiet: bool = False  # for fp16: its latest chunk
 
     def copy(self) -> "State":
         """No tensor is ever changed in place, so a push on the copy leaves this one as it was."""
-        return State(
-            *(self.batch, self.fed, self.frames, self.handed),
-            dict(self.kept),
-            self.kept_from,
-            self.carried,
-            dict(self.peaks),
-        )
+        return State(self.batch, self.fed, self.frames, self.handed, dict(self.kept), self.kept_from, self.carried)
 
 
 class _Source(NamedTuple):
@@ -115,7 +109,7 @@ class Streamer:
         return [
             number
             for number, (state, total) in enumerate(zip(states, sums, strict=True))
-            if any(is_too_quiet(state.peaks[index], self._floors[index]) for index in state.peaks)
+            if state.is_too_quiet
             or not (math.isfinite(total) or any(each.isnan().any() for each in tensors_in(state.kept)))
         ]
 
@@ -157,9 +151,7 @@ class Streamer:
     def take(self, state: State, args: Sequence[Any], frames: int) -> None:
         """A chunk, and the noise that goes with it."""
         values = dict(enumerate(args))
-        for index in self._floors:
-            new = peaks(args[index])
-            state.peaks[index] = torch.maximum(state.peaks.get(index, new), new)
+        state.is_too_quiet = any(is_too_quiet(peaks(args[index]), floor) for index, floor in self._floors.items())
         for port in self._noises:
             length = port.window.length
             if length != ONE or not state.kept:
