@@ -24,6 +24,7 @@ def without_checks(fast: torch.nn.Module) -> ExitStack:
     stack, captured = ExitStack(), fast._captured
     snapshot = captured.checks.snapshot
     for owner, name, value in [
+        (snapshot, "holds", lambda: True),
         (snapshot, "holds_on_the_host", lambda: True),
         (snapshot.fingerprint, "samples", []),
         (captured.checks, "floors", {}),

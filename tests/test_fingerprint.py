@@ -18,7 +18,7 @@ def test_a_write_to_any_one_row_column_or_tap_is_seen(device, dtype):
             part = weight.data.select(axis, index)
             part.neg_()
             assert fingerprint.has_same_versions()
-            assert not fingerprint.has_same_values()
+            assert not fingerprint.holds()
             part.neg_()
     assert fingerprint.holds()
 
@@ -35,6 +35,13 @@ def test_other_memory_or_another_layout_is_seen(move):
     weight = torch.nn.Parameter(torch.randn(4, 4))
     fingerprint = Fingerprint([weight])
     weight.data = move(weight.data)
+    assert not fingerprint.has_same_versions()
+
+
+def test_memory_that_is_moved_beneath_a_tensor_is_not_read():
+    weight = torch.randn(1000, 1000)
+    fingerprint = Fingerprint([weight])
+    weight.share_memory_()
     assert not fingerprint.has_same_versions()
 
 

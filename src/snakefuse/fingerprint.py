@@ -7,12 +7,14 @@ values sees these. It holds an element of every row, column and tap, so only a w
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
+
+from snakefuse.marks import tensors_mark, words_at
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 256, 8192  # of one tensor
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # as integers, NaN equals itself
@@ -20,7 +22,7 @@ _version = attrgetter("_version")
 
 
 class Sample(NamedTuple):
-    """Of tensors of one element size on one device."""
+    """Of tensors of one element size, on a device other than the CPU."""
 
     take: Callable[[], Tensor]
     expected: Tensor
@@ -31,39 +33,51 @@ class Fingerprint:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         tensors = list(tensors)
         self._counted = [each for each in tensors if not each.is_inference()]
-        self._versions = self.versions()
-        self._dense = [each for each in tensors if has_plain_memory(each)]
-        self._aliases = [each.detach() for each in self._dense]  # they keep the sampled memory alive
+        self._versions = self._versions_now()
+        self._plain = [each for each in tensors if has_plain_memory(each)]
+        self._aliases = [each.detach() for each in self._plain]  # they keep the sampled memory alive
+        self._addresses = list(map(Tensor.data_ptr, self._plain))
+        self._mark = tensors_mark(self._plain) if len(self._plain) == len(tensors) else object
+        self._marked = self._mark()
 
         groups: dict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)
         for alias in self._aliases:
             if alias.numel():
                 values = torch.view_as_real(alias) if alias.is_complex() else alias
                 groups[values.device, values.itemsize].append(values.view(_BITS[values.itemsize]))
-        self.samples = list(map(_sample_of, groups.values()))
-
-    def versions(self) -> list[int]:
-        return list(map(_version, self._counted))
-
-    def has_same_versions(self) -> bool:
-        """Whether each tensor lies where it did, and torch has counted no write to it. No device is asked."""
-        try:
-            is_in_place = all(map(Tensor.is_set_to, self._dense, self._aliases))
-        except RuntimeError:  # it is on another device now
-            return False
-        return is_in_place and self.versions() == self._versions
-
-    def has_same_values(self) -> bool:
-        """Waits for the current stream. Ask `has_same_versions` first, as this reads the memory that they had."""
-        return all(torch.equal(each.take(), each.expected) for each in self.samples)
-
-    def digest(self) -> tuple[int, ...]:
-        """Numbers that most writes change, for telling one later state from another."""
-        sums = [int(each.take().sum()) for each in self.samples] if self.has_same_versions() else []
-        return (*self.versions(), *sums)
+        self._host_readers = [_host_reader(group) for (device, _), group in groups.items() if device.type == "cpu"]
+        self._host_samples = list(map(call, self._host_readers))
+        self.samples = [_sample_of(group) for (device, _), group in groups.items() if device.type != "cpu"]
 
     def holds(self) -> bool:
-        return self.has_same_versions() and self.has_same_values()
+        """Waits for the current stream."""
+        return self.holds_on_the_host() and all(torch.equal(each.take(), each.expected) for each in self.samples)
+
+    def holds_on_the_host(self) -> bool:
+        """All but `samples`, which may be taken only if this is true: they are of the memory that the tensors had."""
+        return self.has_same_versions() and list(map(call, self._host_readers)) == self._host_samples
+
+    def has_same_versions(self) -> bool:
+        """Whether each tensor lies where it did, and torch has counted no write to it."""
+        if (mark := self._mark()) == self._marked:
+            return True
+        is_same = (
+            list(map(Tensor.data_ptr, self._plain)) == self._addresses
+            and list(map(_layout, self._plain)) == list(map(_layout, self._aliases))
+            and self._versions_now() == self._versions
+        )
+        if is_same:
+            self._marked = mark
+        return is_same
+
+    def digest(self) -> tuple[object, ...]:
+        """Values that most writes change, for telling one later state from another."""
+        if not self.has_same_versions():
+            return tuple(self._versions_now())
+        return (*map(call, self._host_readers), *(int(each.take().sum()) for each in self.samples))
+
+    def _versions_now(self) -> list[int]:
+        return list(map(_version, self._counted))
 
 
 def has_plain_memory(tensor: Tensor) -> bool:
@@ -72,10 +86,21 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not is_special and not is_wrapper
 
 
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _host_reader(tensors: Sequence[Tensor]) -> Callable[[], bytes]:
+    addresses, size = _sampled_addresses(tensors), tensors[0].itemsize
+    if (addresses % size).any():  # as in a file that is mapped into memory
+        return words_at(addresses[:, None] + numpy.arange(size), 1)
+    return words_at(addresses, size)
+
+
 def _sample_of(tensors: Sequence[Tensor]) -> Sample:
     """Where addresses are plain numbers, one gather reads them all."""
     device, dtype = tensors[0].device, tensors[0].dtype
-    if device.type not in ("cpu", "cuda") or any(each.data_ptr() % dtype.itemsize for each in tensors):
+    if device.type != "cuda":
         indices = [tuple(torch.tensor(_sampled_indices(each.shape), device=device)) for each in tensors]
 
         def take() -> Tensor:
@@ -83,14 +108,18 @@ def _sample_of(tensors: Sequence[Tensor]) -> Sample:
 
         return Sample(take, take())
 
-    addresses = numpy.concatenate(
-        [each.data_ptr() + dtype.itemsize * _sampled_offsets(each.shape, each.stride()) for each in tensors]
-    )
+    addresses = _sampled_addresses(tensors)
     first, size = int(addresses.min()), int(numpy.ptp(addresses)) + dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(first, device, size)
     memory = torch.empty(0, dtype=dtype, device=device).set_(storage)
     places = torch.from_numpy((addresses - first) // dtype.itemsize).to(device)
     return Sample(partial(memory.take, places), memory.take(places), (memory, places))
+
+
+def _sampled_addresses(tensors: Sequence[Tensor]) -> numpy.ndarray:
+    return numpy.concatenate(
+        [each.data_ptr() + each.itemsize * _sampled_offsets(each.shape, each.stride()) for each in tensors]
+    )
 
 
 @lru_cache(1024)

@@ -117,7 +117,7 @@ def test_the_next_call_follows_a_change_on_the_kernels(target, name, monkeypatch
     before, precision = fast(x), fast.report().precision
     CHANGES[name](model, monkeypatch)
     with counting_captures() as captures:
-        for is_fused in (name not in NEW_CODE, True, True):
+        for is_fused in (None if name in NEW_CODE else True, True, True):
             assert_answers(fast, model, x, precision=precision, is_fused=is_fused)
     assert captures.call_count == 1
     after = fast(x)

@@ -272,6 +272,11 @@ def test_a_cache_that_grows_with_the_length_is_no_change():
     assert not captures.called
 
 
+def test_a_rank_after_a_length_that_was_guessed():
+    habits = [(pooled, False), (into_a_view_of_ones, False), (squeezed, True), (through_data, False)]
+    check_against_a_twin(habits, [(2, 1, 0), (3, 1, 0), (31, 1, 0)])
+
+
 def test_an_edited_slice_keeps_the_convolutions_fused():
     assert check_against_a_twin([(edited_slice, True)], [(9, 1, 1), (31, 2, 2)]) == 2
 

@@ -7,8 +7,7 @@ Recording a large model takes as long as running it, and makes enough objects to
 takes far longer. So a recording serves every shorter call too: its launches and transfers stop where the call does.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -64,13 +63,10 @@ class AdapterWorkspace(Workspace):
     def bytes(self) -> int:
         return sum(slot.size for slot in self._slots)
 
-    @contextmanager
-    def borrow(self, size: Size) -> Iterator[Replay]:
-        with self._lock:
-            held = max((each.frames for each in self._replays if each.batch == size.batch), default=0)
-            growth = 2 if size.frames > held and self.bytes < _DOUBLING_BYTES else 1
-            with super().borrow(Size(size.batch, max(size.frames, growth * held))) as replay:
-                yield replay
+    def replay_for(self, size: Size) -> Replay:
+        held = max((each.frames for each in self._replays if each.batch == size.batch), default=0)
+        growth = 2 if size.frames > held and self.bytes < _DOUBLING_BYTES else 1
+        return super().replay_for(Size(size.batch, max(size.frames, growth * held)))
 
     def _place(self, binding: Binding) -> Replay:
         sizes = {buffer: memory.bytes_of(info) for buffer, info in binding.infos.items()}

@@ -27,7 +27,7 @@ class Alarm(ABC):
             self.raise_if(~values.sum(dtype=torch.float32).isfinite(), OUT_OF_RANGE)
 
     def unless_unchanged(self, sample: Sample) -> None:
-        if self._kernels and sample.gather and sample.expected.is_cuda:
+        if self._kernels and sample.gather:
             self._kernels.alarm_unless_equal(*sample.gather, sample.expected, self._flag, STALE_WEIGHTS)
         else:
             self.raise_if((sample.take() != sample.expected).any(), STALE_WEIGHTS)

@@ -12,7 +12,9 @@ from torch import Tensor
 from snakefuse.graph.arguments import Arguments, Size
 from snakefuse.graph.trace import on_a_copy, tensors_in
 from snakefuse.ops.fusion import autocast_dtype
-from snakefuse.reference import is_autocast_on, without_autocast
+from snakefuse.reference import without_autocast
+
+_AS_IT_IS = nullcontext()
 
 
 class Original:
@@ -39,6 +41,8 @@ def checked_arguments(arguments: Arguments, args: Sequence[Any]) -> tuple[Sequen
     if len(args) != len(arguments.each):
         raise TypeError(f"the model was accelerated for {len(arguments.each)} argument(s), got {len(args)}")
     check_needs_no_gradients(args)
+    if size := arguments.size_if_seen(args):
+        return args, size
     args = [_without_autocast(value, each.example) for value, each in zip(args, arguments.each, strict=True)]
     return args, arguments.size_of(args)
 
@@ -66,9 +70,9 @@ def as_positional(function: Callable[..., Any], example: Sequence[Any], args: An
 
 def plain_torch(device: torch.device) -> AbstractContextManager[None]:
     """On this device, with no gradients and no autocast. The GPU waits meanwhile, so what already holds is left."""
-    is_elsewhere = device.type != "cpu" and device.index != torch.accelerator.current_device_index()
-    is_plain = not (is_elsewhere or torch.is_grad_enabled() or is_autocast_on(device))
-    return nullcontext() if is_plain else _switched(device, is_elsewhere)
+    is_elsewhere = device.index is not None and device.index != torch._C._accelerator_getDeviceIndex()
+    is_plain = not (is_elsewhere or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+    return _AS_IT_IS if is_plain else _switched(device, is_elsewhere)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class Runner:
     ) -> list[Any]:
         """The results' leaves, `size.frames` long. Items may be shorter only if the plan has no calls."""
         share = self._share(args, 0, size)
-        self._run([share], frames or [size.frames] * size.batch, made)
+        self._run([share], size, frames or [size.frames] * size.batch, made)
         return self._results(share)
 
     def run_items(self, args: Sequence[Any], frames: Sequence[int], made: Byproducts | None = None) -> list[list[Any]]:
@@ -65,12 +65,14 @@ class Runner:
             self._share(self.plan.arguments.item(args, item, count), item, Size(1, count))
             for item, count in enumerate(frames)
         ]
-        self._run(shares, frames, made)
+        self._run(shares, Size(len(frames), max(frames)), frames, made)
         return [self._results(share) for share in shares]
 
     def _share(self, args: Sequence[Any], item: int, size: Size) -> _Share:
-        sizes = {index: _at(value, size) for index, value in self.plan.sizes.items()}
-        return _Share(item, size, dict(enumerate(args)) | sizes)
+        values = dict(enumerate(args))
+        for index, value in self.plan.sizes.items():
+            values[index] = _at(value, size)
+        return _Share(item, size, values)
 
     def _results(self, share: _Share) -> list[Any]:
         constants = (each.clone() if isinstance(each, Tensor) else each for each in self.plan.results)
@@ -85,17 +87,21 @@ class Runner:
             for each in dropped:
                 del values[each]
 
-    def _run(self, shares: Sequence[_Share], frames: Sequence[int], made: Byproducts | None) -> None:
+    def _run(self, shares: Sequence[_Share], size: Size, frames: Sequence[int], made: Byproducts | None) -> None:
         for count in set(frames):
             if obstacle := self.obstacle(count):
                 raise OtherPathError(obstacle)
-        with self.workspace.borrow(Size(len(frames), max(frames))) as replay:
+        with self.workspace.lock:
+            replay = self.workspace.replay_for(size)
             replay.set_lengths(frames)
             for number, stage in enumerate(self.plan.stages):
                 for share in shares:
-                    call_torch = partial(self._call_torch, share.size)
                     for run in self.runs[number]:
-                        run(call_torch, share.values, share.size if len(shares) == 1 else None)
+                        run(
+                            partial(self._call_torch, share.size),
+                            share.values,
+                            share.size if len(shares) == 1 else None,
+                        )
                     for port in stage.imports:
                         replay.write(port, share.item, share.size, share.values[port.index])
                 replay.run(number)

@@ -5,14 +5,15 @@ bindings serve every length. They take no device memory, and are made ahead; the
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from snakefuse.backends import BACKENDS
 from snakefuse.engine.binding import Binder, Binding
-from snakefuse.engine.cuda_graphs import GraphMaker, has_graphs, is_capturing
+from snakefuse.engine.cuda_graphs import GraphMaker, has_graphs
 from snakefuse.engine.plan import Plan
 from snakefuse.engine.replay import ArenaReplay, Replay
 from snakefuse.forks import new_lock
@@ -42,6 +43,7 @@ class Workspace:
         self._has_ladder = self._is_cuda or is_on_cpu_kernels or backend not in (None, "reference")
         self._bindings: dict[Size, Binding] = {}  # the last is the latest used
         self._replays: dict[Size, Replay] = {}
+        self._latest: tuple[Size, Replay] | None = None  # with the size that was asked for
         self._arena = self._allocate(0)
         self._graph_maker = GraphMaker(self._device) if has_graphs(self._device) else None
         self._stream = torch.cuda.current_stream(self._device) if self._is_cuda else None  # of the latest call
@@ -60,6 +62,7 @@ class Workspace:
                 oldest = next(iter(self._bindings))
                 del self._bindings[oldest]
                 self._replays.pop(oldest, None)
+                self._latest = None
             return binding
 
     def bind_ahead(self, example: Size) -> None:
@@ -75,13 +78,23 @@ class Workspace:
     def borrow(self, size: Size) -> Iterator[Replay]:
         """The arena is the caller's until the block ends, and on the device until its work there has."""
         with self._lock:
+            yield self.replay_for(size)
+
+    def replay_for(self, size: Size) -> Replay:
+        """`borrow`, for a caller that holds `lock` itself, which is quicker."""
+        if self._is_cuda and torch.cuda.is_current_stream_capturing():
+            # The caller's graph may be replayed at any time, so it gets memory from its own pool.
             binding = self.binding(size)
-            if is_capturing(self._device):
-                # The caller's graph may be replayed at any time, so it gets memory from its own pool.
-                yield self._kind(binding, self._allocate(binding.bytes), None)
-            else:
-                self._follow_stream()
-                yield self._replays.get(binding.size) or self._place(binding)
+            return self._kind(binding, self._allocate(binding.bytes), None)
+        self._follow_stream()
+        if not self._latest or self._latest[0] != size:
+            self._latest, binding = None, self.binding(size)
+            self._latest = size, self._replays.get(binding.size) or self._place(binding)
+        return self._latest[1]
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        return self._lock
 
     def _on_ladder(self, size: Size) -> Size:
         return Size(size.batch, capacity_for(size.frames) if self._has_ladder else max(size.frames, 2))
@@ -96,6 +109,7 @@ class Workspace:
 
     def _release(self) -> None:
         self._replays.clear()
+        self._latest = None
         self._arena = self._allocate(0)
 
     def _follow_stream(self) -> None:

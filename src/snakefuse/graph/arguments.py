@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from snakefuse.forks import cached_property
 from snakefuse.graph.length import FRAMES, Length
 from snakefuse.graph.trace import OtherPathError, leaves, tensors_in
+
+_kind = attrgetter("shape", "dtype", "device")
 
 
 class Size(NamedTuple):
@@ -49,6 +52,7 @@ class Arguments:
             return Argument(value, has_batch, axis, None if axis is None else self._length(value.shape[axis]))
 
         self.each = [describe(value, axis) for value, axis in zip(example, axes, strict=True)]
+        self._seen: tuple[list[Any], Size | None] = [], None
         # The other arguments' lengths are whole only at multiples of this.
         self.step = math.lcm(*(each.length.divisor for each in self.each if each.length))
 
@@ -87,7 +91,17 @@ class Arguments:
                 is_shared = argument.is_batched and value.shape == (1, *expected[1:])
                 if not is_shared:
                     raise ValueError(f"argument {index} must have the shape {expected}, got {_misfit(value, argument)}")
+        if all(isinstance(each, Tensor) for each in args):
+            self._seen = list(map(_kind, args)), size
         return size
+
+    def size_if_seen(self, args: Sequence[Any]) -> Size | None:
+        """At once, if they are just like the last that `size_of` passed."""
+        kinds, size = self._seen
+        try:
+            return size if list(map(_kind, args)) == kinds else None
+        except AttributeError:  # one is no tensor
+            return None
 
     def item(self, args: Sequence[Any], index: int, frames: int) -> list[Any]:
         """One item of a batch, cut to its length."""

@@ -125,9 +125,6 @@ def _replayed(recording: Recording, inputs: Sequence[Sequence[Any]]) -> dict[int
                 _replay(recording, args, seen)
     finally:
         recording.undo()  # opaque modules have run
-    for index, module in recording.ranks_asked.items():
-        if len({len(shape) for shape in seen[index].shapes}) > 1:
-            raise UnrecordableError(module, "it asks for a number of axes that depends on the input")
     return seen
 
 

@@ -80,6 +80,9 @@ class _Lowering:
         if call.function is Tensor.size:
             self._result.numbers[index] = self._size(call.args[0].index, args[1])
             return self._result.numbers[index]
+        if call.function is Tensor.dim and isinstance(args[0], View):
+            self._result.numbers[index] = len(args[0].axes)
+            return self._result.numbers[index]
         if call.function is pick and isinstance(args[0], list):
             return self._viewed(index, args[0][args[1]])
         if call.is_random:

@@ -7,12 +7,10 @@ Each call runs as early as it can, so noise is drawn before the first kernel. Dr
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from snakefuse.graph import ir
 from snakefuse.graph.capture import Capture
 from snakefuse.graph.lower import Lowered
-from snakefuse.graph.trace import Call, Trace, expect, pick
+from snakefuse.graph.trace import READ_NO_VALUES, Call, Trace, expect, pick
 from snakefuse.graph.views import View
 
 
@@ -50,7 +48,7 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
                 exports[index] = views[index]
                 queue += _imports(views[index])
             elif call := trace.calls.get(index):
-                if call.function is Tensor.size and index in lowered.numbers and is_ours(call.refs[0]):
+                if call.function in READ_NO_VALUES and index in lowered.numbers and is_ours(call.refs[0]):
                     sizes[index] = lowered.numbers[index]
                 else:
                     queue += call.refs

@@ -26,6 +26,7 @@ from snakefuse.graph.storages import Memory, Storages, region_of, storage_of, wr
 from snakefuse.graph.symbols import FloatSymbol, IntSymbol, Symbol, plain
 from snakefuse.graph.trace import (
     NO_AUTOCAST,
+    READ_NO_VALUES,
     Call,
     Ref,
     autocast_now,
@@ -94,10 +95,10 @@ class Recorder(TorchFunctionMode):
         self._device, self._autocast = tensors_in(list(args))[0].device, autocast_now()
         self.calls: dict[int, Call] = {}
         self.modules: dict[int, nn.Module | None] = {}  # that made each call
-        self.ranks_asked: dict[int, nn.Module | None] = {}  # the tensors whose number of axes a module has seen
         self.printing: UnrecordableError | None = None  # a fault if it does so every time, and no mere warning
         self.storages = Storages()
         self._bindings = WeakIdKeyDictionary()
+        self._after_squeeze: set[int] = set()  # the calls whose results' ranks may depend on the input
         self._stack: tuple[nn.Module, ...] = ()
         self._failure: Exception | None = None
 
@@ -202,7 +203,7 @@ class Recorder(TorchFunctionMode):
 
     def compute(self, function: Callable[..., Any], *args: Any) -> Any:
         value = function(*mapped(plain, args))
-        reads_no_values = function is Tensor.size or not tensors_in(args)
+        reads_no_values = function in READ_NO_VALUES or not tensors_in(args)
         ref = self._append(function, function.__name__, self.referenced(args), is_replayable=reads_no_values)
         return self._symbol(ref, value)
 
@@ -250,8 +251,8 @@ class Recorder(TorchFunctionMode):
         if name in ("__bool__", "is_nonzero", "__int__", "__float__", "__index__"):
             return self.settle(func, tensor)
         if name in _RANKS:
-            self.ranks_asked.setdefault(self._bindings[tensor].ref.index, self._module)
-            return tensor.dim()
+            may_vary = self._bindings[tensor].ref.index in self._after_squeeze
+            return self.settle(Tensor.dim, tensor) if may_vary else tensor.dim()
         if name == "stride" and sys._getframe(2).f_globals.get("__package__") == "snakefuse.ops":
             return func(*args, **kwargs)  # by which an operator of ours chooses its result's layout
         if name in _FIXED_FACTS and (name != "type" or len(args) + len(kwargs) == 1):
@@ -360,6 +361,8 @@ class Recorder(TorchFunctionMode):
     def _append(self, function: Any, name: str, args: Any, kwargs: Any = None, **traits: Any) -> Ref:
         index, scope = len(self._args) + len(self.calls), self._reads.paths.get(self._module, "")
         self.calls[index], self.modules[index] = Call(function, name, args, kwargs or {}, scope, **traits), self._module
+        if name.strip("_") == "squeeze" or self._after_squeeze.intersection(self.calls[index].refs):
+            self._after_squeeze.add(index)
         return Ref(index)
 
     @property

@@ -20,7 +20,7 @@ from snakefuse.graph.sandbox import Sandbox
 from snakefuse.graph.symbols import Symbol, plain
 from snakefuse.graph.trace import Autocast, Call, Effect, Trace, expect, leaves
 
-_READ_NO_VALUES = (Tensor.size, Tensor.numel, Tensor.nelement)
+_READ_NO_VALUES = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement)
 
 
 class ResultError(TypeError):
@@ -30,7 +30,6 @@ class ResultError(TypeError):
 class Recording(NamedTuple):
     trace: Trace
     modules: dict[int, nn.Module | None]  # that made each call
-    ranks_asked: dict[int, nn.Module | None]  # see Recorder
     reads: Reads
     touched: set[tuple[Place, Any]]  # what it changed, but for constant tensors such as weight norm's hook stores
 
@@ -151,7 +150,7 @@ def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashabl
         if not reads.is_for_opaque_calls(change)
         and (found := [*filter(recorder.depends_on_input, reachable(change.value))])
     }
-    recording = Recording(trace, recorder.modules, recorder.ranks_asked, reads, touched)
+    recording = Recording(trace, recorder.modules, reads, touched)
     return _Run(recording, list(map(plain, results)), changes, dependent, recorder.printing)
 
 

@@ -10,9 +10,9 @@ from operator import call, is_
 from typing import Any
 
 from snakefuse.fingerprint import Fingerprint
-from snakefuse.graph.dict_writes import write_marker
 from snakefuse.graph.places import Entries, Fields, Place
 from snakefuse.graph.reads import Change, Reads
+from snakefuse.marks import dicts_mark
 
 
 class Snapshot:
@@ -26,16 +26,19 @@ class Snapshot:
         self._index()
 
     def holds(self) -> bool:
-        return self.holds_on_the_host() and self.fingerprint.has_same_values()
+        return self._has_same_places() and self.fingerprint.holds()
 
     def holds_on_the_host(self) -> bool:
-        """All but the sampled values."""
+        """All but the values that are sampled on a device."""
+        return self._has_same_places() and self.fingerprint.holds_on_the_host()
+
+    def _has_same_places(self) -> bool:
         readings = list(map(call, self._readers))
         if not _are_alike(readings, self._readings) or list(map(type, self._modules)) != self._classes:
             if self.differences():
                 return False
             self._readings = readings
-        return self.fingerprint.has_same_versions()
+        return True
 
     def differences(self) -> list[Change]:
         """In attributes and code."""
@@ -67,7 +70,7 @@ class Snapshot:
         self._elsewhere = [place for place in places if place not in self._copy_of]
         self._copied, self._copies = list(self._copy_of.items()), list(self._copy_of.values())
         self._dicts = [place.holder for place in self._copy_of]
-        self._readers = [write_marker(self._dicts), *(each for place in self._elsewhere for each in place.readers())]
+        self._readers = [dicts_mark(self._dicts), *(each for place in self._elsewhere for each in place.readers())]
 
     def _differences(self, place: Place) -> list[Change]:
         changes = [Change(place, key, value) for key, value in place.changes().items() if place.is_watched(key)]

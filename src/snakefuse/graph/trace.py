@@ -19,6 +19,7 @@ class Ref:
     index: int
 
 
+READ_NO_VALUES = (Tensor.size, Tensor.dim)  # calls that tell a number about a tensor's shape
 _FILLED = {Ref, tuple, list, dict, slice}
 
 

@@ -1,30 +1,30 @@
-"""Tells that none of many dicts has been written to, in far less time than comparing them takes.
+"""A mark that moves when a dict is written to, also through the attributes of an object whose dict it is."""
 
-A large model has thousands, and comparing them takes longer than a GPU takes to decode a second of it.
-"""
-
-import ctypes
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import filterfalse
 from typing import Any
 
-import numpy
 from torch._C._dynamo.guards import dict_version
 
 from snakefuse.forks import new_lock
+from snakefuse.marks.words import WORD, Mark, words_at
 
 _lock = new_lock()
 _probe = {"writes": 0}
 
 
-def write_marker(dicts: Sequence[dict[Any, Any]]) -> Callable[[], object]:
-    """A function whose result stays equal only while none is written to. It may also change for no reason."""
-    if sys.version_info < (3, 12):
-        return _version_tags(dicts)
-    return _Watched(dicts).mark if _has_one_count() else object
+def dicts_mark(dicts: Sequence[dict[Any, Any]]) -> Mark:
+    """The caller keeps them alive."""
+    return _untried_mark(dicts) if _works() else object
+
+
+def _untried_mark(dicts: Sequence[dict[Any, Any]]) -> Mark:
+    if sys.version_info < (3, 12):  # each write is stamped into the dict's fourth word: see PEP 509
+        return words_at([id(each) + 3 * WORD for each in dicts])
+    return _Watched(dicts).mark
 
 
 class _Watched:
@@ -44,14 +44,6 @@ class _Watched:
         return mark
 
 
-def _version_tags(dicts: Sequence[dict[Any, Any]]) -> Callable[[], object]:
-    """Python 3.11 stamps each write into the dict's fourth word (PEP 509). The caller keeps the dicts alive."""
-    words = numpy.array([id(each) + 3 * ctypes.sizeof(ctypes.c_void_p) for each in dicts]) // 8
-    first, count = int(words.min()), int(numpy.ptp(words)) + 1
-    memory, places = numpy.asarray((ctypes.c_uint64 * count).from_address(8 * first)), words - first
-    return lambda: memory[places].tobytes()
-
-
 def _writes_to_watched_dicts() -> int:
     """torch numbers the writes to all the dicts that it watches in one sequence. One of ours tells how far it is."""
     with _lock:
@@ -60,10 +52,17 @@ def _writes_to_watched_dicts() -> int:
 
 
 @cache
-def _has_one_count() -> bool:
-    """torch does not promise it."""
-    trial: dict[int, int] = {}
-    dict_version(trial)
-    before = _writes_to_watched_dicts()
-    trial[0] = 0
-    return _writes_to_watched_dicts() != before
+def _works() -> bool:
+    """Python 3.13.0 tells no watcher of a write to an attribute."""
+
+    class Trial:
+        count = 0
+
+    trial = Trial()
+    mark = _untried_mark([vars(trial)])
+    for _ in range(100):  # for long enough that Python specialises the store
+        before = mark()
+        trial.count += 1
+        if mark() == before:
+            return False
+    return True
