@@ -32,7 +32,7 @@ WRITES = {
 def test_every_write_moves_the_mark_and_nothing_else_does(name):
     holders = nn.Identity(), Plain(), OrderedDict.fromkeys(range(200))
     dicts = [vars(holders[0]), vars(holders[1]), holders[2]]
-    mark = dicts_mark(dicts)
+    mark = dicts_mark(dicts, ())
     for _ in range(200):
         before, again = mark(), mark()
         WRITES[name](*holders)
@@ -42,7 +42,7 @@ def test_every_write_moves_the_mark_and_nothing_else_does(name):
 
 def test_updating_an_empty_dict_moves_the_mark():
     settings = {"gain": 1}
-    mark = dicts_mark([settings])
+    mark = dicts_mark([settings], [settings])
     settings.clear()
     before = mark()
     settings.update({"gain": 2})

@@ -70,7 +70,12 @@ class Snapshot:
         self._elsewhere = [place for place in places if place not in self._copy_of]
         self._copied, self._copies = list(self._copy_of.items()), list(self._copy_of.values())
         self._dicts = [place.holder for place in self._copy_of]
-        self._readers = [dicts_mark(self._dicts), *(each for place in self._elsewhere for each in place.readers())]
+        # The others are modules' registries, which torch fills name by name. There are thousands of those.
+        wholly_read = [place.holder for place in self._copy_of if place.watched is None]
+        self._readers = [
+            dicts_mark(self._dicts, wholly_read),
+            *(each for place in self._elsewhere for each in place.readers()),
+        ]
 
     def _differences(self, place: Place) -> list[Change]:
         changes = [Change(place, key, value) for key, value in place.changes().items() if place.is_watched(key)]

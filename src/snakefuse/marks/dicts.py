@@ -16,25 +16,25 @@ _lock = new_lock()
 _probe = {"writes": 0}
 
 
-def dicts_mark(dicts: Sequence[dict[Any, Any]]) -> Mark:
-    """The caller keeps them alive."""
-    return _untried_mark(dicts) if _works() else object
+def dicts_mark(dicts: Sequence[dict[Any, Any]], may_be_updated: Sequence[dict[Any, Any]]) -> Mark:
+    """The caller keeps them alive. `may_be_updated` are those that `dict.update` may fill while they are empty."""
+    return _untried_mark(dicts, may_be_updated) if _works() else object
 
 
-def _untried_mark(dicts: Sequence[dict[Any, Any]]) -> Mark:
+def _untried_mark(dicts: Sequence[dict[Any, Any]], may_be_updated: Sequence[dict[Any, Any]]) -> Mark:
     if sys.version_info < (3, 12):  # each write is stamped into the dict's fourth word: see PEP 509
         return words_at([id(each) + 3 * WORD for each in dicts])
-    return _Watched(dicts).mark
+    return _Watched(dicts, may_be_updated).mark
 
 
 class _Watched:
     """From 3.12 on Python tells watchers of each write, and torch's compiler has one."""
 
-    def __init__(self, dicts: Sequence[dict[Any, Any]]) -> None:
+    def __init__(self, dicts: Sequence[dict[Any, Any]], may_be_updated: Sequence[dict[Any, Any]]) -> None:
         for each in dicts:
             dict_version(each)  # from now on torch watches it
         # torch leaves out one write: that of `update` to a dict that is empty. OrderedDict's sets item by item.
-        self._plain = [each for each in dicts if not isinstance(each, OrderedDict)]
+        self._plain = [each for each in may_be_updated if not isinstance(each, OrderedDict)]
         self._last: tuple[int | None, list[dict[Any, Any]], object] = None, [], None
 
     def mark(self) -> object:
@@ -59,7 +59,7 @@ def _works() -> bool:
         count = 0
 
     trial = Trial()
-    mark = _untried_mark([vars(trial)])
+    mark = _untried_mark([vars(trial)], ())
     for _ in range(100):  # for long enough that Python specialises the store
         before = mark()
         trial.count += 1
