@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,23 +19,13 @@ from snakefuse.engine.model import CapturedModel
 from snakefuse.engine.pickling import allow_copying, allow_pickling
 from snakefuse.engine.plan import PRECISIONS
 from snakefuse.engine.report import Report
+from snakefuse.engine.stand_in import StandIn
 from snakefuse.engine.streaming.streams import Stream, Streams
 from snakefuse.engine.streaming.timing import UnstreamableError
 from snakefuse.graph.capture import Example
 from snakefuse.graph.interception import is_recording
 from snakefuse.graph.trace import autocast_now, mapped
 from snakefuse.ops.context import check_backend_name, with_options
-
-_SHARED: tuple[str, ...] = (
-    "training",
-    "_parameters",
-    "_buffers",
-    "_non_persistent_buffers_set",
-    "_modules",
-    "_state_dict_hooks",
-)
-_SHARED += ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-_COMPILED = ("torch.jit", "torch._dynamo", "torch.fx", "torch.export")  # torch looks inside these packages' modules
 
 
 class _Entered(threading.local):
@@ -86,25 +76,19 @@ def accelerate(
     return fast
 
 
-class Accelerated(nn.Module):
-    """Stands in for its model: it has the same attributes, parameters and state dict, and gives the same answers."""
+class Accelerated(StandIn):
+    """Stands in for its model, and gives the answers that the model would."""
 
     _follower: Follower
-    _module: nn.Module | None  # the model, unless that is a method
     _has_own_lengths: bool
     _replaced_forward: Callable[..., Any] | None  # the model's own when it was accelerated, if not its class's
 
     def __init__(self, recipe: Recipe) -> None:
         model = recipe.example.model
-        vars(self)["_module"] = None
-        super().__init__()
-        # The model is no child, which would put its name into the state dict's keys.
-        module = model if isinstance(model, nn.Module) else None
-        vars(self).update(_follower=Follower(recipe), _module=module)
-        vars(self).update(_has_own_lengths=_takes(self._function, "lengths"))
-        if module is not None:
-            vars(self)["_replaced_forward"] = vars(module).get("forward")
-            vars(self).update({name: getattr(module, name) for name in _SHARED})  # torch.compile looks here
+        super().__init__(model if isinstance(model, nn.Module) else None)
+        vars(self)["_follower"] = Follower(recipe)
+        vars(self)["_has_own_lengths"] = _takes(self._function, "lengths")
+        vars(self)["_replaced_forward"] = None if self._module is None else vars(model).get("forward")
 
     def refresh(self) -> None:
         """Capture the model again. Only a write to single elements through `.data` needs this."""
@@ -122,12 +106,6 @@ class Accelerated(nn.Module):
             return self._answer(args, kwargs)
         finally:
             entered.pop()
-
-    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        """Global hooks are for the model, and would otherwise see it twice."""
-        if torch.compiler.is_compiling() or self._forward_hooks or self._forward_pre_hooks:
-            return nn.Module._call_impl(self, *args, **kwargs)
-        return self.forward(*args, **kwargs)
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lengths = kwargs.pop("lengths", None) if kwargs and not self._has_own_lengths else None
@@ -159,12 +137,6 @@ class Accelerated(nn.Module):
         range, and 2 for weights that have changed. The next call outside a graph raises, and clears it."""
         return self._follower.flag
 
-    def train(self, mode: bool = True) -> Self:
-        if self._module is not None:
-            self._module.train(mode)
-        self.training = mode
-        return self
-
     @property
     def _captured(self) -> CapturedModel:
         found = self._follower.current()
@@ -175,44 +147,6 @@ class Accelerated(nn.Module):
     @property
     def _function(self) -> Callable[..., Any]:
         return self._follower.recipe.example.model if self._module is None else self._module.forward
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """A codec finds the layers to switch to streaming by `isinstance`, and has to find this one too."""
-        kind = type(self._module)
-        is_traced = torch._guards.CompileContext.try_get() is not None  # torch.compile finds methods by this
-        return type(self) if self._module is None or is_traced or kind.__module__.startswith(_COMPILED) else kind
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        return len(self._module)  # type: ignore[arg-type]
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._module[key]  # type: ignore[index]
-
-    def __getattr__(self, name: str) -> Any:
-        module = vars(self).get("_module")
-        if module is None or name.startswith("__") or hasattr(Accelerated, name):
-            return super().__getattr__(name)
-        return getattr(module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_ours(name):
-            super().__setattr__(name, value)
-        else:
-            setattr(self._module, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if self._is_ours(name):
-            super().__delattr__(name)
-        else:
-            delattr(self._module, name)
-
-    def _is_ours(self, name: str) -> bool:
-        """A new `forward` may well call the one that it replaces, which is this one's."""
-        return self._module is None or name in vars(self) or (hasattr(nn.Module, name) and name != "__class__")
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         allow_pickling(self._follower.recipe.example.model)
@@ -230,34 +164,6 @@ class Accelerated(nn.Module):
             self._module._apply(fn, recurse)
             self._follower.drop_outdated()
         return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return (super().state_dict if self._module is None else self._module.state_dict)(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        if self._module is not None:
-            self._module._load_from_state_dict(*args, **kwargs)
-
-
-def _shared(name: str) -> property:
-    """An attribute that is the model's, if that is a module."""
-
-    def get(fast: Accelerated) -> Any:
-        return vars(fast)[name] if fast._module is None else getattr(fast._module, name)
-
-    def put(fast: Accelerated, value: Any) -> None:
-        vars(fast)[name] = value
-        if fast._module is not None:
-            setattr(fast._module, name, value)
-
-    return property(get, put)
-
-
-for _name in _SHARED:
-    setattr(Accelerated, _name, _shared(_name))
 
 
 def _takes(function: Callable[..., Any], name: str) -> bool:

@@ -38,11 +38,9 @@ class Departure:
 
     def put_off(self, reason: str, may_keep_state: bool) -> None:
         """For twice as long each time."""
-        self.patience = min(2 * self.patience or 1, _MOST_PATIENCE) if may_keep_state else self._after_a_failure()
+        least = 1 if may_keep_state else _WORTHWHILE_CALLS  # watching a call costs far less than a capture
+        self.patience = min(max(2 * self.patience, least), _MOST_PATIENCE)
         self.reason, self.may_keep_state, self.lasted = reason, may_keep_state, 0
-
-    def _after_a_failure(self) -> int:
-        return min(max(2 * self.patience, _WORTHWHILE_CALLS), _MOST_PATIENCE)
 
 
 class Departures:
@@ -63,8 +61,8 @@ class Departures:
             self._known[mode, key] = Departure(may_keep_state=not all(map(_is_plain, differences)))
         departure = self._known[mode, key]
         if departure.patience:
-            values = tuple(each.value if isinstance(each.value, _SETTINGS) else id(each.value) for each in differences)
-            values += self.snapshot.fingerprint.digest() if self.snapshot else ()
+            settings = (each.value if isinstance(each.value, _SETTINGS) else id(each.value) for each in differences)
+            values = (*settings, *(self.snapshot.fingerprint.digest() if self.snapshot else ()))
             departure.lasted = departure.lasted + 1 if is_same(values, departure.values) else 0
             departure.values = values
         return departure

@@ -87,7 +87,7 @@ def _find_places() -> _Places:
     )
 
 
-_VIEWS = (
+_VIEWS: tuple[Callable[[Tensor], Tensor], ...] = (
     Tensor.clone,
     Tensor.flatten,
     lambda tensor: tensor[1:, 1:, 1:, 1:, 1:],
