@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from engine.vocoders import Vocoder, assert_answers, latents
 from engines import accelerate, assert_close, no_warnings, seeded
-from harness import GPU_BACKENDS, REFERENCE
+from harness import GPU_BACKENDS, REFERENCE, TRITON
 
+import snakefuse as sf
 from snakefuse.engine.cuda_graphs import GraphMaker
 
 pytestmark = no_warnings
@@ -53,6 +54,20 @@ def test_another_thread_finds_its_generator_and_its_switches_untouched(target, m
         assert len(during) > 3
         assert during == found
         assert_answers(fast, model, x, precision=fast.report().precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("conv", [torch.nn.Conv1d, sf.nn.Conv1d])
+def test_the_judge_is_exact_though_tf32_is_on(conv, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    model = torch.nn.Sequential(conv(64, 64, 7), torch.nn.Tanh(), conv(64, 64, 3), Mixing(64, 64))
+    assert accelerate(TRITON, model, torch.randn(1, 64, 500)).report().snr > 100
+
+
+class Mixing(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mT)
 
 
 def test_threads_that_meet_a_change_at_once_all_follow_it():

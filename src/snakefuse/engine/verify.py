@@ -19,7 +19,8 @@ from snakefuse.graph.analyse import Analysis
 from snakefuse.graph.arguments import Arguments, Size
 from snakefuse.graph.capture import Example
 from snakefuse.graph.sandbox import Sandbox
-from snakefuse.graph.trace import OtherPathError
+from snakefuse.graph.trace import OtherPathError, tensors_in
+from snakefuse.ops.context import Context, switched_to
 
 _SAFER = {"fp16": "tf32", "bf16": "tf32", "tf32": "fp32"}
 # The least SNR in dB. Trained vocoders reach about 60 in fp16 and tf32, 42 in bf16 and over 95 in fp32.
@@ -108,7 +109,9 @@ def _compiling(analysis: Analysis, precision: str, backend: str | None) -> Runne
 
 def _case(example: Example, size: Size, args: Sequence[Any]) -> _Case:
     copies = [each.clone() if isinstance(each, Tensor) else each for each in args]
-    with example.autocast.entered(), Sandbox():
+    # Operators of ours in the original would follow torch's TF32 switches. As compositions they follow the sandbox.
+    judge = Context("reference" if tensors_in(copies)[0].is_cuda else None, ())
+    with example.autocast.entered(), Sandbox(), switched_to(judge):
         return _Case(size, args, pytree.tree_leaves(example.model(*copies)))
 
 
