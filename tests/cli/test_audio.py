@@ -39,21 +39,22 @@ def encoded(samples, form, subtype=None, rate=16000):
 def muxed(container, codec, tracks, rate=16000, default=None, picture=None, title=None):
     """A file by FFmpeg with an audio track for each array, after a track with one picture in that codec."""
     content = io.BytesIO()
-    with av.open(content, "w", container, metadata_encoding="latin-1") as file:
+    with av.open(content, "w", container) as file:
         file.metadata.update({"title": title} if title else {})
         video = picture and file.add_stream(picture, 1, width=16, height=16)
         if picture == "png":
-            video.pix_fmt, video.disposition = "rgb24", av.stream.Disposition.attached_pic
+            video.codec_context.pix_fmt, video.disposition = "rgb24", av.stream.Disposition.attached_pic
         streams = [file.add_stream(codec, rate, layout=f"{samples.shape[1]}c") for samples in tracks]
         if default is not None:
             streams[default].disposition = av.stream.Disposition.default
         if video:
             file.mux([*video.encode(av.VideoFrame.from_ndarray(numpy.zeros((16, 16, 3), "B"))), *video.encode(None)])
         for stream, samples in zip(streams, tracks, strict=True):
-            frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", stream.layout)
+            frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", stream.codec_context.layout)
             frame.sample_rate, frame.pts = rate, 0
             file.mux([*stream.encode(frame), *stream.encode(None)])
-    return content.getvalue()
+    data = content.getvalue()
+    return data.replace(title.encode(), title.encode("latin-1").ljust(len(title.encode()))) if title else data
 
 
 @pytest.fixture

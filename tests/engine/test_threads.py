@@ -56,8 +56,12 @@ def test_another_thread_finds_its_generator_and_its_switches_untouched(target, m
         assert_answers(fast, model, x, precision=fast.report().precision)
 
 
+class InInferenceMode(torch.nn.Conv1d):
+    forward = torch.inference_mode()(torch.nn.Conv1d.forward)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("conv", [torch.nn.Conv1d, sf.nn.Conv1d])
+@pytest.mark.parametrize("conv", [torch.nn.Conv1d, sf.nn.Conv1d, InInferenceMode])
 def test_the_judge_is_exact_though_tf32_is_on(conv, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)

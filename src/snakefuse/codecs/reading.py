@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -20,6 +21,8 @@ _MOST_CHANNELS = 64  # that FFmpeg's resampler takes
 # FFmpeg may open the one file that it is given: no URL, and none of the formats that list other files.
 _PLAYLISTS = {"concat", "dash", "hls", "imf", "sdp"}
 _ONLY_THIS_FILE = {"protocol_whitelist": "file", "format_whitelist": ",".join(av.formats_available - _PLAYLISTS)}
+# PyAV 18 is the last for Python 3.11. Later ones take any tags, and have no such option.
+_TAGS_IN_ANY_ENCODING: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
 @contextmanager
@@ -117,8 +120,8 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
 
 def _opened(file: Path) -> InputContainer:
     try:
-        # Without "file:", FFmpeg takes whatever precedes a colon for a protocol. Tags may be in any encoding.
-        return av.open(f"file:{file}", container_options=_ONLY_THIS_FILE, metadata_errors="replace")
+        # Without "file:", FFmpeg takes whatever precedes a colon for a protocol.
+        return av.open(f"file:{file}", container_options=_ONLY_THIS_FILE, **_TAGS_IN_ANY_ENCODING)
     except av.ArgumentError as error:
         raise ValueError(f"it is damaged, or is a playlist, which is not followed ({error.strerror})") from None
     except av.FFmpegError as error:

@@ -2,8 +2,9 @@
 
 import io
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import av
 import torch
@@ -62,11 +63,21 @@ def _encode(target: str | IO[bytes], audio: Audio, form: Format) -> int:
     with av.open(target, "w", form.container, container_options=options) as container:
         track = container.add_stream(form.encoder, audio.rate, encoder_options)
         assert isinstance(track, av.AudioStream)
-        track.layout, track.format, track.bit_rate = layout, form.sample_format, form.bit_rate * audio.channels
-        for frame in as_frames((block.clamp(-1, 1) for block in audio.blocks), layout, audio.rate):
-            container.mux(track.encode(frame))
-        container.mux(track.encode(None))
+        codec = track.codec_context
+        codec.layout, codec.format, codec.bit_rate = layout, form.sample_format, form.bit_rate * audio.channels
+        frames = as_frames((block.clamp(-1, 1) for block in audio.blocks), layout, audio.rate)
+        for number, packet in enumerate(chain.from_iterable(map(track.encode, chain(frames, [None])))):
+            if number == 0 and form.container == "mp3":
+                _mark_whole_delay(packet)
+            container.mux(packet)
     return audio.rate
+
+
+def _mark_whole_delay(first: "av.Packet[Any]") -> None:
+    """FFmpeg 9 spreads the encoder's delay over several packets, but writes only the first's into an MP3's header."""
+    skip = first.get_sidedata("skip_samples")
+    skip.update((-(first.pts or 0)).to_bytes(4, "little") + bytes(skip)[4:])
+    first.set_sidedata(skip)
 
 
 def _rate_for(form: Format, rate: int) -> int:

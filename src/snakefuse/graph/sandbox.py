@@ -4,7 +4,7 @@ torch's generators and TF32 switches belong to all threads. A dispatch mode belo
 random operator a generator of its own, and tells each product not to use TF32.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -76,9 +76,9 @@ class Sandbox(TorchDispatchMode):
             return _aten._convolution.default(*args, cudnn.benchmark, cudnn.deterministic, cudnn.enabled, False)
         if operator in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
             return operator(*tree_map_only(Tensor, Tensor.double, args), **kwargs).float()
-        if operator.namespace == "snakefuse":  # so that the operators beneath it come by here
+        if key := _composition_key(operator):  # so that the operators beneath it come by here
             with self:
-                return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+                return operator._op_dk(key, *args, **kwargs)
         return operator(*args, **kwargs)
 
 
@@ -96,6 +96,17 @@ def _has_dropout_off(given: dict[str, Any]) -> bool:
     """Attention and LSTMs count as random even then."""
     rates = [given[name] for name in ("dropout_p", "dropout") if name in given]
     return given.get("train") is False or rates == [0]
+
+
+@cache
+def _composition_key(operator: Any) -> Any:
+    """Of an operator that only calls others. Inside one of ours, or in inference mode, torch's arrive whole too."""
+    if operator.namespace == "prim":  # which the dispatcher does not know
+        return None
+    keys = torch._C.DispatchKey
+    key = keys.CompositeExplicitAutograd if operator.namespace == "snakefuse" else keys.CompositeImplicitAutograd
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return key if has_kernel(key) and not has_kernel(keys.CUDA) else None
 
 
 @cache
