@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import snakefuse as sf
-from snakefuse.bench.timing import microseconds, wall_microseconds
-from snakefuse.bench.workloads import eager_snake
+from snakefuse.cli.bench.timing import microseconds, wall_microseconds
+from snakefuse.cli.bench.workloads import eager_snake
 from snakefuse.reference.antialias import kaiser_sinc
 
 RATE = 24000

@@ -27,9 +27,9 @@ from torch import Tensor, nn
 
 import snakefuse as sf
 from snakefuse.backends.cpu import compiler
-from snakefuse.bench.workloads import HEADLINE, MATMULS, Workload
-from snakefuse.demo import fetch
-from snakefuse.demo.vocoder import VOCODERS
+from snakefuse.cli.bench.workloads import HEADLINE, MATMULS, Workload
+from snakefuse.cli.demo import fetch
+from snakefuse.cli.demo.vocoder import VOCODERS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from zoo import ZOO

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snakefuse.bench.measure import Contender
-from snakefuse.bench.workloads import Inputs, Workload
+from snakefuse.cli.bench.measure import Contender
+from snakefuse.cli.bench.workloads import Inputs, Workload
 
 # Building a plan compiles a kernel. They come in the order that cuDNN's heuristics rank them.
 MOST_PLANS, MOST_CPU_SECONDS = 16, 25

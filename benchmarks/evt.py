@@ -24,8 +24,8 @@ import torch.nn.functional as F
 import turns
 from torch import Tensor
 
-from snakefuse.bench.measure import Contender
-from snakefuse.bench.workloads import Inputs, Workload
+from snakefuse.cli.bench.measure import Contender
+from snakefuse.cli.bench.workloads import Inputs, Workload
 
 SOURCE = Path(__file__).with_suffix(".cu")
 FOLDER = Path(__file__).resolve().parents[1] / "build" / "evt"

@@ -11,7 +11,7 @@ import torch
 import turns
 from results import Key, Result
 
-from snakefuse.bench.timing import wall_microseconds
+from snakefuse.cli.bench.timing import wall_microseconds
 
 
 @dataclass(frozen=True)

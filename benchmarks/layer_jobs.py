@@ -21,10 +21,10 @@ from torch import Tensor
 from turns import Host, describe
 
 import snakefuse as sf
-from snakefuse.bench import workloads
-from snakefuse.bench.measure import CONTENDERS, Contender, Figure, input_sets, max_error
-from snakefuse.bench.timing import microseconds
-from snakefuse.bench.workloads import Inputs, Workload
+from snakefuse.cli.bench import workloads
+from snakefuse.cli.bench.measure import CONTENDERS, Contender, Figure, input_sets, max_error
+from snakefuse.cli.bench.timing import microseconds
+from snakefuse.cli.bench.workloads import Inputs, Workload
 
 EAGER, EAGER_LAST = "eager", "eager, channels-last"
 CUDNN, CUBLAS, CUBLAS_ALONE = "cuDNN + compiled Snake", "cuBLAS + compiled Snake", "cuBLAS alone"

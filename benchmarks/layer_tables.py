@@ -9,9 +9,9 @@ import page
 from layer_jobs import CUBLAS, CUBLAS_ALONE, CUDNN, EAGER, EVT, FUSED_GRAPH, LAYERS, OURS, TRITON, columns_of, time_of
 from results import PEAK, SETUP, TARGET_WORDS, Figures, ratio, shown, target, verdict
 
-from snakefuse.bench import report
-from snakefuse.bench.measure import Figure, Row
-from snakefuse.bench.workloads import Workload
+from snakefuse.cli.bench import report
+from snakefuse.cli.bench.measure import Figure, Row
+from snakefuse.cli.bench.workloads import Workload
 
 _CHOICES = {EVT: "CUTLASS's best tiling", FUSED_GRAPH: "cuDNN's best plan"}
 

@@ -21,7 +21,7 @@ from torch.nn.utils import parametrize
 from turns import Host, locked
 
 import snakefuse as sf
-from snakefuse.bench.timing import Call, wall_microseconds
+from snakefuse.cli.bench.timing import Call, wall_microseconds
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from zoo import ZOO, peer

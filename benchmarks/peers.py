@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snakefuse.bench.measure import Contender
-from snakefuse.bench.workloads import Inputs, Workload, eager_snake
+from snakefuse.cli.bench.measure import Contender
+from snakefuse.cli.bench.workloads import Inputs, Workload, eager_snake
 
 
 def _channels_last_conv(workload: Workload, inputs: Inputs) -> Callable[..., Tensor]:

@@ -30,7 +30,7 @@ import torch
 from torch import Tensor, nn
 
 import snakefuse as sf
-from snakefuse.bench.timing import Call, wall_microseconds
+from snakefuse.cli.bench.timing import Call, wall_microseconds
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from zoo import ZOO

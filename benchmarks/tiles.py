@@ -28,11 +28,11 @@ from snakefuse.backends.contraction import lower
 from snakefuse.backends.hopper import plan, tiles
 from snakefuse.backends.hopper.tiles import Costs, Layer, Tile
 from snakefuse.backends.protocol import Problem
-from snakefuse.bench import workloads
-from snakefuse.bench.timing import Call
-from snakefuse.bench.workloads import Inputs, Workload
-from snakefuse.engine.cuda_graphs import GraphMaker
+from snakefuse.cli.bench import workloads
+from snakefuse.cli.bench.timing import Call
+from snakefuse.cli.bench.workloads import Inputs, Workload
 from snakefuse.ops import dispatch
+from snakefuse.runtime.cuda_graphs import GraphMaker
 
 GPU = torch.device("cuda", 0)
 Prepare = Callable[[Workload, Inputs], Call]

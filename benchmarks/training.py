@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import snakefuse as sf
-from snakefuse.bench.timing import wall_microseconds
+from snakefuse.cli.bench.timing import wall_microseconds
 from snakefuse.cli.placement import device_name
 
 BIGVGAN_V2_24KHZ = {

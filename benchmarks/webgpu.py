@@ -23,9 +23,9 @@ from snakefuse.backends.webgpu.gpu import Gpu
 from snakefuse.backends.webgpu.layer import Layer
 from snakefuse.backends.webgpu.memory import Scratch, Span, upload
 from snakefuse.backends.webgpu.product import Product
-from snakefuse.bench import workloads
-from snakefuse.bench.timing import microseconds, wall_microseconds
-from snakefuse.bench.workloads import Workload
+from snakefuse.cli.bench import workloads
+from snakefuse.cli.bench.timing import microseconds, wall_microseconds
+from snakefuse.cli.bench.workloads import Workload
 from snakefuse.cli.placement import device_name
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

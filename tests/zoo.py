@@ -19,7 +19,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from snakefuse.codecs.packaged import tolerating_scripts
+from snakefuse.cli.codecs.packaged import tolerating_scripts
 
 Model = Callable[..., Tensor]  # a module, or a method of one
 

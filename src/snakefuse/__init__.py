@@ -6,7 +6,6 @@ The names exported here are the public API. Every other submodule is private.
 """
 
 from snakefuse import models, nn
-from snakefuse.engine.accelerate import accelerate
 from snakefuse.ops.activation import FusedActivation, clamp, snake
 from snakefuse.ops.antialias import antialias
 from snakefuse.ops.context import record, use_backend
@@ -17,6 +16,7 @@ from snakefuse.ops.matmul import linear, matmul
 from snakefuse.ops.packing import pack
 from snakefuse.ops.padding import pad1d
 from snakefuse.ops.spectral import istft, stft
+from snakefuse.runtime.accelerate import accelerate
 
 __version__ = "0.1.0"
 

@@ -1,3 +1,3 @@
-from snakefuse.cli import main
+from snakefuse.cli.main import main
 
 main()

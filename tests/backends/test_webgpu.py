@@ -16,7 +16,7 @@ from torch import nn
 
 import snakefuse as sf
 from snakefuse.backends.webgpu import tiles
-from snakefuse.engine import adapter
+from snakefuse.runtime import adapter
 
 
 @pytest.fixture

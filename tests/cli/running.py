@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from snakefuse.cli import app
+from snakefuse.cli.main import app
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

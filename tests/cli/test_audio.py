@@ -10,12 +10,12 @@ import pytest
 import torch
 from cli.running import room_for
 
-from snakefuse.codecs.audio import Audio
+from snakefuse.cli.codecs.audio import Audio
 
 av = pytest.importorskip("av")
 soundfile = pytest.importorskip("soundfile")  # another implementation, to check FFmpeg's against
 
-from snakefuse.codecs import reading, resampling, writing  # noqa: E402
+from snakefuse.cli.codecs import reading, resampling, writing  # noqa: E402
 
 
 def tones(rate=16000, seconds=1.0, channels=2):

@@ -8,7 +8,7 @@ from cli.running import assert_fails_in_one_line, run
 from harness import ADAPTER, FLOAT, WEBGPU
 
 from snakefuse.backends.webgpu import gpu
-from snakefuse.bench import conformance, workloads
+from snakefuse.cli.bench import conformance, workloads
 from snakefuse.ops import dispatch
 
 

@@ -11,8 +11,8 @@ from cli.published import RATE
 from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, room_for, run
 
 import snakefuse as sf
-from snakefuse.cli import main
-from snakefuse.codecs.load import load
+from snakefuse.cli.codecs.load import load
+from snakefuse.cli.main import main
 
 
 @pytest.fixture
@@ -166,6 +166,6 @@ def test_a_console_that_lacks_a_character_gets_an_escape(encoding, saved, soundf
 
 def test_without_pyav_decode_says_how_to_get_it(soundfile, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.delitem(sys.modules, "snakefuse.codecs.reading", raising=False)
-    monkeypatch.delattr("snakefuse.codecs.reading", raising=False)
+    monkeypatch.delitem(sys.modules, "snakefuse.cli.codecs.reading", raising=False)
+    monkeypatch.delattr("snakefuse.cli.codecs.reading", raising=False)
     assert_fails_in_one_line(run("decode", "nowhere", "in.wav", "out.wav"), "need PyAV .*: pip install av")

@@ -10,8 +10,8 @@ from cli.published import KINDS
 from zoo import old_weight_norm, peer, randomise
 
 import snakefuse as sf
-from snakefuse.codecs.load import load
-from snakefuse.codecs.mel import LogMel
+from snakefuse.cli.codecs.load import load
+from snakefuse.cli.codecs.mel import LogMel
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
 from harness import run_python
 
-from snakefuse.bench import workloads
+from snakefuse.cli.bench import workloads
 
 
 def test_info_says_why_a_back_end_is_missing():
@@ -19,7 +19,7 @@ def test_importing_loads_no_toolchain_and_no_optional_package():
     script = """
 import sys, torch
 before = set(sys.modules)
-for module in ("snakefuse", "snakefuse.cli"):
+for module in ("snakefuse", "snakefuse.cli.main"):
     __import__(module)
     print(*{name.split(".")[0] for name in set(sys.modules) - before})
 """

@@ -10,9 +10,9 @@ import torch
 from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
 from harness import IS_EXHAUSTIVE, run_python
 
-from snakefuse.demo import eager
-from snakefuse.demo import voice as voices
-from snakefuse.demo.vocoder import VOCODERS
+from snakefuse.cli.demo import eager
+from snakefuse.cli.demo import voice as voices
+from snakefuse.cli.demo.vocoder import VOCODERS
 
 
 def demo(*arguments):
@@ -127,7 +127,7 @@ def test_with_no_network(tmp_path):
 @pytest.mark.network
 @pytest.mark.parametrize(("name", "in_fp32", "in_fp16"), [("piper", 100, 55), ("kokoro", 95, 55)])
 def test_a_trained_voice_speaks(name, in_fp32, in_fp16, tmp_path, monkeypatch):
-    monkeypatch.setattr("snakefuse.cli.demo._compare", lambda *_: None)  # timing is most of the run
+    monkeypatch.setattr("snakefuse.cli.commands.demo._compare", lambda *_: None)  # timing is most of the run
     saved = tmp_path / "voice.npz"
     result = demo("--voice", name, "--out", tmp_path / "a.wav", "--save", saved, "--device", "cpu")
     if "cannot download" in result.output and "CI" not in os.environ:

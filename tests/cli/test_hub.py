@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from snakefuse.codecs.load import load
+from snakefuse.cli.codecs.load import load
 from snakefuse.models import BigVGAN
 
 constants = pytest.importorskip("huggingface_hub.constants")

@@ -14,13 +14,13 @@ from cli.running import DEVICES, assert_fails_in_one_line, run
 from harness import live_storages
 from zoo import peer
 
-from snakefuse.cli import app
-from snakefuse.codecs import resynthesis
-from snakefuse.codecs.audio import Audio
-from snakefuse.codecs.codec import Codec
-from snakefuse.codecs.load import load
-from snakefuse.codecs.mel import LogMel, MelStream
-from snakefuse.engine.accelerate import accelerate
+from snakefuse.cli.codecs import resynthesis
+from snakefuse.cli.codecs.audio import Audio
+from snakefuse.cli.codecs.codec import Codec
+from snakefuse.cli.codecs.load import load
+from snakefuse.cli.codecs.mel import LogMel, MelStream
+from snakefuse.cli.main import app
+from snakefuse.runtime.accelerate import accelerate
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,7 @@ def test_memory_does_not_grow_with_the_length(kind, source, saved, monkeypatch):
     """The tensors that are alive as the last samples are written, and the peak of Python and numpy until then."""
     monkeypatch.setattr(resynthesis, "BLOCK_SAMPLES", 8000)
     peer("av")
-    from snakefuse.codecs import writing
+    from snakefuse.cli.codecs import writing
 
     folder, held = saved(kind)[0], []
     as_frames = writing.as_frames

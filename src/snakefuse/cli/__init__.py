@@ -1,30 +1,8 @@
-"""The `snakefuse` command: one module for each subcommand."""
+"""The command line, and all that only it needs.
 
-import io
-import sys
-
-import typer
-
-from snakefuse.cli import bench, check, decode, demo, info, verify
-
-app = typer.Typer(
-    help="Fused conv1d and matmul kernels for neural vocoders and audio codecs.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(info.info)
-app.command()(bench.bench)
-app.command()(demo.demo)
-app.command()(check.check)
-app.command()(decode.decode)
-app.command()(verify.verify)
-
-
-def main() -> None:
-    # A console may lack a character of a file name or a message, as Windows' cp1252 does. Escape it rather than crash.
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    app(prog_name="snakefuse")
+main, commands/            the `snakefuse` command, and its subcommands
+common, placement, speed   what those share: errors and files, the device and back end, timing beside eager torch
+codecs/                    other packages' checkpoints, and audio files
+demo/                      the demo's voices
+bench/                     the headline benchmark, and the check of a WebGPU adapter
+"""

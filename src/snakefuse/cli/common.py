@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import torch
 import typer
 
-from snakefuse.engine.plan import PRECISIONS
+from snakefuse.runtime.plan import PRECISIONS
 
 PrecisionOption = Annotated[
     str | None, typer.Option(help="fp16, bf16, tf32 or fp32. By default fp16 on a CUDA GPU, and otherwise fp32.")

@@ -2,9 +2,9 @@
 
 import torch
 
-from snakefuse.bench.timing import Call, wall_microseconds
+from snakefuse.cli.bench.timing import Call, wall_microseconds
 from snakefuse.cli.placement import Placement
-from snakefuse.engine.plan import PRECISIONS
+from snakefuse.runtime.plan import PRECISIONS
 
 
 def eager_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""Front ends, each of which turns one kind of model into a graph. Nothing after them knows which did."""

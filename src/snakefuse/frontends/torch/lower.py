@@ -1,0 +1,193 @@
+"""Turns each call of a trace into signals, where a rule knows it. The rest are left for torch."""
+
+import operator
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from snakefuse.frontends.torch import ir, sizes
+from snakefuse.frontends.torch.builder import Builder
+from snakefuse.frontends.torch.capture import Capture
+from snakefuse.frontends.torch.ir import Signal, UnknownError
+from snakefuse.frontends.torch.length import FRAMES, ONE, Condition, Length
+from snakefuse.frontends.torch.rounding import Rounding, SizeArithmetic
+from snakefuse.frontends.torch.rules import apply_rule
+from snakefuse.frontends.torch.trace import Call, expect, filled, leaves, pick
+from snakefuse.frontends.torch.views import Complex, View, axes_of
+
+_REAL = (torch.float16, torch.bfloat16, torch.float32, torch.bool)
+
+
+class Lowered(NamedTuple):
+    """Each by the call's index."""
+
+    views: dict[int, View]
+    numbers: dict[int, Any]  # see sizes.evaluate
+    reasons: dict[int, str]  # why a call has no view of its own
+    settled: set[int]  # the expectations that became conditions, or always hold
+    forks: dict[int, str]  # those that even long inputs may not meet, and where they are
+    conditions: dict[Condition, str]
+    roundings: list[Rounding]
+
+
+class _Foreign(NamedTuple):
+    """Stands for a value that only torch has."""
+
+    reason: str
+
+
+def lower(capture: Capture) -> Lowered:
+    return _Lowering(capture).run()
+
+
+class _Lowering:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._build = Builder(capture.arguments.device)
+        self._result = Lowered({}, {}, {}, set(), {}, self._build.conditions, self._build.roundings)
+        self._arithmetic = SizeArithmetic()
+        self._values: dict[int, Any] = {}  # a View, a constant, a number or a _Foreign
+        self._lengths: dict[int, Length] = {}  # of each tensor's time axis, where it is known
+
+    def run(self) -> Lowered:
+        for index, argument in enumerate(self._capture.arguments.each):
+            if index in self._capture.seen:
+                self._values[index] = self._imported(index, [argument.length or FRAMES])
+        for index, call in self._capture.trace.calls.items():
+            self._build.scope, conditions = call.scope, len(self._build.conditions)
+            try:
+                value = self._lower(index, call, filled(call.args, self._values), filled(call.kwargs, self._values))
+            except UnknownError as error:
+                self._result.reasons[index] = str(error)
+                while len(self._build.conditions) > conditions:  # of a rule that gave up halfway
+                    self._build.conditions.popitem()
+                value = self._imported(index, [*self._likely_lengths(call), FRAMES])
+            self._values[index] = value
+        self._result.roundings.extend(self._arithmetic.rounding())
+        return self._result
+
+    def _lower(self, index: int, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, seen = leaves((args, kwargs)), self._capture.seen.get(index)
+        if call.opaque:
+            raise UnknownError(call.opaque)
+        if call.function is expect:
+            return self._expect(index, *args)
+        if call.function is Tensor.size:
+            self._result.numbers[index] = self._size(call.args[0].index, args[1])
+            return self._result.numbers[index]
+        if call.function is Tensor.dim and isinstance(args[0], View):
+            self._result.numbers[index] = len(args[0].axes)
+            return self._result.numbers[index]
+        if call.function is pick and isinstance(args[0], list):
+            return self._viewed(index, args[0][args[1]])
+        if call.is_random:
+            raise UnknownError("it may draw random numbers")
+        if not any(isinstance(each, (View, _Foreign, Length, Condition)) or each is sizes.BATCH for each in given):
+            return call.run(self._values)  # it depends only on sizes that never change
+        if seen is None or seen.shapes == [()] * len(seen.shapes):
+            number = sizes.evaluate(call.name, args, kwargs, seen and seen.dtype)
+            if seen and isinstance(number, (int, float)):
+                number = torch.tensor(number, dtype=seen.dtype, device=seen.device)
+            if number is not None:
+                if not any(each is sizes.BATCH for each in given):
+                    self._arithmetic.add(index, call, ChainMap({index: number}, self._values))
+                return number
+
+        for each in given:
+            if isinstance(each, _Foreign):
+                raise UnknownError(each.reason)
+        result = apply_rule(self._build, call, args, kwargs, seen, self._capture.sizes)
+        return result if isinstance(result, list) else self._viewed(index, result)
+
+    def _viewed(self, index: int, value: Signal | Complex) -> View:
+        """Checks a rule's result against what the call really returned."""
+        seen = self._capture.seen[index]
+        axes, signal = self._axes(index), value if isinstance(value, Signal) else value.real
+        if seen.dtype.is_complex == isinstance(value, Signal):
+            raise UnknownError("it takes or gives complex numbers")
+        for shape, size in zip(seen.shapes, self._capture.sizes, strict=True):
+            extents = dict(zip(axes, shape, strict=True))
+            if (extents.get("c", 1), extents.get("t", 1)) != (signal.channels, signal.length.at(size.frames)):
+                raise UnknownError("it rearranges channels or time")
+        self._lengths[index] = signal.length
+        view = self._result.views[index] = View(value, axes, seen)
+        return view
+
+    def _axes(self, index: int) -> str:
+        seen = self._capture.seen[index]
+        if seen.dtype not in (*_REAL, torch.complex64, torch.complex32):
+            raise UnknownError(f"it works on {seen.dtype}")
+        if seen.device != self._build.device:
+            raise UnknownError(f"it works on another device, {seen.device}")
+        return axes_of(seen, self._capture.sizes)
+
+    def _imported(self, index: int, known: list[Length]) -> View | _Foreign:
+        seen = self._capture.seen.get(index)
+        if seen is None:
+            return _Foreign(self._result.reasons[index])
+        columns = zip(*seen.shapes, strict=False)
+        if length := next((fit for column in columns for fit in self._fits(column, known)), None):
+            self._lengths[index] = length
+        try:
+            axes = self._axes(index)
+            if seen.dtype not in _REAL:
+                raise UnknownError("it takes complex numbers from torch")
+            if "t" in axes and not length:
+                raise UnknownError("its input's length does not follow from the model's")
+        except UnknownError as error:
+            return _Foreign(str(error))
+        channels = seen.shapes[0][axes.index("c")] if "c" in axes else 1
+        signal = ir.Imported(channels, length if "t" in axes and length else ONE, index=index)
+        view = self._result.views[index] = View(signal, axes, seen)
+        return view
+
+    def _fits(self, counts: tuple[int, ...], known: list[Length]) -> Iterator[Length]:
+        """Whole multiples of a known length, plus a constant. It is a guess, so it is checked on every call."""
+        for length in known:
+            base = [length.at(size.frames) for size in self._capture.sizes]
+            if len(set(base)) == len(base):
+                factor = (counts[1] - counts[0]) // (base[1] - base[0])
+                offsets = {count - factor * each for count, each in zip(counts, base, strict=True)}
+                if factor > 0 and len(offsets) == 1:
+                    yield length * factor + offsets.pop()
+
+    def _likely_lengths(self, call: Call) -> Iterator[Length]:
+        """Its arguments' lengths, and those in steps of any number that it was given, as pooling and STFTs have."""
+        call = self._capture.trace.calls[call.refs[0]] if call.function is pick else call
+        lengths = [self._lengths[ref] for ref in call.refs if ref in self._lengths]
+        yield from lengths
+        numbers = sorted({each for each in leaves((call.args, call.kwargs)) if type(each) is int and 1 < each <= 4096})
+        for length, step in product(lengths[:1], numbers):
+            with suppress(ArithmeticError):
+                yield from ((length - window) // step for window in (0, 1, *numbers))
+
+    def _size(self, index: int, axis: Any) -> Any:
+        shapes = self._capture.seen[index].shapes
+        if isinstance(axis, int) and len({len(shape) for shape in shapes}) == 1:
+            counts, length = [shape[axis] for shape in shapes], self._lengths.get(index)
+            if len(set(counts)) == 1:
+                return counts[0]
+            if counts == [size.batch for size in self._capture.sizes]:
+                return sizes.BATCH
+            if length and counts == [length.at(size.frames) for size in self._capture.sizes]:
+                return length
+        raise UnknownError("it depends on a size that only torch knows")
+
+    def _expect(self, index: int, value: Any, expected: Any, where: str) -> None:
+        if isinstance(value, Length):
+            value, expected = Condition(value - expected, operator.eq), True
+        if isinstance(value, Condition):
+            condition = value._replace(expected=expected)
+            self._build.conditions.setdefault(condition, f"the code at {where} goes another way")
+            is_certain = condition.is_met_when_long
+        else:
+            is_certain = isinstance(value, (int, float))
+        if isinstance(value, (Condition, int, float)):
+            self._result.settled.add(index)
+        if not is_certain:
+            self._result.forks[index] = where

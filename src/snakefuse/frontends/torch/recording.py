@@ -1,0 +1,208 @@
+"""Records one call of a model, with what it leaves behind, and puts the model back as it was.
+
+A call may change the model in three ways. It may store a value that it does not read, which becomes an effect of the
+trace. It may fill a cache, which shows itself as one by changing neither the result nor itself in a second call. Or it
+may keep state, and then no trace can stand for it.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from snakefuse.frontends.torch.interception import intercepting
+from snakefuse.frontends.torch.places import MISSING, Entries, Place
+from snakefuse.frontends.torch.reads import Change, Reads, reachable
+from snakefuse.frontends.torch.recorder import WHOLE_MODEL, Recorder, StatefulError
+from snakefuse.frontends.torch.sandbox import Sandbox
+from snakefuse.frontends.torch.symbols import Symbol, plain
+from snakefuse.frontends.torch.trace import Autocast, Call, Effect, Trace, expect, leaves
+
+_READ_NO_VALUES = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement)
+
+
+class ResultError(TypeError):
+    """The model returns something that cannot be rebuilt."""
+
+
+class Recording(NamedTuple):
+    trace: Trace
+    modules: dict[int, nn.Module | None]  # that made each call
+    reads: Reads
+    touched: set[tuple[Place, Any]]  # what it changed, but for constant tensors such as weight norm's hook stores
+
+    def undo(self) -> None:
+        """Also where later runs have done the same, and what opaque modules have done."""
+        self.reads.generators.rewind()
+        for change in self.reads.changes():
+            is_ours = (change.place, change.key) in self.touched or self.reads.has_only_opaque_users(change)
+            if is_ours and not change.is_tally:
+                change.undo()
+
+
+class _Run(NamedTuple):
+    recording: Recording
+    values: list[Any]  # that it returned
+    changes: list[Change]  # to what it had read
+    dependent: dict[int, bool]  # by their places in that list, those that follow from the input: True if its values
+    printing: Exception | None
+
+
+def record(
+    model: Callable[..., Any],
+    make_args: Callable[[], Sequence[Any]],
+    opaque: Mapping[Hashable, str],
+    autocast: Autocast,
+) -> Recording:
+    """A module of an `opaque` kind is recorded as one call. Caches of constants are left filled."""
+
+    def run(kinds: Mapping[Hashable, str]) -> _Run:
+        with autocast.entered(), Sandbox():
+            return _run(model, make_args(), kinds)
+
+    first = run(opaque)
+    first.recording.undo()
+    if first.printing:  # a warning may come just once
+        first = run(opaque)
+        first.recording.undo()
+        if first.printing:
+            raise first.printing
+    if not first.changes:
+        return first.recording
+    reads = first.recording.reads
+    calls = first.recording.trace.calls.values()
+    has_plain_values = any(call.function is expect and type(call.args[1]) is not bool for call in calls)
+    are_constants = not (first.dependent or has_plain_values) and not any(map(reads.is_for_opaque_calls, first.changes))
+    try:
+        for place in (place for place, is_on_values in first.dependent.items() if is_on_values):
+            raise StatefulError(f"it keeps values of one call in `{first.changes[place].name}`")
+        _check_caches(lambda: run({WHOLE_MODEL: "it is being checked"}), keeps_them=are_constants)
+    except StatefulError as error:
+        for tally in (each for each in first.changes if each.is_tally):  # which may be that state
+            tally.undo()
+        error.reads = reads
+        raise
+    final = run(opaque) if are_constants else first
+    final.recording.undo()
+    for place, change in enumerate(final.changes):
+        # The trace does for itself what a cache of sizes would spare it, and an opaque module reads its own.
+        is_live = place in final.dependent or final.recording.reads.is_for_opaque_calls(change)
+        if is_live and type(change.place) is Entries:  # a cache, which will gain other keys
+            change.place.watched = set()
+        elif is_live or change.is_tally:
+            change.place.ignored.add(change.key)
+        elif change.is_repeat:
+            change.place.recomputed.add(change.key)
+    return final.recording
+
+
+def lasting(changes: Sequence[Change]) -> list[Change]:
+    """Those that a later call could tell."""
+    return [each for each in changes if each.place.is_watched(each.key) and not (each.is_tally or each.is_repeat)]
+
+
+def _check_caches(run: Callable[[], _Run], keeps_them: bool) -> None:
+    filling, is_cache = run(), False
+    try:
+        again = run()
+        changes = lasting(again.changes)
+        again.recording.undo()
+        if changes:
+            raise StatefulError(f"it changes `{changes[0].name}` on every call")
+        is_cache = len(filling.values) == len(again.values) and all(map(_is_close, filling.values, again.values))
+        if not is_cache:
+            raise StatefulError("its first call is not like its second")
+    finally:
+        caches = {(each.place, each.key) for each in filling.changes if is_cache and keeps_them}
+        _undo(filling.recording.reads, caches)
+
+
+def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashable, str]) -> _Run:
+    reads = Reads()
+    reads.note_call(model, args)
+    recorder = Recorder(model, args, opaque, reads)
+    try:
+        with intercepting(reads, recorder):
+            results, structure = pytree.tree_flatten(recorder.run())
+        for each in results:
+            if not isinstance(each, (Tensor, Symbol, int, float, str, type(None))):
+                kind = type(each).__name__
+                raise ResultError(f"it returns a {kind}, not tensors in tuples, lists, dicts or model outputs")
+        changes = reads.changes()
+        effects, kept = _effects(recorder, reads, changes, args)
+        trace = Trace(dict(recorder.calls), recorder.referenced(results), structure, effects)
+    except BaseException as error:
+        _undo(reads, set())
+        if isinstance(error, StatefulError):
+            error.reads = reads
+        raise
+
+    touched = {(each.place, each.key) for each in changes} - kept | {
+        (each.place, each.key) for each in effects if each.place
+    }
+    changes = [each for each in changes if each.place.is_watched(each.key)]
+    on_values = _calls_on_values(trace.calls, len(args))
+    dependent = {
+        place: any(ref is None or ref.index in on_values for ref in map(recorder.ref_of, found))
+        for place, change in enumerate(changes)
+        if not reads.is_for_opaque_calls(change)
+        and (found := [*filter(recorder.depends_on_input, reachable(change.value))])
+    }
+    recording = Recording(trace, recorder.modules, reads, touched)
+    return _Run(recording, list(map(plain, results)), changes, dependent, recorder.printing)
+
+
+def _effects(
+    recorder: Recorder, reads: Reads, changes: Sequence[Change], args: Sequence[Any]
+) -> tuple[list[Effect], set[tuple[Place, Any]]]:
+    """Also the constant tensors that it stored, which need no storing again."""
+    stores = {(each.place, each.key): each for each in changes}
+    for use in reads.modules.values():  # a store need not have changed anything
+        for place, name in ((place, name) for place in use.places for name in use.written if name in place.holder):
+            stores[place, name] = Change(place, name, place.holder[name])
+
+    effects, kept = [], set()
+    for store in stores.values():
+        if store.place.is_watched(store.key) or reads.is_for_opaque_calls(store):
+            continue
+        contents = reachable(store.value)
+        dependent = {id(each) for each in contents if recorder.depends_on_input(each)}
+        if store.value is MISSING or dependent - set(map(id, leaves(store.value))):
+            raise StatefulError(f"it stores in `{store.name}` what a trace cannot")
+        if dependent or not any(isinstance(each, Tensor) for each in contents):
+            effects.append(Effect(store.place, store.key, recorder.referenced(store.value)))
+        else:
+            kept.add((store.place, store.key))
+
+    # The first tensor is the signal, which a leading in-place activation would spoil. Another may be a cache.
+    tensors = [(index, each) for index, each in enumerate(args) if isinstance(each, Tensor)]
+    written = [(index, each) for index, each in tensors[1:] if recorder.storages.count_writes(each)]
+    return effects + [Effect(None, index, recorder.referenced(each)) for index, each in written], kept
+
+
+def _calls_on_values(calls: Mapping[int, Call], arguments: int) -> set[int]:
+    """Those that follow from more than the input's sizes."""
+    found = set(range(arguments))
+    for index, call in calls.items():
+        if call.is_random or (call.function not in _READ_NO_VALUES and found.intersection(call.refs)):
+            found.add(index)
+    return found
+
+
+def _undo(reads: Reads, kept: set[tuple[Place, Any]]) -> None:
+    reads.generators.rewind()
+    for change in reads.changes():
+        if (change.place, change.key) not in kept and not change.is_tally:
+            change.undo()
+
+
+def _is_close(first: Any, second: Any) -> bool:
+    """cuDNN need not give the same bits twice."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return type(first) is type(second) and first == second
+    if not first.is_floating_point() or first.shape != second.shape or not first.numel():
+        return torch.equal(first, second)
+    tolerance = 8 * torch.finfo(first.dtype).eps * first.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True)

@@ -1,0 +1,97 @@
+"""Convolutions, linear layers and nearest upsampling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.frontends.torch.builder import Builder
+from snakefuse.frontends.torch.ir import Signal, UnknownError
+from snakefuse.frontends.torch.rounding import CHECKED_SAMPLES, Rounding, picks_whole_frames
+from snakefuse.frontends.torch.rules.table import fixed, rule, single
+from snakefuse.frontends.torch.views import View
+from snakefuse.geometry import ConvSpec
+
+
+@rule("conv1d")
+def conv1d(
+    build: Builder,
+    input: View,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Signal:
+    fixed(weight, bias, groups)
+    reach, padding = single(dilation) * (weight.shape[2] - 1), single(padding)
+    left, right = {"valid": (0, 0), "same": (reach // 2, reach - reach // 2)}.get(padding, (padding, padding))
+    return build.conv(input.shaped("ct"), weight, bias, ConvSpec(single(stride), left, right, single(dilation), groups))
+
+
+@rule("conv_transpose1d")
+def conv_transpose1d(
+    build: Builder,
+    input: View,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Signal:
+    fixed(weight, bias, groups)
+    crops = single(padding), single(padding) - single(output_padding)
+    spec = ConvSpec(single(stride), *crops, single(dilation), groups, transposed=True)
+    return build.conv(input.shaped("ct"), weight, bias, spec)
+
+
+@rule("linear")
+def linear(build: Builder, input: View, weight: Tensor, bias: Tensor | None = None) -> Signal:
+    fixed(weight, bias)
+    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        raise UnknownError("its weight is not one matrix")
+    return build.conv(input.shaped("c"), weight[:, :, None], bias, ConvSpec())
+
+
+@rule("matmul", "__matmul__")
+def matmul(build: Builder, input: View | Tensor, other: View | Tensor) -> Signal:
+    if isinstance(input, View) and isinstance(other, Tensor) and other.dim() == 2:
+        return linear(build, input, other.T)
+    if isinstance(input, Tensor) and isinstance(other, View) and input.dim() == 2:
+        return build.conv(other.shaped("ct"), input[:, :, None], None, ConvSpec())
+    raise UnknownError("neither side is one constant matrix")
+
+
+@rule("interpolate")
+def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size: Any = None, **options: Any) -> Signal:
+    if mode not in ("nearest", "nearest-exact") or size is not None or len(input.axes) != 3:
+        raise UnknownError("only nearest upsampling by a factor has a kernel")
+    x, factor = input.shaped("ct"), single(scale_factor)
+    repeated, settings = _repeated(build, x, factor), {"scale_factor": factor, "mode": mode, **options}
+    reason = "torch's rounding takes some samples from the wrong frame"
+    checked, length = CHECKED_SAMPLES // int(factor), x.length
+    if not picks_whole_frames(checked, int(factor), settings):
+        raise UnknownError(reason)
+
+    def agrees(frames: int) -> bool:
+        return length.at(frames) <= checked or picks_whole_frames(length.at(frames), int(factor), settings)
+
+    build.roundings.append(Rounding(agrees, reason))
+    return repeated
+
+
+@rule("repeat_interleave")
+def repeat_interleave(build: Builder, input: View, repeats: int, dim: int) -> Signal:
+    if input.axis(dim) != "t" or not isinstance(repeats, int):
+        raise UnknownError("only whole frames can be repeated")
+    return _repeated(build, input.signal, repeats)
+
+
+def _repeated(build: Builder, x: Signal, factor: float) -> Signal:
+    if factor != int(factor):
+        raise UnknownError(f"the factor {factor} is not whole")
+    ones = torch.ones(x.channels, 1, int(factor), device=build.device)
+    return build.conv(x, ones, None, ConvSpec(int(factor), groups=x.channels, transposed=True), is_exact=True)

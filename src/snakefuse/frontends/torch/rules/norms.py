@@ -1,0 +1,148 @@
+"""Means and normalisation, in fp32. A variance sums squared deviations, since E[x²] - E[x]² would cancel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.frontends.torch.builder import Builder
+from snakefuse.frontends.torch.ir import Signal, UnknownError
+from snakefuse.frontends.torch.rules.table import fixed, operand, rule
+from snakefuse.frontends.torch.views import View
+from snakefuse.geometry import ConvSpec
+
+
+def _sum(build: Builder, x: Signal, axis: str) -> Signal:
+    if axis == "t":
+        return build.sum(x)
+    if axis == "b":
+        raise UnknownError("it mixes the items of a batch")
+    ones = torch.ones(1, x.channels, 1, device=build.device)
+    return x if axis == "1" else build.conv(x, ones, None, ConvSpec(), is_exact=True)
+
+
+def _count(build: Builder, x: Signal, axis: str) -> Signal:
+    return build.count(x.length) if axis == "t" else build.scalar(x.channels if axis == "c" else 1)
+
+
+def _mean(build: Builder, x: Signal, axis: str) -> Signal:
+    return build.apply("div", _sum(build, x, axis), _count(build, x, axis))
+
+
+def _centred(build: Builder, x: Signal, axis: str) -> Signal:
+    return build.apply("sub", x, _mean(build, x, axis))
+
+
+def _variance(build: Builder, x: Signal, axis: str, correction: float = 0) -> Signal:
+    centred, count = _centred(build, x, axis), _count(build, x, axis)
+    scatter = build.scatter(x) if axis == "t" else _sum(build, build.apply("mul", centred, centred), axis)
+    return build.apply("div", scatter, build.apply("sub", count, correction) if correction else count)
+
+
+def _scaled(build: Builder, centred: Signal, variance: Signal, eps: float, weight: Any, bias: Any) -> Signal:
+    fixed(weight, bias, eps)
+    scale = build.apply("div", 1, build.apply("sqrt", build.apply("add", variance, eps)))
+    y = build.apply("mul", centred, scale)
+    y = y if weight is None else build.apply("mul", y, operand(build, weight))
+    return y if bias is None else build.apply("add", y, operand(build, bias))
+
+
+@rule("sum")
+def total(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Signal:
+    return _sum(build, input.signal, input.axis(dim))
+
+
+@rule("mean")
+def mean(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Signal:
+    return _mean(build, input.signal, input.axis(dim))
+
+
+@rule("var")
+def variance(
+    build: Builder, input: View, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Signal:
+    if isinstance(dim, bool):
+        raise UnknownError("it works on several axes at once")
+    return _variance(build, input.signal, input.axis(dim), unbiased if correction is None else correction)
+
+
+@rule("std")
+def deviation(build: Builder, input: View, *args: Any, **kwargs: Any) -> Signal:
+    return build.apply("sqrt", variance(build, input, *args, **kwargs))
+
+
+@rule("instance_norm")
+def instance_norm(
+    build: Builder,
+    input: View,
+    *,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+) -> Signal:
+    if running_mean is not None or running_var is not None:
+        return batch_norm(build, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    x = input.shaped("bct")
+    return _scaled(build, _centred(build, x, "t"), _variance(build, x, "t"), eps, weight, bias)
+
+
+@rule("batch_norm")
+def batch_norm(
+    build: Builder,
+    input: View,
+    running_mean: Any,
+    running_var: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Signal:
+    if training:
+        raise UnknownError("it is in training mode")
+    centred = build.apply("sub", input.shaped("bct"), operand(build, running_mean))
+    return _scaled(build, centred, operand(build, running_var), eps, weight, bias)
+
+
+@rule("group_norm")
+def group_norm(
+    build: Builder, input: View, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Signal:
+    x = input.shaped("bct")
+    size = x.channels // num_groups
+    averaging = torch.block_diag(*[torch.full((size, size), 1 / size, device=build.device)] * num_groups)[:, :, None]
+
+    def group_mean(values: Signal) -> Signal:
+        return build.conv(values, averaging, None, ConvSpec())
+
+    # A channel varies about its own mean, and that about its group's.
+    means, variances = _mean(build, x, "t"), _variance(build, x, "t")
+    centre = group_mean(means)
+    offsets = build.apply("sub", means, centre)
+    variances = group_mean(build.apply("add", variances, build.apply("mul", offsets, offsets)))
+    return _scaled(build, build.apply("sub", x, centre), variances, eps, weight, bias)
+
+
+@rule("layer_norm")
+def layer_norm(
+    build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float
+) -> Signal:
+    x = _by_channel(input, normalized_shape)
+    return _scaled(build, _centred(build, x, "c"), _variance(build, x, "c"), eps, weight, bias)
+
+
+@rule("rms_norm")
+def rms_norm(build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, eps: float | None) -> Signal:
+    x, eps = _by_channel(input, normalized_shape), torch.finfo(torch.float32).eps if eps is None else eps
+    return _scaled(build, x, _mean(build, build.apply("mul", x, x), "c"), eps, weight, None)
+
+
+def _by_channel(x: View, normalized_shape: Sequence[int]) -> Signal:
+    if len(normalized_shape) != 1:
+        raise UnknownError("it works on several axes at once")
+    return x.shaped("c")

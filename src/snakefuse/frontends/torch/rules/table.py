@@ -1,0 +1,52 @@
+"""The table of rules, and what they share.
+
+A rule takes the builder and then torch's arguments. Among those, a tensor that depends on the input is a View, one
+that does not is a Tensor, and a size is an int or a Length.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from torch import Tensor
+
+from snakefuse.frontends.torch.builder import Builder
+from snakefuse.frontends.torch.ir import Signal, UnknownError
+from snakefuse.frontends.torch.length import Length
+from snakefuse.frontends.torch.views import Complex, View
+
+Result: TypeAlias = Signal | Complex | list[Signal]
+Rule = TypeVar("Rule", bound=Callable[..., Result])
+
+RULES: dict[str, Callable[..., Result]] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def fixed(*values: Any) -> None:
+    """Weights and settings must not depend on the input."""
+    if not all(isinstance(value, (Tensor, int, float, str, type(None))) for value in values):
+        raise UnknownError("a weight or a setting depends on the input")
+
+
+def single(value: Any) -> Any:
+    """torch takes a 1-D setting bare or in a tuple."""
+    (value,) = value if isinstance(value, (tuple, list)) else (value,)
+    fixed(value)
+    return value
+
+
+def operand(build: Builder, value: View | Tensor | Length | float) -> Signal:
+    if isinstance(value, Length):
+        if value.divisor > 64:
+            raise UnknownError("it computes with a fraction of a length")
+        whole = build.count(value * value.divisor)
+        return whole if value.divisor == 1 else build.apply("div", whole, value.divisor)
+    if isinstance(value, View):
+        return value.signal
+    return build.constant(value) if isinstance(value, Tensor) else build.scalar(value)

@@ -1,0 +1,81 @@
+"""The model's arithmetic on sizes, in numbers or in tensors of one element, redone on exact lengths."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.frontends.torch.length import Condition, Length
+
+BATCH = object()  # stands for the batch size, of which nothing is known but that it equals itself
+
+_COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
+_ARITHMETIC: dict[str, Callable[..., Length]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")},
+    "div": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "floor": math.floor,
+    "ceil": math.ceil,
+}
+_UNCHANGED = ("pos", "item", "float", "double", "clone", "detach", "cpu", "tensor", "as_tensor", "to")
+_TRUNCATING = ("int", "long", "index", "trunc")
+
+
+def evaluate(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype | None) -> Any:
+    """A number, a Length or a Condition, or None if the call is none of those. `dtype` is its result's, if a tensor."""
+    name = name.strip("_")
+    if name[:1] == "r" and name[1:] in _ARITHMETIC:
+        name, args = name[1:], args[::-1]
+    if args and all(each is BATCH for each in args) and name in _COMPARISONS:
+        return getattr(operator, name)(0, 0)
+    if args and isinstance(args[0], (Condition, bool)) and name in ("bool", "item"):
+        return args[0]
+    count = 1 if name in _UNCHANGED else len(args)
+    lengths = [length for each in args[:count] if (length := _as_length(each))]
+    if not lengths or len(lengths) != count:
+        return None
+    try:
+        result = _apply(name, lengths, kwargs)
+        if isinstance(result, Length) and dtype is not None and not dtype.is_floating_point:
+            result = None if dtype == torch.bool else _truncated(result)
+    except ArithmeticError:
+        return None
+    return simplest(result) if isinstance(result, Length) else result
+
+
+def simplest(length: Length) -> Length | int | float:
+    value = length.constant
+    return length if value is None else int(value) if value.denominator == 1 else float(value)
+
+
+def _apply(name: str, args: list[Length], kwargs: dict[str, Any]) -> Any:
+    if name in _UNCHANGED:
+        return args[0]
+    if kwargs:
+        return args[0] // args[1] if (name, kwargs) == ("div", {"rounding_mode": "floor"}) else None
+    if name in _TRUNCATING:
+        return _truncated(args[0])
+    if name in _ARITHMETIC:
+        return _ARITHMETIC[name](*args)
+    if name not in (*_COMPARISONS, "bool"):
+        return None
+    condition = (
+        Condition(args[0], operator.ne) if name == "bool" else Condition(args[0] - args[1], getattr(operator, name))
+    )
+    return condition if condition.amount.constant is None else condition.is_met(0)
+
+
+def _truncated(length: Length) -> Length | None:
+    floor = math.floor(length)
+    return floor if floor == length or length.bounds[0] >= 0 else None
+
+
+def _as_length(value: Any) -> Length | None:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    is_number = isinstance(value, (int, float)) and math.isfinite(value)
+    return Length.of(value) if is_number or isinstance(value, Length) else None

@@ -1,0 +1,93 @@
+"""The numbers that a model gets for a tensor's sizes while it is recorded.
+
+They are torch's symbolic types, since torch's functions accept no other stand-in for an int. Arithmetic on them is
+recorded. Whatever turns one into a plain value, such as a comparison or a string, is recorded as an
+expectation.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from snakefuse.frontends.torch.trace import Ref
+
+
+class Notebook(Protocol):
+    def compute(self, function: Callable[..., Any], *args: Any) -> Any: ...
+
+    def settle(self, function: Callable[..., Any], *args: Any) -> Any: ...
+
+
+class Symbol:
+    def __init__(self, notebook: Notebook, ref: Ref, value: Any) -> None:
+        self.notebook, self.ref, self.value = notebook, ref, value
+
+    @property
+    def node(self) -> Any:
+        """torch's C++ reads this where a size reaches it behind the recorder's back."""
+        raise TypeError("a size is used where it cannot be followed")
+
+    def __repr__(self) -> str:
+        return repr(self.notebook.settle(item, self))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.notebook.settle(item, self), spec)
+
+    def __hash__(self) -> int:
+        # As torch's own do. It keeps them out of caches, such as einops'.
+        raise TypeError("a size that is being recorded cannot be hashed")
+
+
+def plain(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Symbol) else leaf
+
+
+def item(number: Any) -> Any:
+    """Unlike `operator.pos`, it leaves a bool one."""
+    return number
+
+
+def _method(function: Callable[..., Any], settles: bool = False, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Symbol, *others: Any) -> Any:
+        if not all(isinstance(other, (int, float, Symbol)) for other in others):
+            return NotImplemented if isinstance(others[0], torch.Tensor) else _plainly(function, self, others)
+        args = (*others, self) if is_reflected else (self, *others)
+        return (self.notebook.settle if settles else self.notebook.compute)(function, *args)
+
+    def _plainly(function: Callable[..., Any], symbol: Symbol, others: tuple[Any, ...]) -> Any:
+        if function in (operator.eq, operator.ne) and others[0] is None:
+            return function is operator.ne
+        value = symbol.notebook.settle(operator.pos, symbol)
+        return function(*others, value) if is_reflected else function(value, *others)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Symbol, f"__{_name}__", _method(getattr(operator, _name)))
+    setattr(Symbol, f"__r{_name}__", _method(getattr(operator, _name), is_reflected=True))
+for _name in ("lt", "le", "eq", "ne", "gt", "ge"):
+    setattr(Symbol, f"__{_name}__", _method(getattr(operator, _name), settles=True))
+_FOLLOWED: dict[str, Any] = {"neg": operator.neg, "pos": operator.pos, "abs": abs, "round": round, "trunc": math.trunc}
+_FOLLOWED |= {
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "sym_max": max,
+    "sym_min": min,
+    "sym_float": float,
+    "sym_int": int,
+}
+_SETTLING: dict[str, Any] = {"bool": bool, "int": int, "float": float, "index": operator.index}
+for _name, _function in (_FOLLOWED | _SETTLING).items():
+    setattr(Symbol, f"__{_name}__", _method(_function, settles=_name in _SETTLING))
+
+
+class IntSymbol(Symbol, torch.SymInt):
+    pass
+
+
+class FloatSymbol(Symbol, torch.SymFloat):
+    pass

@@ -1,0 +1,173 @@
+"""`accelerate`, and the module that it returns."""
+
+import copy
+import copyreg
+import inspect
+import math
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snakefuse.frontends.torch.capture import Example
+from snakefuse.frontends.torch.interception import is_recording
+from snakefuse.frontends.torch.trace import autocast_now, mapped
+from snakefuse.ops.context import check_backend_name, with_options
+from snakefuse.runtime.building import Recipe
+from snakefuse.runtime.calling import as_positional
+from snakefuse.runtime.following import Follower
+from snakefuse.runtime.model import CapturedModel
+from snakefuse.runtime.pickling import allow_copying, allow_pickling
+from snakefuse.runtime.plan import PRECISIONS
+from snakefuse.runtime.report import Report
+from snakefuse.runtime.stand_in import StandIn
+from snakefuse.runtime.streaming.streams import Stream, Streams
+from snakefuse.runtime.streaming.timing import UnstreamableError
+
+
+class _Entered(threading.local):
+    """The accelerated models that this thread is inside."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+
+
+_entered = _Entered()
+
+
+def accelerate(
+    model: Callable[..., Any],
+    example: Tensor | tuple[Any, ...],
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+    time_dim: int | tuple[int | None, ...] = -1,
+    strict: bool = False,
+) -> "Accelerated":
+    """Rebuild a module or a bound method from fused kernels, for any length and batch size. The model is not changed.
+
+    example    an input, or a tuple of arguments, on the model's device. Axis 0 is the batch.
+    precision  "fp16" (a GPU's default), "bf16", "tf32" or "fp32" (a CPU's). Inputs and outputs keep the model's dtypes.
+    backend    the back end to use, and not the fastest for each layer
+    time_dim   the time axis, or one for each argument, with None for an argument that has none
+    strict     raise RuntimeError if any call would stay in torch
+
+    The result is checked against the model. If it disagrees, this warns and moves to a safer precision, or raises.
+    Later calls follow whatever is changed in the model.
+    """
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a module or a bound method, got {model!r:.60}")
+    if not isinstance(example, (Tensor, tuple, list)):
+        raise TypeError(f"example must be a tensor or a tuple of arguments, got {type(example).__name__}")
+    if precision is not None and precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)} or None, got {precision!r}")
+    if backend is not None:
+        check_backend_name(backend)
+    example = (example,) if isinstance(example, Tensor) else example
+    copies = mapped(lambda each: each.detach().clone() if isinstance(each, Tensor) else each, list(example))
+    original = model._follower.recipe.example.model if isinstance(model, Accelerated) else model
+    fast = Accelerated(
+        Recipe(Example(original, copies, time_dim, autocast_now()), precision, with_options(backend), strict)
+    )
+    fast.refresh()
+    return fast
+
+
+class Accelerated(StandIn):
+    """Stands in for its model, and gives the answers that the model would."""
+
+    _follower: Follower
+    _has_own_lengths: bool
+    _replaced_forward: Callable[..., Any] | None  # the model's own when it was accelerated, if not its class's
+
+    def __init__(self, recipe: Recipe) -> None:
+        model = recipe.example.model
+        super().__init__(model if isinstance(model, nn.Module) else None)
+        vars(self)["_follower"] = Follower(recipe)
+        vars(self)["_has_own_lengths"] = _takes(self._function, "lengths")
+        vars(self)["_replaced_forward"] = None if self._module is None else vars(model).get("forward")
+
+    def refresh(self) -> None:
+        """Capture the model again. Only a write to single elements through `.data` needs this."""
+        self._follower.refresh()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """As the model. With `lengths=`, each item's frames, it returns the padded result and its items' lengths."""
+        if torch.compiler.is_compiling():  # not as a decorator, which would import the compiler for everyone
+            return torch.compiler.disable(Accelerated.forward)(self, *args, **kwargs)
+        entered = _entered.ids
+        if id(self) in entered and self._module is not None:  # as after `model.forward = fast.forward`
+            return (self._replaced_forward or partial(type(self._module).forward, self._module))(*args, **kwargs)
+        try:
+            entered.append(id(self))
+            return self._answer(args, kwargs)
+        finally:
+            entered.pop()
+
+    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        lengths = kwargs.pop("lengths", None) if kwargs and not self._has_own_lengths else None
+        example = self._follower.recipe.example
+        if is_recording() and lengths is None:  # it is part of a larger model that is being accelerated
+            return example.model(*args, **kwargs)
+        if kwargs or len(args) != len(example.args):
+            args = as_positional(self._function, example.args, args, kwargs)
+        return self._follower(args, lengths)
+
+    def report(self) -> Report:
+        """What was fused, what stayed in torch and why, the launches, the precision and the SNR. Print it."""
+        found = self._follower.current()
+        if isinstance(found, str):
+            return Report(self._follower.recipe.first_precision, math.inf, (), (), (f"the whole model: {found}",), 0)
+        return found.report()
+
+    def stream(self) -> Stream:
+        """A new stream. Raises RuntimeError, naming the cause, if the model cannot stream exactly."""
+        return Stream(lambda: self._captured)
+
+    def streams(self) -> Streams:
+        """A new set of streams that advance together, for serving."""
+        return Streams(lambda: self._captured)
+
+    @property
+    def graph_fault(self) -> Tensor:
+        """An int32 on the device, which a CUDA graph of yours sets if its audio was wrong: 1 for an input out of fp16's
+        range, and 2 for weights that have changed. The next call outside a graph raises, and clears it."""
+        return self._follower.flag
+
+    @property
+    def _captured(self) -> CapturedModel:
+        found = self._follower.current()
+        if isinstance(found, str):
+            raise UnstreamableError(f"this model cannot stream exactly as it is now, because {found}")
+        return found
+
+    @property
+    def _function(self) -> Callable[..., Any]:
+        return self._follower.recipe.example.model if self._module is None else self._module.forward
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        allow_pickling(self._follower.recipe.example.model)
+        return copyreg._reconstructor, (Accelerated, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerated":
+        allow_copying(self._follower.recipe.example.model, memo)
+        twin = memo[id(self)] = object.__new__(Accelerated)
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.to()` and its like, here or on a parent, move the model."""
+        if self._module is not None:
+            self._module._apply(fn, recurse)
+            self._follower.drop_outdated()
+        return self
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except ValueError:  # compiled code has no signature
+        return False

@@ -1,0 +1,161 @@
+"""Builds a model's runner at the first precision that agrees with the original."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from snakefuse.frontends.torch.analyse import Analysis
+from snakefuse.frontends.torch.arguments import Arguments, Size
+from snakefuse.frontends.torch.capture import Example
+from snakefuse.frontends.torch.sandbox import Sandbox
+from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
+from snakefuse.ops.context import Context, switched_to
+from snakefuse.runtime.plan import make_plan
+from snakefuse.runtime.quiet import Floors, floors_of
+from snakefuse.runtime.runner import Runner
+
+_SAFER = {"fp16": "tf32", "bf16": "tf32", "tf32": "fp32"}
+# The least SNR in dB. Trained vocoders reach about 60 in fp16 and tf32, 42 in bf16 and over 95 in fp32.
+_LEAST_SNR = {"fp16": 45, "bf16": 27, "tf32": 45, "fp32": 60}
+# An original that itself runs in a half type is no better a judge than this.
+_JUDGES = {torch.float16: 35, torch.bfloat16: 17}
+# How far the worst sample's error may stand above the error that the SNR allows on average, as a share of the peak.
+_WORST_SAMPLE = 3
+
+
+class Verified(NamedTuple):
+    runner: Runner
+    snr: float
+    floors: Floors
+
+
+class _Agreement(NamedTuple):
+    snr: float
+    worst: float  # sample's error, as a share of the peak
+
+    def reaches(self, snr: float) -> bool:
+        return self.snr >= snr and self.worst <= _WORST_SAMPLE * 10 ** (-snr / 20)
+
+
+class _Case(NamedTuple):
+    size: Size
+    args: Sequence[Any]
+    expected: list[Any]  # the leaves of the original's result
+
+    @property
+    def is_finite(self) -> bool:
+        return all(each.isfinite().all() for each in self.expected if isinstance(each, Tensor))
+
+
+def verified_runner(example: Example, analysis: Analysis, precision: str, backend: str | None) -> Verified:
+    """It checks at the example's size and at one that the capture has not seen, or where those go another way, at
+    sizes that it has."""
+    capture = analysis.capture
+    arguments, first, second = capture.arguments, *capture.sizes[:2]
+    runner = _compiling(analysis, precision, backend)  # while the original runs
+    sizes = dict.fromkeys([arguments.size, Size(first.batch, first.frames + second.frames), *capture.sizes])
+    usable = [size for size in sizes if not runner.obstacle(size.frames)]
+
+    @cache
+    def case_at(size: Size) -> _Case:
+        case = _case(example, size, _inputs(arguments, size))
+        if not case.is_finite:
+            raise ValueError(f"the model itself gives NaN or infinity for the example at {size.frames} frames")
+        return case
+
+    def checks(runner: Runner) -> Iterator[tuple[_Case, _Agreement]]:
+        for case in map(case_at, usable):
+            with suppress(OtherPathError):
+                yield case, _agreement(runner, case)
+
+    for size in usable[:2]:
+        case_at(size)
+    judge = min((_JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
+    while True:
+        checked = list(islice(checks(runner), 2))
+        if not checked:
+            raise RuntimeError("the model cannot be captured: at each length that was tried it goes another way")
+        found, least = _worst([agreement for _, agreement in checked]), min(_LEAST_SNR[precision], judge)
+        if found.reaches(least):
+            case = next((case for case, _ in checked if not _has_silence(case.args)), checked[0][0])
+            agrees = partial(_agrees, example, runner, case.size, least)
+            return Verified(runner, found.snr, floors_of(case.args, agrees) if runner.may_leave_range else {})
+
+        fault = f"gives an SNR of {found.snr:.1f} dB and a worst error of {found.worst:.1e} of the peak"
+        fault = fault if math.isfinite(found.worst) else "overflows, or gives another shape"
+        if precision not in _SAFER:
+            raise RuntimeError(
+                f"the accelerated model does not agree with the original: even in fp32 it {fault}. A model that keeps "
+                "state between calls, or draws random numbers outside torch, cannot be accelerated"
+            )
+        safer = _SAFER[precision] if arguments.device.type == "cuda" else "fp32"
+        warnings.warn(f"snakefuse: in {precision} the model {fault}; moving to {safer}", stacklevel=7)
+        precision, runner = safer, _compiling(analysis, safer, backend)
+
+
+def _compiling(analysis: Analysis, precision: str, backend: str | None) -> Runner:
+    runner = Runner(make_plan(analysis, precision), backend)
+    runner.workspace.binding(runner.plan.arguments.size).compile_ahead()
+    return runner
+
+
+def _case(example: Example, size: Size, args: Sequence[Any]) -> _Case:
+    copies = [each.clone() if isinstance(each, Tensor) else each for each in args]
+    # Operators of ours in the original would follow torch's TF32 switches. As compositions they follow the sandbox.
+    judge = Context("reference" if tensors_in(copies)[0].is_cuda else None, ())
+    with example.autocast.entered(), Sandbox(), switched_to(judge):
+        return _Case(size, args, pytree.tree_leaves(example.model(*copies)))
+
+
+def _agrees(example: Example, runner: Runner, size: Size, snr: float, args: Sequence[Any]) -> bool:
+    """True too where a call would find out by itself that it needs the original."""
+    with suppress(OtherPathError):
+        with Sandbox():
+            results = runner.run_batch(args, size)
+        case = _case(example, size, args)
+        return not case.is_finite or _worst([*map(_compare, results, case.expected)]).reaches(snr)
+    return True
+
+
+def _agreement(runner: Runner, case: _Case) -> _Agreement:
+    with Sandbox():
+        results = runner.run_batch(case.args, case.size)
+    return _worst([*map(_compare, results, case.expected)])
+
+
+def _worst(found: Sequence[_Agreement]) -> _Agreement:
+    return _Agreement(min(each.snr for each in found), max(each.worst for each in found))
+
+
+def _compare(got: Any, expected: Any) -> _Agreement:
+    if not isinstance(expected, Tensor):
+        return _Agreement(math.inf, 0) if got == expected else _Agreement(-math.inf, math.inf)
+    if got.shape != expected.shape or not got.isfinite().all():
+        return _Agreement(-math.inf, math.inf)
+    if torch.equal(got, expected):
+        return _Agreement(math.inf, 0)
+    dtype = torch.promote_types(expected.dtype, torch.float32)
+    signal, error = expected.to(dtype).abs(), (got.to(dtype) - expected.to(dtype)).abs()
+    return _Agreement(20 * (signal.norm() / error.norm()).log10().item(), (error.max() / signal.max()).item())
+
+
+def _inputs(arguments: Arguments, size: Size) -> list[Any]:
+    """An example of zeros would prove little, so at another size it is noise."""
+    args = arguments.resized(size)
+    with Sandbox():
+        for each in args if size != arguments.size else ():
+            if _has_silence([each]):
+                each.normal_()
+    return args
+
+
+def _has_silence(args: Sequence[Any]) -> bool:
+    return any(isinstance(each, Tensor) and each.is_floating_point() and not each.any() for each in args)

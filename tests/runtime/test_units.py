@@ -1,0 +1,173 @@
+"""Residual units as one kernel: which pairs of convolutions are found, and that the kernel is right."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from engines import assert_agrees, assert_close, no_warnings, poison, seeded
+from harness import HOPPER, REFERENCE
+from runtime.networks import Layer
+from torch import nn
+
+import snakefuse as sf
+from snakefuse import backends
+from snakefuse.backends.hopper import HopperBackend, plan, tiles
+from snakefuse.backends.reference import ReferenceBackend
+from snakefuse.expr.program import IDENTITY, parse
+from snakefuse.geometry import ConvSpec
+from snakefuse.reference.contraction import Operation, compose
+from snakefuse.reference.ragged import zero_tails
+
+pytestmark = no_warnings
+
+
+class ComposedUnit:
+    """What protocol.FusesUnits describes, in torch. It lets the engine's side be tested with no GPU."""
+
+    weight_format = "pair"
+
+    def __init__(self, problem):
+        self.operation = problem.operation
+
+    def pack(self, weights):
+        return weights
+
+    def run(self, x, weights, bias, operands, ragged):
+        name, spec, activation, epilogue = self.operation
+        split, x = activation.operand_count, zero_tails(x, ragged.input_lengths[1:])
+        (x,) = compose(Operation(name, spec, parse(IDENTITY), activation), x, weights[0], None, operands[:split])
+        values = compose(Operation(name, ConvSpec(), parse(IDENTITY), epilogue), x, weights[1], bias, operands[split:])
+        for output, value in zip(ragged.outputs, values, strict=True):
+            output.copy_(zero_tails(value, ragged.lengths[1:]))
+
+
+class ComposingBackend(ReferenceBackend):
+    takes_unit = HopperBackend.takes_unit
+
+    def bind(self, problem):
+        return ComposedUnit(problem) if problem.is_unit else super().bind(problem)
+
+
+@pytest.fixture(
+    params=[pytest.param(REFERENCE, id="composed"), pytest.param(HOPPER, id="hopper", marks=pytest.mark.gpu)]
+)
+def on(request, monkeypatch):
+    monkeypatch.setitem(backends.FORCEABLE, "reference", ComposingBackend())
+    return request.param.or_skip()
+
+
+def snake(width):
+    activation = sf.nn.Snake(width)
+    nn.init.uniform_(activation.alpha, 0.5, 2)
+    return activation
+
+
+def unit(width, taps=7, dilation=1, **options):
+    first = nn.Conv1d(width, width, taps, padding="same", dilation=dilation, **options)
+    branch = nn.Sequential(snake(width), first, snake(width), nn.Conv1d(width, width, 1))
+    return Layer(lambda x, branch: x + branch(x), branch)
+
+
+def stage(width, *layers):
+    return nn.Sequential(nn.Conv1d(8, width, 3, padding=1), *layers, snake(width), nn.Conv1d(width, 8, 3, padding=1))
+
+
+def accelerated(on, model, units, precision="fp16", frames=100):
+    example = torch.randn(1, 8, frames, device=on.device)
+    fast = sf.accelerate(model.to(on.device), example, backend=on.backend, precision=precision)
+    report = fast.report()
+    ran_on = [launch.backend for launch, line in zip(report.launches, report.fused, strict=True) if "; then " in line]
+    assert ran_on == [on.backend] * units
+    return fast
+
+
+def check_every_use(on, model, units, precision="fp16"):
+    fast, x = accelerated(on, model, units, precision), torch.randn(3, 8, 333, device=on.device)
+    assert_agrees(fast, model, x)
+    assert_agrees(fast, model, x[:1, :, :5])
+    assert torch.equal(fast(x), fast(x))
+
+    poison(fast)
+    audio, counts = fast(x, lengths=[333, 1, 70])
+    for item, count in enumerate(counts.tolist()):
+        assert_close(audio[item : item + 1, :, :count], seeded(model, x[item : item + 1, :, :count]), precision)
+
+    stream = fast.stream()
+    pieces = [*map(stream.push, x.split(37, -1)), stream.flush()]
+    assert_close(torch.cat(pieces, -1), seeded(model, x), precision)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_units_in_a_row(on, precision):
+    check_every_use(on, stage(96, unit(96), unit(96, dilation=3), unit(96, dilation=9)), 3, precision)
+
+
+FOUND = {
+    "depthwise": lambda: stage(128, unit(128, groups=128)),
+    "grouped, with no bias": lambda: stage(64, unit(64, groups=4, bias=False)),
+    "one tap twice": lambda: stage(192, unit(192, taps=1)),
+    "a halo of several stages": lambda: stage(32, unit(32, taps=5, dilation=100)),
+    "from another width": lambda: stage(
+        128, nn.Conv1d(128, 96, 3, padding=1), nn.Conv1d(96, 96, 1), nn.Conv1d(96, 128, 1)
+    ),
+    "the skip is the input": lambda: stage(
+        64, Layer(lambda x, a, b: x + b(F.relu(a(x))), nn.Conv1d(64, 64, 7, padding=3), nn.Conv1d(64, 64, 1))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_other_units(on, name):
+    check_every_use(on, FOUND[name](), 1)
+
+
+def _pair(function, *, width=64, second=None, **options):
+    return stage(
+        width, Layer(function, nn.Conv1d(width, width, 3, padding=1, **options), second or nn.Conv1d(width, width, 1))
+    )
+
+
+NOT_FOUND = {
+    "too wide": lambda: stage(256, unit(256)),
+    "no tile's width": lambda: stage(40, unit(40)),
+    "too deep to ungroup": lambda: stage(192, unit(192, groups=192)),
+    "the first result is the skip": lambda: _pair(lambda x, a, b: (y := a(x).relu()) + b(y)),
+    "the activation reads a signal": lambda: _pair(lambda x, a, b: b(a(x) * x)),
+    "a long activation": lambda: _pair(lambda x, a, b: b(F.mish(a(x)))),
+    "a strided first": lambda: _pair(lambda x, a, b: b(a(x)), stride=2),
+    "a padded second": lambda: _pair(lambda x, a, b: b(F.pad(a(x), (0, 2)))),
+    "a grouped second": lambda: _pair(lambda x, a, b: b(a(x)), second=nn.Conv1d(64, 64, 1, groups=2)),
+}
+
+
+@pytest.mark.parametrize("name", NOT_FOUND)
+def test_pairs_that_stay_apart(on, name):
+    model = NOT_FOUND[name]()
+    assert_agrees(accelerated(on, model, 0), model, torch.randn(2, 8, 77, device=on.device))
+
+
+def test_a_unit_saves_its_buffer(on):
+    model = stage(64, unit(64, taps=3))
+    fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace._binder.buffers
+    with mock.patch.object(backends, "choose_for_unit", return_value=None):
+        apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace._binder.buffers
+    assert len(fused) == len(apart) - 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", tiles.PARTS, ids=lambda part: f"{part.columns}x{part.blocks}")
+def test_each_tile(part, monkeypatch):
+    """With several tiles to a block, so that the rings wrap and the weights that stay are used again."""
+    model, ladder = stage(part.columns, unit(part.columns, dilation=3), unit(part.columns)), tiles.ladder
+    for teams in ((1, 2), (2, 1), (3, 1)):
+        tile, taken = tiles.Tile(*part, *teams), []
+
+        def only(candidates, layer, processors, tile=tile, taken=taken):
+            taken += [tile] * (layer.second_channels > 0 and tile in candidates)
+            return (tile,) if layer.second_channels and tile in candidates else ladder(candidates, layer, processors)
+
+        monkeypatch.setattr(plan.tiles, "ladder", only)
+        fast = accelerated(HOPPER.or_skip(), model, 2)
+        assert_agrees(fast, model, torch.randn(2, 8, 210 * tile.rows + 11, device="cuda"))
+        assert taken or tile.warpgroups == 3 or part in [(96, 3), (128, 2)]  # which have no room for a skip
