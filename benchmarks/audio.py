@@ -14,7 +14,7 @@ from torch import Tensor
 import snakefuse as sf
 from snakefuse.cli.bench.timing import microseconds, wall_microseconds
 from snakefuse.cli.bench.workloads import eager_snake
-from snakefuse.reference.antialias import kaiser_sinc
+from snakefuse.ir.ops.antialias import kaiser_sinc
 
 RATE = 24000
 # BigVGAN v2's stages: their channels, and how many audio samples each of their samples stands for.

@@ -25,14 +25,15 @@ from torch import Tensor
 
 import snakefuse as sf
 from snakefuse.backends.contraction import lower
+from snakefuse.backends.cuda_graphs import GraphMaker
+from snakefuse.backends.device import KernelCall
 from snakefuse.backends.hopper import plan, tiles
 from snakefuse.backends.hopper.tiles import Costs, Layer, Tile
-from snakefuse.backends.protocol import Problem
 from snakefuse.cli.bench import workloads
 from snakefuse.cli.bench.timing import Call
 from snakefuse.cli.bench.workloads import Inputs, Workload
+from snakefuse.ir.problem import Problem
 from snakefuse.ops import dispatch
-from snakefuse.runtime.cuda_graphs import GraphMaker
 
 GPU = torch.device("cuda", 0)
 Prepare = Callable[[Workload, Inputs], Call]
@@ -92,7 +93,7 @@ def _microseconds(calls: Sequence[Call], graphs: GraphMaker) -> float:
 @mock.patch.object(tiles, "ladder", _plausible)
 def sweep_operators(host: turns.Host) -> None:
     def bind(calls: list[Call]) -> list[Call]:
-        dispatch.bound_kernels.clear()
+        dispatch.bound_calls.clear()
         for call in calls:
             call()
         return 2 * calls
@@ -115,31 +116,29 @@ def sweep_model(host: turns.Host, name: str) -> None:
     fast = sf.accelerate(subject.build(), tuple(subject.inputs(1, 1)), time_dim=ZOO[name].time_dim)
     workspace = fast._captured.runner.workspace
 
-    def bind(replay: Any, bound: Any) -> list[Call]:
-        return 4 * [replay._launcher(bound._replace(kernel=sf.backends.BACKENDS["hopper"].bind(bound.problem)))]
+    def bind(replay: Any, call: KernelCall) -> list[Call]:
+        return 4 * [replay.recording.launcher(call._replace(bound=sf.backends.bind(call.bound.problem, "hopper")))]
 
     with Bench(host, GPU).turn():
         graphs = GraphMaker(GPU)
         for seconds in (1, 3, 10):
             fast(*subject.inputs(seconds, 1))
             replay = workspace._replays[next(reversed(workspace._bindings))]
-            for bound in _distinct_layers(replay):
-                rows = int(replay._lengths[bound.step.length][0])
-                host.send(_sweep(f"{name}, {seconds} s", bound.problem, rows, partial(bind, replay, bound), graphs))
+            for call in _distinct_layers(replay):
+                rows = int(replay.recording._lengths[call.length][0])
+                host.send(_sweep(f"{name}, {seconds} s", call.bound.problem, rows, partial(bind, replay, call), graphs))
 
 
-def _distinct_layers(replay: Any) -> Iterator[Any]:
+def _distinct_layers(replay: Any) -> Iterator[KernelCall]:
     """Dilation makes next to no difference."""
     seen = set()
-    for bound in (each for stage in replay.binding.stages for each in stage):
-        if bound.launch.backend == "hopper" and isinstance(bound.problem, Problem):
-            key = (
-                plan.layer_of(lower(bound.problem), bound.kernel.plan.variant)._replace(row_step=1),
-                bound.problem.shape,
-            )
+    for call in (each for stage in replay.commands for each in stage.steps):
+        kernel, problem, launch = call.bound
+        if launch.backend == "hopper" and problem.weights:
+            key = plan.layer_of(lower(problem), kernel.plan.variant)._replace(row_step=1), problem.shape
             if key not in seen:
                 seen.add(key)
-                yield bound
+                yield call
 
 
 class Table:

@@ -63,10 +63,11 @@ def assert_agrees(fast, model, *args):
 
 def poison(fast):
     """All ones is NaN in every float type."""
-    workspace = fast._captured.runner.workspace
-    workspace._arena.fill_(255)
-    for slot in getattr(workspace, "_slots", ()):
-        slot.write(torch.full((slot.size,), 255, dtype=torch.uint8))
+    for block in fast._captured.runner.workspace._blocks:
+        if isinstance(block, torch.Tensor):
+            block.fill_(255)
+        else:
+            block.write(torch.full((block.size,), 255, dtype=torch.uint8))
 
 
 def ops_of(fast):

@@ -250,7 +250,7 @@ def problem_of(call, index=0):
             raise Asked(problem)
         return backends.BACKENDS["reference"]
 
-    with mock.patch.object(backends, "choose", intercept), mock.patch.object(dispatch, "bound_kernels", {}):
+    with mock.patch.object(backends, "choose", intercept), mock.patch.object(dispatch, "bound_calls", {}):
         try:
             call()
         except Asked as asked:

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from harness import BFLOAT, FLOAT, HALF, problem_of
 
 import snakefuse as sf
-from snakefuse.backends.protocol import AudioProblem, TensorInfo
-from snakefuse.reference.moments import Moments
+from snakefuse.backends.hopper.units import ResidualUnit
+from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.problem import Problem, TensorInfo
 
 
 def _empty(*shape, dtype=HALF):
@@ -62,12 +63,11 @@ def problems(channels=192, length=1000):
 def unit_problem(channels):
     """Snake, and then a skip, with and without the next Snake, as in DAC."""
     first, second = (problems(channels)[name] for name in ("snake", "residual"))
-    bias = first.bias._replace(shape=(channels, 1), strides=(1, 0))
-    operation = second.operation._replace(prologue=first.operation.epilogue.after_bias())
-    operands = (*first.operands, bias, *second.operands)
-    return second._replace(
-        operation=operation, operands=operands, weight_is_snapshot=True, is_ragged=True, is_unit=True
-    )
+    wide, narrow = first.operation, second.operation
+    unit = ResidualUnit(wide.name, wide.spec, wide.epilogue.after_bias(), narrow.epilogue, has_bias=True)
+    square = TensorInfo((channels, channels, 1), (channels, 1, 1), HALF)
+    operands, weights = (*first.operands, *second.operands), (*first.weights, square)
+    return second._replace(operation=unit, operands=operands, weights=weights, weight_is_snapshot=True, is_ragged=True)
 
 
 def audio_problems(channels=96, length=1000):
@@ -93,8 +93,8 @@ def audio_problems(channels=96, length=1000):
     for name in ("snake alone", "antialias", "pad"):
         found[f"{name}, ragged"] = found[name]._replace(is_ragged=True)
     counts = TensorInfo((2, 1, 1), (1, 1, 1), torch.int32, is_aligned=False)
-    total = TensorInfo((2, channels, 1), (channels, 1, channels), FLOAT)
-    found["moments"] = AudioProblem(Moments(), x.device, found["clamp"].x, (counts,), (total, total), is_ragged=True)
+    signal, total = found["clamp"].x, TensorInfo((2, channels, 1), (channels, 1, channels), FLOAT)
+    found["moments"] = Problem(Moments(), x.device, signal, (counts,), (total, total), signal.shape, is_ragged=True)
     found["moments, 64-bit offsets"] = widened(found["moments"])
     return found
 

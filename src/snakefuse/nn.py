@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snakefuse.ir.ops.antialias import default_taps, kaiser_sinc
 from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.antialias import antialias
 from snakefuse.ops.convolution import conv1d, conv_transpose1d
 from snakefuse.ops.fusion import Pointwise, Weight
 from snakefuse.ops.matmul import linear
-from snakefuse.reference.antialias import default_taps, kaiser_sinc
 
 __all__ = ["AntiAliasedActivation", "Conv1d", "ConvTranspose1d", "Linear", "Snake", "SnakeBeta"]
 

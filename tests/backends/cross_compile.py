@@ -18,7 +18,6 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from snakefuse.backends.protocol import AudioProblem, TensorInfo
 from snakefuse.backends.triton import alarm, storage
 from snakefuse.backends.triton.audio.kernel import make_audio_plan
 from snakefuse.backends.triton.audio.moments import plan_merging
@@ -26,6 +25,7 @@ from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.launcher import options_for
 from snakefuse.backends.triton.plan import make_plan
 from snakefuse.backends.triton.source import entry_point
+from snakefuse.ir.problem import Problem, TensorInfo
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Target(99 * 1024, has_tma=False, is_nvidia=True)),  # an RTX card's memory
@@ -46,7 +46,7 @@ LENGTHS = TensorInfo((3,), (1,), torch.int32)
 class Merging(NamedTuple):
     """The second launch of these."""
 
-    moments: AudioProblem
+    moments: Problem
 
 
 class Alarm(NamedTuple):
@@ -61,7 +61,7 @@ def build(problem, gpu, target):
     if isinstance(problem, Merging):
         plan = plan_merging(problem.moments)
         return plan, compile_module(plan.text, [*[problem.moments.x] * 5, LENGTHS], [], gpu, plan.warps, 1)
-    if isinstance(problem, AudioProblem):
+    if not problem.weights:
         plan = make_audio_plan(problem, target)
         tensors = [
             problem.x,
@@ -71,7 +71,7 @@ def build(problem, gpu, target):
         ]
         return plan, compile_module(plan.text, tensors, [], gpu, plan.warps, 1, plan.registers)
     plan = make_plan(problem, target)
-    tensors = [problem.x, problem.x, *problem.operands, *filter(None, [problem.bias]), *problem.outputs]
+    tensors = [problem.x, problem.x, *problem.operands, *problem.outputs]
     tensors += [LENGTHS] * problem.is_ragged
     return plan, compile_module(plan.text, tensors, plan.descriptors, gpu, plan.blocks.warps, plan.blocks.stages)
 

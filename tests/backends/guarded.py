@@ -20,7 +20,7 @@ from harness import problem_of
 import snakefuse as sf
 from snakefuse.backends import BACKENDS
 from snakefuse.backends.cpu import launch, machine
-from snakefuse.backends.protocol import Problem, Ragged
+from snakefuse.backends.protocol import Ragged
 
 libc = ctypes.CDLL(None)
 libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -187,9 +187,9 @@ def check_ragged(dtype):
     lengths = [guarded([4], dtype=torch.int32).copy_(torch.tensor(each)) for each in lengths]
     results = []
     for backend in (BACKENDS["cpu"], BACKENDS["reference"]):
-        kernel = backend.bind(problem) if isinstance(problem, Problem) else backend.bind_audio(problem)
-        packed = (kernel.pack(weight), None) if isinstance(problem, Problem) else ()
-        results += kernel.run(x, *packed, [], Ragged([problem.outputs[0].allocate(x.device)], *lengths))
+        kernel, weights = backend.bind(problem), [weight] * len(problem.weights)
+        weights = [kernel.pack(weights)] if kernel.weight_format else weights
+        results += kernel.run(x, weights, Ragged([problem.outputs[0].allocate(x.device)], *lengths))
     got, expected = results
     assert_close(got[..., :extent], expected[..., :extent].double(), dtype)
     assert got[..., extent:].isnan().all()
@@ -198,8 +198,8 @@ def check_ragged(dtype):
 def main(name, cases):
     (chosen,) = (each for each in machine.supported() if each.name == name)
     machine.host, launch._scratch_memory, launch._OPERATIONS_PER_THREAD = lambda: chosen, guarded_scratch, 1
-    for module in ("protocol", "cpu.launch", "cpu.packing", "cpu.spectral"):
-        mock.patch(f"snakefuse.backends.{module}.torch", guarded_torch()).start()
+    for module in ("ir.problem", "backends.cpu.launch", "backends.cpu.packing", "backends.cpu.spectral"):
+        mock.patch(f"snakefuse.{module}.torch", guarded_torch()).start()
     makers = [convolution, product, convolution, pointwise, convolution, padding, antialias, spectral]
     checks = [*(partial(check_plain, make) for make in makers), check_ragged, check_ragged]
     for case in range(cases):

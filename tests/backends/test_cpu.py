@@ -28,7 +28,7 @@ def each_machine(request, monkeypatch):
     if chosen not in machine.supported():
         pytest.skip(f"this processor cannot run {chosen.name}")
     monkeypatch.setattr(machine, "host", lambda: chosen)
-    monkeypatch.setattr(dispatch, "bound_kernels", {})
+    monkeypatch.setattr(dispatch, "bound_calls", {})
     return chosen
 
 
@@ -217,7 +217,7 @@ def test_without_llvmlite_the_reference_stands_in_with_one_warning(error, monkey
 
     monkeypatch.setattr(compiler, "_llvm", broken)
     monkeypatch.setattr(backends, "_warned", set())
-    monkeypatch.setattr(dispatch, "bound_kernels", {})
+    monkeypatch.setattr(dispatch, "bound_calls", {})
     compiler.fault.cache_clear()
     request.addfinalizer(compiler.fault.cache_clear)
     x, weight, bias = CPU.layer(64, 64, 3, 1000, dtype=FLOAT)

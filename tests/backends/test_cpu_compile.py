@@ -11,7 +11,6 @@ import snakefuse as sf
 from snakefuse.backends import BACKENDS
 from snakefuse.backends.cpu import compiler, machine, packing
 from snakefuse.backends.cpu.code.multiply import multiply
-from snakefuse.backends.protocol import Problem
 from snakefuse.expr.program import ARITY
 
 TARGETS = [
@@ -51,10 +50,9 @@ def test_it_needs_no_library_and_its_tiles_stay_in_registers(target, triple, mon
     monkeypatch.setattr(compiler, "_addresses", addresses)
     monkeypatch.setattr(compiler, "_load", lambda text, machine: 1)
     for problem in problems():
-        if isinstance(problem, Problem):
-            packing._launcher.__wrapped__(BACKENDS["cpu"].bind(problem).weight_format)
-        else:
-            BACKENDS["cpu"].bind_audio(problem)
+        kernel = BACKENDS["cpu"].bind(problem)
+        if problem.weights:
+            packing._launcher.__wrapped__(kernel.weight_format)
 
     names = {"convolution", "packing", "elementwise", "antialias", "multiply", "transform", "resample", "transpose"}
     assert {write.__name__ for write, *_ in addresses} == names | {"stage", "mix", "screen", "survey"}

@@ -156,9 +156,9 @@ def test_edges_and_scattered_zeros_leave_every_row_to_winograd(op):
     x, weight = torch.randn(1, 128, 101).relu(), torch.randn(128, 128, 7) * (torch.rand(128, 128, 7) < 0.5)
     got = with_winograd(lambda: op(x, sf.pack(weight), padding=3))
     kernel = BACKENDS["cpu"].bind(problem_of(lambda: op(x, sf.pack(weight), padding=3)))
-    packed = kernel.pack(weight)
+    packed = kernel.pack([weight])
     # Only a row that is computed directly reads the original.
-    (poisoned,) = kernel.run(x, packed._replace(original=torch.full_like(weight, NAN)), None, [])
+    (poisoned,) = kernel.run(x, [packed._replace(original=torch.full_like(weight, NAN))])
     assert packed.gains is not None
     assert torch.equal(poisoned, got)
 

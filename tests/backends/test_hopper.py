@@ -84,10 +84,10 @@ def test_each_tile(part, kind, monkeypatch):
         pytest.skip("this part has no room for this epilogue")
     for tile in usable:
         monkeypatch.setattr(tiles, "ladder", lambda *arguments, tile=tile: (tile,))
-        monkeypatch.setattr(dispatch, "bound_kernels", {})
+        monkeypatch.setattr(dispatch, "bound_calls", {})
         with on.only():
             got = ours()
-        assert {bound.kernel.plan.tile for bound in dispatch.bound_kernels.values()} == {tile}
+        assert {each.bound.kernel.plan.tile for each in dispatch.bound_calls.values()} == {tile}
         check(got, formula, x, weight, bias, alpha)
 
 
@@ -96,10 +96,10 @@ def test_each_tile(part, kind, monkeypatch):
 def test_weights_that_stay_in_shared_memory(channels, taps, monkeypatch):
     on = HOPPER.or_skip()
     x, weight, bias = on.layer(channels, channels, taps, length=150_001)
-    monkeypatch.setattr(dispatch, "bound_kernels", {})
+    monkeypatch.setattr(dispatch, "bound_calls", {})
     with on.only():
         got = sf.conv1d(x, weight, bias, dilation=3, epilogue=F.relu)
-    assert [bound.kernel.plan.memory.weights_stay for bound in dispatch.bound_kernels.values()] == [True]
+    assert [each.bound.kernel.plan.memory.weights_stay for each in dispatch.bound_calls.values()] == [True]
     check(got, lambda x, w, b: F.relu(F.conv1d(x, w, b, dilation=3)), x, weight, bias)
 
 

@@ -29,7 +29,7 @@ def run(x, activation, operands, lengths, extent):
     for item, length in enumerate(lengths):
         x[item, :, length:] = torch.nan
     table, y = torch.tensor([extent, *lengths], dtype=torch.int32, device="cuda"), torch.full_like(x, UNTOUCHED)
-    backend.bind_audio(problem).run(x, operands, Ragged([y], table, table))
+    backend.bind(problem).run(x, operands, Ragged([y], table, table))
     assert (y[..., extent:] == UNTOUCHED).all()
     assert not any(y[item, :, length:extent].any() for item, length in enumerate(lengths))
     return [y[item : item + 1, :, :length] for item, length in enumerate(lengths)]

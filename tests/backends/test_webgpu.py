@@ -15,8 +15,8 @@ from harness import BFLOAT, FLOAT, HALF, WEBGPU, check, conv1d, snake, webgpu_wi
 from torch import nn
 
 import snakefuse as sf
-from snakefuse.backends.webgpu import tiles
-from snakefuse.runtime import adapter
+from snakefuse.backends.webgpu import device, tiles
+from snakefuse.runtime import workspace
 
 
 @pytest.fixture
@@ -255,7 +255,7 @@ def test_only_a_call_longer_than_any_before_is_recorded(on, traffic):
     fast = accelerate(on, model, torch.randn(1, 8, 20))
     lengths = [*range(1, 21), *(round(20 * 1.2**power) for power in range(1, 24))]
     traffic.clear()
-    with mock.patch.object(adapter, "AdapterReplay", wraps=adapter.AdapterReplay) as recordings:
+    with mock.patch.object(workspace, "Replay", wraps=workspace.Replay) as recordings:
         for length in [*lengths, *reversed(lengths)]:
             assert_agrees(fast, model, torch.randn(1, 8, length))
     assert [call.args[0].size.frames for call in recordings.call_args_list] == [40, 80, 160, 320, 640, 1280, 2560]
@@ -278,7 +278,7 @@ def test_a_short_call_after_a_long_one_does_only_its_own_work(on, native, precis
             results = fast(x, lengths=[70, 33, 51])[0]
         return results, [call.args[1:] for call in dispatches.mock_calls], sum(c.args[-1] for c in copies.mock_calls)
 
-    monkeypatch.setattr(adapter, "_GAP_BYTES", 512)
+    monkeypatch.setattr(device, "_GAP_BYTES", 512)
     x = torch.randn(3, 8, 70)
     fast = accelerate(on, InTwoStages(), x, precision=precision)
     expected, grids, moved = work_of(x)

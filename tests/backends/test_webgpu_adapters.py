@@ -25,7 +25,7 @@ def offering(monkeypatch):
         monkeypatch.setitem(sys.modules, "wgpu", None if found is None else SimpleNamespace(gpu=gpu))
         monkeypatch.setitem(sys.modules, "wgpu.backends.wgpu_native.extras", Mock())
         monkeypatch.setitem(backends.FORCEABLE, "webgpu", WebGpuBackend())
-        monkeypatch.setattr(dispatch, "bound_kernels", {})
+        monkeypatch.setattr(dispatch, "bound_calls", {})
         adapters.adapters.cache_clear()
 
     yield offer

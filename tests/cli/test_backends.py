@@ -59,7 +59,7 @@ def test_verify_finds_an_adapter_that_drops_nan(adapter, monkeypatch):
     source_of = gpu.source_of
     monkeypatch.setattr(gpu, "source_of", lambda shader: source_of(shader).replace("0x7fc00000u", "0u"))
     monkeypatch.setattr(WEBGPU.implementation.gpu, "_pipelines", {})
-    monkeypatch.setattr(dispatch, "bound_kernels", {})
+    monkeypatch.setattr(dispatch, "bound_calls", {})
     monkeypatch.setattr(conformance, "_FUNCTIONS", {"clamp": conformance._FUNCTIONS["clamp"]})
     monkeypatch.setattr(conformance, "_FLOORS", {})
     result = run("verify", "--adapter", ADAPTER)

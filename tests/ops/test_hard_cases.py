@@ -228,7 +228,7 @@ def test_five_channels_do_not_overrun(on_kernels, monkeypatch):
     canvas = torch.full((1, 41, 8), 7.0, dtype=HALF, device=on.device)
     planted = canvas[:, :40, :5].mT
     describe = dispatch.describe_outputs
-    monkeypatch.setattr(dispatch, "bound_kernels", {})
+    monkeypatch.setattr(dispatch, "bound_calls", {})
     monkeypatch.setattr(dispatch, "describe_outputs", lambda *a: (describe(*a)[0]._replace(strides=planted.stride()),))
     monkeypatch.setattr(dispatch.TensorInfo, "allocate", lambda info, device: planted)
     with on.only():

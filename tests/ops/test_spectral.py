@@ -203,7 +203,7 @@ def test_64_bit_offsets(on, n_fft, hop):
 
     options, window = {"n_fft": n_fft, "hop_length": hop}, window_of(on, n_fft)
     is_wide = mock.Mock(return_value=True)
-    with mock.patch.object(spectral, "needs_64_bits", is_wide), mock.patch.object(dispatch, "bound_kernels", {}):
+    with mock.patch.object(spectral, "needs_64_bits", is_wide), mock.patch.object(dispatch, "bound_calls", {}):
         check_stft(on, on.randn(2, 100, dtype=FLOAT), window, **options)
         check_istft(on, spectrum_of(on, 2, n_fft // 2 + 1, 9), window, **options)
     assert is_wide.call_count == 2

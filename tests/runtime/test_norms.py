@@ -79,7 +79,7 @@ def test_a_style_is_one_matrix_times_a_vector(on, style, channels):
 
     workspace = fast._captured.runner.workspace
     steps = workspace.binding(fast._captured.runner.plan.arguments.size).stages[0]
-    (linear,) = (each for each in steps if "and 1 more" in each.step.description)
+    (linear,) = (each.bound for each in steps if "and 1 more" in each.node.label)
     if on.backend in ("triton", "hopper"):
         assert (linear.problem.x.dtype, linear.kernel.plan.blocks.contraction) == (FLOAT, "one_row")
 
@@ -109,8 +109,8 @@ def test_branches_share_their_moments_and_take_no_more_memory_for_being_many():
         runner = fast._captured.runner
         arenas.append(runner.workspace.binding(runner.plan.arguments.size).bytes)
 
-        steps = runner.plan.stages[0].steps
+        kernels = runner.workspace.executable.storage.stages[0].kernels
         assert ops_of(fast).count("moments") == 1
-        (padded,) = steps[ops_of(fast).index("pad1d")].outputs
-        assert sum(padded in step.windows for step in steps) == 2  # it is added once
+        (padded,) = kernels[ops_of(fast).index("pad1d")].outputs
+        assert sum(padded in node.inputs for node in kernels) == 1  # it is added once
     assert arenas[0] == arenas[1]

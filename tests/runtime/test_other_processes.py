@@ -40,7 +40,7 @@ FORK_DURING_A_CALL = """
 import os, signal, threading, torch, snakefuse as sf
 fast = sf.accelerate(torch.nn.Conv1d(8, 8, 3), x := torch.randn(1, 8, 20))
 expected = fast(x)
-holder = threading.Thread(target=fast._captured.runner.workspace._lock.acquire)
+holder = threading.Thread(target=fast._captured.runner.workspace.lock.acquire)
 holder.start()
 holder.join()
 if os.fork() == 0:

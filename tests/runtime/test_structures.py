@@ -12,7 +12,7 @@ from torch import nn
 from zoo import randomise
 
 import snakefuse as sf
-from snakefuse.reference.antialias import kaiser_sinc
+from snakefuse.ir.ops.antialias import kaiser_sinc
 
 pytestmark = no_warnings
 C = 8

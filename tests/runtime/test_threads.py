@@ -12,7 +12,7 @@ from harness import GPU_BACKENDS, REFERENCE, TRITON
 from runtime.vocoders import Vocoder, assert_answers, latents
 
 import snakefuse as sf
-from snakefuse.runtime.cuda_graphs import GraphMaker
+from snakefuse.backends.cuda_graphs import GraphMaker
 
 pytestmark = no_warnings
 TARGETS = [pytest.param(REFERENCE, id="reference"), *GPU_BACKENDS[:1]]

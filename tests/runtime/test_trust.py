@@ -15,8 +15,8 @@ from zoo import old_weight_norm
 
 import snakefuse as sf
 from snakefuse import cache
+from snakefuse.backends.cuda_graphs import GraphMaker
 from snakefuse.runtime import workspace
-from snakefuse.runtime.cuda_graphs import GraphMaker
 
 pytestmark = no_warnings
 C = 8
@@ -355,7 +355,7 @@ def test_no_length_or_batch_compiles_a_kernel_and_graphs_give_the_same_bits(monk
         assert torch.equal(launched, captured)
         assert torch.equal(launched, replayed)
     assert fetched == []
-    assert all(replay.is_captured for replay in fast._captured.runner.workspace._replays.values())
+    assert all(replay.recording.is_warm for replay in fast._captured.runner.workspace._replays.values())
 
 
 @pytest.mark.parametrize("target", GPU_BACKENDS)

@@ -12,41 +12,23 @@ from torch import nn
 
 import snakefuse as sf
 from snakefuse import backends
+from snakefuse.backends.contraction import lower
 from snakefuse.backends.hopper import HopperBackend, plan, tiles
+from snakefuse.backends.hopper.units import ResidualUnit, ungrouped
+from snakefuse.backends.hopper.variant import variant_of
 from snakefuse.backends.reference import ReferenceBackend
-from snakefuse.expr.program import IDENTITY, parse
-from snakefuse.geometry import ConvSpec
-from snakefuse.reference.contraction import Operation, compose
-from snakefuse.reference.ragged import zero_tails
+from snakefuse.ir.length import Size
 
 pytestmark = no_warnings
 
 
-class ComposedUnit:
-    """What protocol.FusesUnits describes, in torch. It lets the engine's side be tested with no GPU."""
-
-    weight_format = "pair"
-
-    def __init__(self, problem):
-        self.operation = problem.operation
-
-    def pack(self, weights):
-        return weights
-
-    def run(self, x, weights, bias, operands, ragged):
-        name, spec, activation, epilogue = self.operation
-        split, x = activation.operand_count, zero_tails(x, ragged.input_lengths[1:])
-        (x,) = compose(Operation(name, spec, parse(IDENTITY), activation), x, weights[0], None, operands[:split])
-        values = compose(Operation(name, ConvSpec(), parse(IDENTITY), epilogue), x, weights[1], bias, operands[split:])
-        for output, value in zip(ragged.outputs, values, strict=True):
-            output.copy_(zero_tails(value, ragged.lengths[1:]))
-
-
 class ComposingBackend(ReferenceBackend):
-    takes_unit = HopperBackend.takes_unit
+    """Claims what hopper would, and runs the unit's composition. So claims are tested with no GPU."""
 
-    def bind(self, problem):
-        return ComposedUnit(problem) if problem.is_unit else super().bind(problem)
+    claim = HopperBackend.claim
+
+    def declines(self, problem):
+        return HopperBackend().declines(problem) if isinstance(problem.operation, ResidualUnit) else None
 
 
 @pytest.fixture(
@@ -149,25 +131,46 @@ def test_pairs_that_stay_apart(on, name):
 
 def test_a_unit_saves_its_buffer(on):
     model = stage(64, unit(64, taps=3))
-    fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace._binder.buffers
-    with mock.patch.object(backends, "choose_for_unit", return_value=None):
-        apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace._binder.buffers
+    fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace.executable.storage.buffers
+    with mock.patch.object(type(on.implementation), "claim", return_value=None):
+        apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace.executable.storage.buffers
     assert len(fused) == len(apart) - 1
 
 
+# The tiles whose registers hold a unit with a skip. Three warpgroups leave each fewer, so they take only the smallest.
+ROOMY = [tile for tile in tiles.TILES if tile.part not in [(96, 3), (128, 2)]]
+UNIT_TILES = [tile for tile in ROOMY if tile.warpgroups == 2 or (tile.blocks == 1 and tile.columns < 192)]
+
+
+def two_units(width):
+    return stage(width, unit(width, dilation=3), unit(width))
+
+
+def units_of(fast, batch, frames):
+    (nodes,) = fast._captured.runner.workspace.binding(Size(batch, frames)).stages
+    return [each.bound for each in nodes if isinstance(each.node.op, ResidualUnit)]
+
+
+@pytest.mark.parametrize("width", sorted({part.columns for part in tiles.PARTS}))
+def test_which_tiles_a_unit_may_take(on, width):
+    found = set()
+    for bound in units_of(accelerated(on, two_units(width), 2), 1, 100):
+        work = lower(ungrouped(bound.problem))
+        variant = variant_of(work, weight_is_snapshot=True)
+        found.update(plan.candidates(variant, plan.layer_of(work, variant)))
+    assert found == {tile for tile in UNIT_TILES if tile.columns == width}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("part", tiles.PARTS, ids=lambda part: f"{part.columns}x{part.blocks}")
-def test_each_tile(part, monkeypatch):
+@pytest.mark.parametrize("tile", UNIT_TILES, ids=lambda tile: "-".join(map(str, tile)))
+def test_each_tile(tile, monkeypatch):
     """With several tiles to a block, so that the rings wrap and the weights that stay are used again."""
-    model, ladder = stage(part.columns, unit(part.columns, dilation=3), unit(part.columns)), tiles.ladder
-    for teams in ((1, 2), (2, 1), (3, 1)):
-        tile, taken = tiles.Tile(*part, *teams), []
+    model, ladder, frames = two_units(tile.columns), tiles.ladder, 210 * tile.rows + 11
 
-        def only(candidates, layer, processors, tile=tile, taken=taken):
-            taken += [tile] * (layer.second_channels > 0 and tile in candidates)
-            return (tile,) if layer.second_channels and tile in candidates else ladder(candidates, layer, processors)
+    def only(candidates, layer, processors):
+        return (tile,) if layer.second_channels and tile in candidates else ladder(candidates, layer, processors)
 
-        monkeypatch.setattr(plan.tiles, "ladder", only)
-        fast = accelerated(HOPPER.or_skip(), model, 2)
-        assert_agrees(fast, model, torch.randn(2, 8, 210 * tile.rows + 11, device="cuda"))
-        assert taken or tile.warpgroups == 3 or part in [(96, 3), (128, 2)]  # which have no room for a skip
+    monkeypatch.setattr(plan.tiles, "ladder", only)
+    fast = accelerated(HOPPER.or_skip(), model, 2)
+    assert_agrees(fast, model, torch.randn(2, 8, frames, device="cuda"))
+    assert tile in [bound.kernel.plan.tile for bound in units_of(fast, 2, frames)]

@@ -1,25 +1,30 @@
-"""The back ends, and the choice among them.
+"""The back ends, and the one way from a problem to a kernel: `bind`.
 
-    protocol     what a back end is asked, and what it answers
-    contraction  the one form of conv, transposed conv and matmul that kernels see
-    audio        what they share of the operators with no weight
-    pool         background threads, to compile and to compute on
+    protocol      what a back end is asked, and what it answers
+    device        its memory and queue; torch_device is that of all but webgpu, with cuda_graphs and cuda_driver
+    bound         a kernel that has been picked
+    contraction   the one form of conv, transposed conv and matmul that kernels see
+    audio         what they share of the operators with no weight
+    pool          background threads, to compile and to compute on
     hopper, triton, cpu, webgpu, reference
-    cutlass      prints an epilogue as C++; it shares `cuda_language` with hopper
+    cutlass       prints an epilogue as C++, and runs nothing; it shares `cuda_language` with hopper
 
 Importing a back end loads no toolchain; that waits for its first kernel.
 """
 
 import warnings
+from collections.abc import Iterator
 
 import torch
 
+from snakefuse.backends.bound import BoundKernel, Launch
 from snakefuse.backends.cpu import CpuBackend
 from snakefuse.backends.hopper import HopperBackend
-from snakefuse.backends.protocol import AudioProblem, Backend, FusesUnits, Problem, RaisesAlarms, WeighsItsUse
+from snakefuse.backends.protocol import Backend
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.backends.triton import TritonBackend
 from snakefuse.backends.webgpu import WebGpuBackend
+from snakefuse.ir.problem import Problem
 
 # Fastest first.
 BACKENDS: dict[str, Backend] = {
@@ -55,8 +60,15 @@ def key_for(name: str, options: dict[str, object]) -> str:
     return name if winograd else "cpu:direct"
 
 
-def choose(problem: Problem | AudioProblem, forced: str | None) -> Backend:
-    """The back end whose key is `forced`, or else the fastest that can do the work."""
+def bind(problem: Problem, forced: str | None) -> BoundKernel:
+    """A kernel of the back end whose key is `forced`, or else of the fastest."""
+    if problem.is_empty:  # so no back end is asked, and no launch is recorded
+        return BoundKernel(BACKENDS["reference"].bind(problem), problem, None)
+    backend = choose(problem, forced)
+    return BoundKernel(backend.bind(problem), problem, Launch(problem.operation.name, backend.name))
+
+
+def choose(problem: Problem, forced: str | None) -> Backend:
     if forced is not None:
         backend = FORCEABLE[forced]
         reason = backend.rejects_device(problem.device) or backend.declines(problem) or backend.toolchain_fault()
@@ -65,9 +77,7 @@ def choose(problem: Problem | AudioProblem, forced: str | None) -> Backend:
         return backend
 
     for backend in BACKENDS.values():
-        if not backend.is_default_on(problem.device) or backend.declines(problem):
-            continue
-        if isinstance(backend, WeighsItsUse) and not backend.is_worthwhile(problem):
+        if not backend.is_default_on(problem.device) or backend.declines(problem) or not backend.is_worthwhile(problem):
             continue
         fault = backend.toolchain_fault()
         if fault is None:
@@ -78,19 +88,13 @@ def choose(problem: Problem | AudioProblem, forced: str | None) -> Backend:
     raise AssertionError("the reference back end takes everything")
 
 
-def choose_for_unit(problem: Problem, forced: str | None) -> Backend | None:
-    """None if it is to run as two convolutions."""
-    for backend in BACKENDS.values() if forced is None else [FORCEABLE[forced]]:
-        if not isinstance(backend, FusesUnits) or not backend.is_default_on(problem.device):
-            continue
-        if backend.takes_unit(problem) and not backend.toolchain_fault():
-            return backend
-    return None
+def available(device: torch.device, forced: str | None) -> Iterator[Backend]:
+    """Those that may run a model there, the fastest first."""
+    if forced is not None:
+        return iter([FORCEABLE[forced]])
+    return (each for each in BACKENDS.values() if each.is_default_on(device) and not each.toolchain_fault())
 
 
-def choose_for_alarms(device: torch.device, forced: str | None) -> RaisesAlarms | None:
-    """None if torch is to do the checks."""
-    for backend in BACKENDS.values() if forced is None else [FORCEABLE[forced]]:
-        if isinstance(backend, RaisesAlarms) and backend.is_default_on(device) and not backend.toolchain_fault():
-            return backend
-    return None
+def with_helpers(forced: str | None) -> str | None:
+    """What to force on a whole model or a backward pass. One that needs helpers is the first choice where it runs."""
+    return None if forced and FORCEABLE[forced].needs_helpers else forced

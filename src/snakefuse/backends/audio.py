@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import HALVES
-from snakefuse.backends.protocol import AudioProblem
-from snakefuse.reference.antialias import Antialias, AntialiasBackward
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.spectral import Framing, Istft, Stft
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.ops.spectral import Framing, Istft, Stft
+from snakefuse.ir.problem import Problem
 
 
-def unsupported_audio(problem: AudioProblem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:
+def unsupported_audio(problem: Problem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:
     """Each back end has a longest anti-aliasing filter, and one that multiplies by the DFT's matrix a longest frame."""
     operation, dtypes = problem.operation, [info.dtype for info in (problem.x, *problem.outputs)]
+    if not isinstance(operation, (Pointwise, Moments, Pad, Antialias, AntialiasBackward, Stft, Istft)):
+        return f"it has no kernel for {operation.keyword}"
     if torch.float64 in dtypes or torch.complex128 in dtypes:
         return "float64 runs on the reference back end"
     if isinstance(operation, Pad) and problem.x.dtype not in (*HALVES, torch.float32):

@@ -5,7 +5,6 @@ convolution with one tap. A bias is one more operand of the epilogue.
 """
 
 import ctypes
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,10 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import Problem, TensorInfo
 from snakefuse.expr.program import Program
 from snakefuse.forks import cached_property
 from snakefuse.geometry import ConvSpec, Polyphase, ceil_div, polyphase
+from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.problem import Problem, TensorInfo
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -69,7 +69,7 @@ class Contraction:
     outputs: tuple[View | None, ...]  # None for a sum, whose view depends on the tile
     is_convolution: bool  # if so, sums run down the rows; otherwise across the columns
     is_ragged: bool
-    is_unit: bool  # see protocol.FusesUnits
+    is_unit: bool  # the prologue runs between two products: see hopper/units.py
 
     @cached_property
     def polyphase(self) -> Polyphase:
@@ -97,15 +97,20 @@ class Contraction:
         return [ctypes.c_float(value).value for value in self.prologue.constants + self.epilogue.constants]
 
 
+def is_conv(problem: Problem) -> bool:
+    """Whether it is one convolution or product, and not an operator that a back end has made of several."""
+    return type(problem.operation) is Conv
+
+
+def conv_of(problem: Problem) -> Conv:
+    assert isinstance(problem.operation, Conv)
+    return problem.operation
+
+
 @lru_cache(maxsize=16)
 def lower(problem: Problem) -> Contraction:
-    operation, shape = problem.operation, problem.shape
-    epilogue, operands = operation.epilogue, list(problem.operands)
-    if problem.bias is not None:
-        bias = problem.bias
-        if operation.is_convolution:
-            bias = bias._replace(shape=(*bias.shape, 1), strides=(*bias.strides, 0))
-        epilogue, operands = epilogue.after_bias(), [*operands, bias]
+    operation, shape, weight_info = conv_of(problem), problem.shape, problem.weights[0]
+    epilogue = operation.epilogue.after_bias() if operation.has_bias else operation.epilogue
 
     def view(info: TensorInfo) -> View:
         batch, middle, last = info.broadcast_strides(3)
@@ -113,11 +118,11 @@ def lower(problem: Problem) -> Contraction:
         return View(batch, row, column, info.dtype, info.is_aligned)
 
     groups = operation.spec.groups
-    first, middle, last = problem.weight.broadcast_strides(3)
+    first, middle, last = weight_info.broadcast_strides(3)
     if operation.is_convolution:
-        channels, columns, taps = problem.x.shape[1] // groups, shape[1] // groups, problem.weight.shape[2]
+        channels, columns, taps = problem.x.shape[1] // groups, shape[1] // groups, weight_info.shape[2]
         input_rows, output_rows = problem.x.shape[2], shape[2]
-        per_group = first * (problem.weight.shape[0] // groups)
+        per_group = first * (weight_info.shape[0] // groups)
         column, channel = (middle, first) if operation.spec.transposed else (first, middle)
         weight = (0, per_group, last, column, channel)
     else:
@@ -135,17 +140,17 @@ def lower(problem: Problem) -> Contraction:
         columns=columns,
         taps=taps,
         x=view(problem.x),
-        weight=WeightView(*weight, problem.weight.dtype, problem.weight.is_aligned),
+        weight=WeightView(*weight, weight_info.dtype, weight_info.is_aligned),
         prologue=operation.prologue,
         epilogue=epilogue,
-        operands=tuple(map(view, operands)),
+        operands=tuple(map(view, problem.operands)),
         outputs=tuple(
             None if output.is_sum else view(info)
             for output, info in zip(epilogue.outputs, problem.outputs, strict=True)
         ),
         is_convolution=operation.is_convolution,
         is_ragged=problem.is_ragged,
-        is_unit=problem.is_unit,
+        is_unit=len(problem.weights) == 2,
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)
 
@@ -204,8 +209,3 @@ class OutputBuffers:
         for index in self._sums:
             buffers[index] = buffers[index].sum(1).view(self._sum_shape).detach()  # as no view, it may be changed
         return buffers
-
-
-def with_bias(operands: Sequence[Tensor], bias: Tensor | None) -> Sequence[Tensor]:
-    """The tensors behind `Contraction.operands`."""
-    return operands if bias is None else [*operands, bias]

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from snakefuse.backends.protocol import TensorInfo
 from snakefuse.expr.evaluate import working_dtype
 from snakefuse.expr.program import parse
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward, Resampling
+from snakefuse.ir.problem import TensorInfo
 from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.audio import AudioOp, reshaped
 from snakefuse.ops.fusion import Pointwise, fuse
@@ -23,7 +24,6 @@ from snakefuse.ops.shapes import (
     check_operands,
     dense_strides,
 )
-from snakefuse.reference.antialias import Antialias, AntialiasBackward, Resampling
 
 
 def antialias(

@@ -6,40 +6,22 @@ schemas can only gain optional arguments.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from snakefuse import backends
-from snakefuse.backends.protocol import AudioKernel, AudioProblem, TensorInfo
-from snakefuse.backends.reference import ReferenceAudioKernel
+from snakefuse.ir.operator import Operator
+from snakefuse.ir.problem import Problem, TensorInfo
 from snakefuse.ops import dispatch, gradients
-from snakefuse.ops.context import Launch, forced_backend, note_composition, note_launch
-from snakefuse.ops.gradients import Backward, Composition, Gradients, Mask, Planner, Plans
+from snakefuse.ops.context import forced_backend, note_composition
+from snakefuse.ops.gradients import Backward, Composition, Gradients, Mask, Planner
 from snakefuse.ops.shapes import Shape
 from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
-from snakefuse.reference import AudioOperation
 
-Operation = TypeVar("Operation", bound=AudioOperation)
+Operation = TypeVar("Operation", bound=Operator)
 
 _library = torch.library.Library("snakefuse", "FRAGMENT")
-
-
-class _Bound(NamedTuple):
-    kernel: AudioKernel
-    launch: Launch | None
-    settings: tuple[Any, ...]
-    shapes: Sequence[Shape] | None  # the operands' as the op takes them, if they may come in others
-    plans: Plans
-
-    def run(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
-        if type(self.kernel) is ReferenceAudioKernel:  # the others read only an operand's address
-            operands = reshaped(operands, self.shapes)
-        outputs = self.kernel.run(x, operands)
-        if self.launch:
-            note_launch(self.launch)
-        return outputs
 
 
 def reshaped(operands: Sequence[Tensor], shapes: Sequence[Shape] | None) -> list[Tensor]:
@@ -99,13 +81,12 @@ class AudioOp(Generic[Operation]):
         if torch.compiler.is_compiling() or is_watched() or not are_plain(inputs):
             return self._through_torch(x, *(prepare() if prepare else (operands, settings)))
         key = (self, settings, forced_backend.get(), *map(dispatch.traits, inputs))
-        bound: _Bound | None = dispatch.bound_kernels.get(key)
+        bound = dispatch.bound_calls.get(key)
         if bound is None:
             prepared, settings = prepare() if prepare else (operands, settings)
             if dispatch.addresses(prepared) != dispatch.addresses(operands):
                 return self(x, prepared, *settings)
-            bound = self._bind(x, prepared, settings, [each.shape for each in prepared] if prepare else None)
-            dispatch.remember(key, bound)
+            bound = self._bind(key, x, prepared, settings, [each.shape for each in prepared] if prepare else None)
         if not are_tracked(inputs):
             return bound.run(x, operands)
         run, differentiate = partial(bound.run, x, operands), partial(self._differentiate, bound.shapes)
@@ -121,24 +102,17 @@ class AudioOp(Generic[Operation]):
 
     def _run(self, x: Tensor, operands: Sequence[Tensor], *settings: Any) -> list[Tensor]:
         key = (self, settings, forced_backend.get(), *map(dispatch.traits, (x, *operands)))
-        bound: _Bound | None = dispatch.bound_kernels.get(key)
-        if bound is None:
-            bound = self._bind(x, operands, settings, None)
-            dispatch.remember(key, bound)
-        return bound.run(x, operands)
+        return (dispatch.bound_calls.get(key) or self._bind(key, x, operands, settings, None)).run(x, operands)
 
     def _bind(
-        self, x: Tensor, operands: Sequence[Tensor], settings: tuple[Any, ...], shapes: Sequence[Shape] | None
-    ) -> _Bound:
+        self, key: Any, x: Tensor, operands: Sequence[Tensor], settings: tuple[Any, ...], shapes: Sequence[Shape] | None
+    ) -> dispatch.BoundCall:
         operation = self._operation(*settings)
         outputs = self._describe(operation, x, operands)
-        problem = AudioProblem(operation, x.device, dispatch.info(x), tuple(map(dispatch.info, operands)), outputs)
+        first, *others = map(TensorInfo.of, (x, *operands))
+        problem = Problem(operation, x.device, first, tuple(others), outputs, first.shape)
         # A prepared call never reaches the op, and Pullback takes partial sums in the same pass as the batch.
-        problem = problem._replace(allows_partial_sums=shapes is not None)
-        if x.numel() == 0 or all(0 in output.shape for output in outputs):
-            return _Bound(ReferenceAudioKernel(problem), None, settings, shapes, plans={})
-        backend = backends.choose(problem, forced_backend.get())
-        return _Bound(backend.bind_audio(problem), Launch(operation.name, backend.name), settings, shapes, plans={})
+        return dispatch.bind(key, problem._replace(allows_partial_sums=shapes is not None), settings, shapes)
 
     def _fake(self, x: Tensor, operands: Sequence[Tensor], *settings: Any) -> list[Tensor]:
         return [info.allocate(x.device) for info in self._describe(self._operation(*settings), x, operands)]

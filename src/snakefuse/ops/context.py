@@ -5,12 +5,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from snakefuse.backends import BACKENDS, FORCEABLE, key_for
-
-
-class Launch(NamedTuple):
-    op: str
-    backend: str
+from snakefuse.backends import BACKENDS, FORCEABLE, key_for, with_helpers
+from snakefuse.backends.bound import Launch
 
 
 class Recording:
@@ -76,11 +72,6 @@ def with_options(name: str | None) -> str | None:
     """The key of the back end `name`, with the options of a block that forces it. For None, the forced one's."""
     forced = forced_backend.get()
     return forced if forced and name in (None, FORCEABLE[forced].name) else name
-
-
-def with_helpers(name: str | None) -> str | None:
-    """hopper needs triton's pointwise kernels beside it, and is the first choice wherever it can run."""
-    return None if name == "hopper" else name
 
 
 @contextmanager

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from snakefuse.expr.evaluate import working_dtype
 from snakefuse.geometry import ConvSpec
+from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.ops.pad import Pad
 from snakefuse.ops import dispatch
 from snakefuse.ops.gradients import Backward, Gradients, Mask, Pullback, broadcast_axes, cast_to, sum_to
 from snakefuse.ops.pointwise import pointwise
 from snakefuse.ops.shapes import Shape, check_call
-from snakefuse.reference.contraction import Operation
-from snakefuse.reference.padding import Pad
 
 
 def plan_contraction(
@@ -37,7 +37,7 @@ def plan_contraction(
         return None
     # cuDNN would copy the weight into x's layout, which the cast to x's dtype can do on its way.
     is_copied = channels_last and x.is_cuda and operation.spec.groups == 1
-    return _Plan(
+    return _BackwardPlan(
         operation,
         settings,
         shape,
@@ -49,8 +49,8 @@ def plan_contraction(
     ).run
 
 
-class _Plan(NamedTuple):
-    operation: Operation
+class _BackwardPlan(NamedTuple):
+    operation: Conv
     settings: Sequence[Any]
     shape: Shape
     through_epilogue: Pullback

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from snakefuse.backends.bound import Launch
 from snakefuse.expr.derivative import Derivative, Request, differentiate
 from snakefuse.expr.evaluate import working_dtype
 from snakefuse.expr.program import parse
-from snakefuse.ops.context import Launch, current_context, note_launch, resumed
+from snakefuse.ir.composition import without_autocast
+from snakefuse.ops.context import current_context, note_launch, resumed
 from snakefuse.ops.shapes import Shape
 from snakefuse.ops.watchers import PLAIN_TYPES, is_transformed
-from snakefuse.reference import without_autocast
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 Mask: TypeAlias = tuple[bool, ...]

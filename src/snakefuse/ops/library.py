@@ -14,7 +14,6 @@ from snakefuse.ops import dispatch, gradients
 from snakefuse.ops.contraction_backward import plan_contraction
 from snakefuse.ops.gradients import Composition, Gradients, Mask
 from snakefuse.ops.shapes import check_call, dense_strides, describe_outputs
-from snakefuse.reference.contraction import compose
 
 _COMMON = "Tensor x, Tensor weight, Tensor? bias, Tensor[] operands, str prologue, str epilogue"
 _GEOMETRY = "int stride, SymInt left, SymInt right, int dilation, int groups, str padding_mode, bool channels_last"
@@ -47,7 +46,7 @@ def differentiate(name: str, ctx: Any, seeds: Gradients, needed: Mask) -> Gradie
 
 def _compose(name: str, settings: Sequence[Any]) -> Composition:
     operation, _ = dispatch.operation_of(name, *settings)
-    return Composition(name, lambda x, weight, bias, *operands: compose(operation, x, weight, bias, operands))
+    return Composition(name, lambda x, weight, bias, *operands: operation.apply(x, weight, bias, operands))
 
 
 def _backward(name: str, ctx: Any, seeds: Gradients) -> tuple[Any, ...]:
@@ -58,7 +57,7 @@ def _backward(name: str, ctx: Any, seeds: Gradients) -> tuple[Any, ...]:
 _library = torch.library.Library("snakefuse", "FRAGMENT")
 for _name, _parameters in _PARAMETERS.items():
     _library.define(f"{_name}({_parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(_name, partial(dispatch.run, _name), "CompositeExplicitAutograd")
+    _library.impl(_name, partial(dispatch.run_conv, _name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"snakefuse::{_name}", partial(_fake, _name), lib=_library)
     torch.library.register_autograd(
         f"snakefuse::{_name}", partial(_backward, _name), setup_context=_save_inputs, lib=_library

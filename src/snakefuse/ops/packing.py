@@ -74,7 +74,7 @@ def packed_form(snapshot: PackedWeight, kernel: Kernel) -> Any:
     form = snapshot._forms.get(kernel.weight_format)
     if form is not None:
         return form
-    form = kernel.pack(snapshot._tensor)
+    form = kernel.pack([snapshot._tensor])
     if snapshot._tensor.is_cuda:
         # While a graph is captured nothing runs, so the packing stays in the graph and its result is not kept.
         if torch.cuda.is_current_stream_capturing():

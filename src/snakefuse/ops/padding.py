@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import TensorInfo
 from snakefuse.geometry import PADDING_MODES
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.problem import TensorInfo
 from snakefuse.ops.audio import AudioOp
 from snakefuse.ops.layout import is_channels_last
 from snakefuse.ops.shapes import as_integer, check_dense, check_padding_fits, dense_strides
-from snakefuse.reference.padding import Pad
 
 
 def pad1d(x: Tensor, padding: Sequence[int], mode: str = "zeros", value: float = 0.0) -> Tensor:

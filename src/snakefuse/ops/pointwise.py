@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import TensorInfo
 from snakefuse.expr.program import parse
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.problem import TensorInfo
 from snakefuse.ops.audio import AudioOp
 from snakefuse.ops.gradients import Backward, Gradients, Mask, Pullback
 from snakefuse.ops.shapes import check_floats, check_operands, describe_outputs
-from snakefuse.reference.pointwise import Pointwise
 
 
 def _describe(operation: Pointwise, x: Tensor, operands: Sequence[Tensor]) -> tuple[TensorInfo, ...]:

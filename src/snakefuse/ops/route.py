@@ -21,7 +21,6 @@ from snakefuse.ops.library import OPS, differentiate
 from snakefuse.ops.packing import tensor_of
 from snakefuse.ops.shapes import check_call
 from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
-from snakefuse.reference.contraction import compose
 
 
 def route(
@@ -47,7 +46,7 @@ def route(
         signature = dispatch.signature(x, tensor, bias, first + second)
         key = (prepare, options, before, after, is_tracked, autocast_dtype(x), signature)
         try:
-            bound = dispatch.bound_kernels.get(key)
+            bound = dispatch.bound_calls.get(key)
         except TypeError:  # a list, such as padding=[1, 2]
             bound = key = None
         if bound:
@@ -58,18 +57,18 @@ def route(
     prepared = call.x, call.weight, call.bias, *call.operands
     if not are_plain(prepared):
         return _as_returned(call, _through_torch(call))
-    bound = dispatch.bind(call.name, call.x, call.weight, call.bias, call.operands, *call.settings)
+    bound = dispatch.bind_conv(call.name, call.x, call.weight, call.bias, call.operands, *call.settings)
     if key and call.shape is None and _can_stand_for(inputs, prepared, is_tracked):
         dispatch.remember(key, bound._replace(returns_tuple=call.returns_tuple))
     return _as_returned(call, _run(bound, prepared, are_tracked(prepared)))
 
 
-def _run(bound: dispatch.BoundKernel, inputs: Sequence[Any], is_tracked: bool) -> list[Tensor]:
-    x, weight, bias, *operands = inputs
+def _run(call: dispatch.BoundCall, inputs: Sequence[Any], is_tracked: bool) -> list[Tensor]:
+    x, operands = inputs[0], dispatch.conv_operands(*inputs[1:])
     if not is_tracked:
-        return bound.run(x, weight, bias, operands)
-    run = partial(bound.run, x, weight, bias, operands)
-    return track(run, partial(differentiate, bound.name), inputs, bound.settings, bound.plans)
+        return call.run(x, operands)
+    name = call.bound.problem.operation.name
+    return track(partial(call.run, x, operands), partial(differentiate, name), inputs, call.settings, call.plans)
 
 
 def _can_stand_for(given: Sequence[Any], prepared: Sequence[Any], is_tracked: bool) -> bool:
@@ -85,7 +84,7 @@ def _through_torch(call: Call) -> list[Tensor]:
         operation, _ = dispatch.operation_of(call.name, *call.settings)
         check_call(operation, *tensors)
         note_composition(call.name, "torch.func and forward-mode gradients need the torch composition")
-        return compose(operation, *tensors)
+        return operation.apply(*tensors)
     outputs: list[Tensor] = OPS[call.name](*tensors, *call.settings)
     return outputs
 

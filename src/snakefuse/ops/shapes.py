@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import TensorInfo
 from snakefuse.expr.evaluate import output_dtype
 from snakefuse.expr.program import DTYPE_NAMES, Program
 from snakefuse.geometry import PADDING_MODES, ConvSpec
-from snakefuse.reference.contraction import Operation
+from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.problem import TensorInfo
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Shape = tuple[int, ...]
@@ -105,9 +105,7 @@ def check_broadcasts(operand: Tensor, shape: Shape, role: str) -> None:
         )
 
 
-def check_call(
-    operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]
-) -> Shape:
+def check_call(operation: Conv, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> Shape:
     """Check everything that a kernel relies on, and return the shape that the epilogue is applied to."""
     name, prologue = operation.name, operation.prologue
     if operation.is_convolution and x.dim() == 3:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import TensorInfo
 from snakefuse.geometry import PADDING_MODES
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.spectral import COMPLEX, Framing, Istft, IstftBackward, Stft, StftBackward, precision
+from snakefuse.ir.problem import TensorInfo
 from snakefuse.ops.audio import AudioOp
 from snakefuse.ops.gradients import Backward, Gradients, Mask
 from snakefuse.ops.shapes import FLOATS, as_integer, check_dense, check_padding_fits, dense_strides
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.spectral import COMPLEX, Framing, Istft, IstftBackward, Stft, StftBackward, precision
 
 
 def stft(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from snakefuse.frontends.torch.capture import Example
 from snakefuse.frontends.torch.interception import is_recording
 from snakefuse.frontends.torch.trace import autocast_now, mapped
+from snakefuse.ir.operator import UnstreamableError
 from snakefuse.ops.context import check_backend_name, with_options
 from snakefuse.runtime.building import Recipe
 from snakefuse.runtime.calling import as_positional
@@ -25,7 +26,6 @@ from snakefuse.runtime.plan import PRECISIONS
 from snakefuse.runtime.report import Report
 from snakefuse.runtime.stand_in import StandIn
 from snakefuse.runtime.streaming.streams import Stream, Streams
-from snakefuse.runtime.streaming.timing import UnstreamableError
 
 
 class _Entered(threading.local):

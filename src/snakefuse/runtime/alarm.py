@@ -6,9 +6,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import RaisesAlarms
+from snakefuse.backends.cuda_graphs import current_stream
+from snakefuse.backends.protocol import Alarms
 from snakefuse.fingerprint import Sample
-from snakefuse.runtime.cuda_graphs import current_stream
 
 OUT_OF_RANGE, STALE_WEIGHTS = 1, 2
 
@@ -16,7 +16,7 @@ OUT_OF_RANGE, STALE_WEIGHTS = 1, 2
 class Alarm(ABC):
     """`kernels` make each check one launch. Without them it takes several of torch's."""
 
-    def __init__(self, flag: Tensor, kernels: RaisesAlarms | None) -> None:
+    def __init__(self, flag: Tensor, kernels: Alarms | None) -> None:
         self._flag, self._kernels = flag, kernels
 
     def unless_finite(self, values: Tensor) -> None:
@@ -47,7 +47,7 @@ class DeviceAlarm(Alarm):
 class HostAlarm(Alarm):
     """Kernels write its flag straight into the host's memory, which spares a copy after the last of them."""
 
-    def __init__(self, device: torch.device, kernels: RaisesAlarms | None) -> None:
+    def __init__(self, device: torch.device, kernels: Alarms | None) -> None:
         with torch.inference_mode(False):
             super().__init__(torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=bool(kernels)), kernels)
         self._device, self._bits = device, self._flag.numpy()
@@ -55,7 +55,7 @@ class HostAlarm(Alarm):
         _every_alarm.append(self)
 
     @staticmethod
-    def borrow(device: torch.device, kernels: RaisesAlarms | None) -> "HostAlarm":
+    def borrow(device: torch.device, kernels: Alarms | None) -> "HostAlarm":
         try:
             return _free_alarms[device, kernels].pop()
         except IndexError:
@@ -78,5 +78,5 @@ class HostAlarm(Alarm):
         return bits
 
 
-_free_alarms: dict[tuple[torch.device, RaisesAlarms | None], list[HostAlarm]] = defaultdict(list)
+_free_alarms: dict[tuple[torch.device, Alarms | None], list[HostAlarm]] = defaultdict(list)
 _every_alarm: list[HostAlarm] = []  # after an interrupt one is never handed back, and a kernel may still write to it

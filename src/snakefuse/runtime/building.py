@@ -7,6 +7,7 @@ import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from snakefuse.backends import FORCEABLE
+from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.frontends.torch.analyse import analyse
 from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.capture import Example
@@ -15,10 +16,8 @@ from snakefuse.frontends.torch.trace import NO_AUTOCAST, on_a_copy
 from snakefuse.ops.context import Context, switched_to
 from snakefuse.runtime.calling import plain_torch
 from snakefuse.runtime.checks import Checks
-from snakefuse.runtime.cuda_graphs import is_capturing
 from snakefuse.runtime.model import CapturedModel
 from snakefuse.runtime.pickling import modules_of
-from snakefuse.runtime.plan import PRECISIONS
 from snakefuse.runtime.verify import verified_runner
 
 
@@ -48,8 +47,8 @@ class Recipe(NamedTuple):
         if self.backend is not None:
             backend, precision = FORCEABLE[self.backend], self.first_precision
             reason = backend.rejects_device(self.device) or backend.toolchain_fault()
-            if self.backend == "hopper" and PRECISIONS[precision] == torch.float32:
-                reason = reason or f"it takes fp16 and bf16, got {precision}"
+            if precision not in backend.precisions:
+                reason = reason or f"it takes {' and '.join(backend.precisions)}, got {precision}"
             if reason:
                 raise RuntimeError(f"the {backend.name} back end cannot run this model: {reason}")
         if is_capturing(self.device):

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.arguments import Arguments, Size
+from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.trace import on_a_copy, tensors_in
+from snakefuse.ir.composition import without_autocast
+from snakefuse.ir.length import Size
 from snakefuse.ops.fusion import autocast_dtype
-from snakefuse.reference import without_autocast
 
 _AS_IT_IS = nullcontext()
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from snakefuse import backends
 from snakefuse.frontends.torch.snapshot import Snapshot
 from snakefuse.frontends.torch.trace import OtherPathError
-from snakefuse.ops.context import with_helpers
 from snakefuse.runtime.alarm import OUT_OF_RANGE, STALE_WEIGHTS, Alarm, DeviceAlarm, HostAlarm
 from snakefuse.runtime.quiet import Floors, is_too_quiet, peaks
 from snakefuse.runtime.runner import Runner
@@ -36,7 +35,8 @@ class RangeError(OtherPathError):
 class Checks:
     def __init__(self, snapshot: Snapshot, runner: Runner, floors: Floors) -> None:
         self.snapshot, self.floors, self._device = snapshot, floors, runner.plan.arguments.device
-        self._kernels = backends.choose_for_alarms(self._device, with_helpers(runner.backend))
+        candidates = backends.available(self._device, runner.workspace.executable.forced)
+        self._kernels = next((each.alarms for each in candidates if each.alarms), None)
         # An opaque module runs the user's code, which may have come to keep state, and then must not run twice.
         is_opaque = any(call.opaque for stage in runner.plan.stages for _, call, _ in stage.calls)
         self.may_wait = self._device.type == "cuda" and not is_opaque  # until the kernels have been launched

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.forks import new_lock
 from snakefuse.frontends.torch.recorder import OwnTensorError, StatefulError
 from snakefuse.frontends.torch.snapshot import Snapshot
@@ -19,7 +20,6 @@ from snakefuse.frontends.torch.watching import watch
 from snakefuse.runtime.building import Recipe, build
 from snakefuse.runtime.calling import Original, check_needs_no_gradients
 from snakefuse.runtime.checks import ChangedError, raise_flagged
-from snakefuse.runtime.cuda_graphs import is_capturing
 from snakefuse.runtime.departures import Departure, Departures
 from snakefuse.runtime.model import CapturedModel, Lengths
 

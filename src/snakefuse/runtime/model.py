@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from snakefuse.backends.cuda_graphs import is_capturing
+from snakefuse.backends.torch_device import upload
 from snakefuse.forks import cached_property
-from snakefuse.frontends.torch.arguments import Size
 from snakefuse.frontends.torch.trace import OtherPathError, refs_in, tensors_in
+from snakefuse.ir.length import Size
+from snakefuse.ir.operator import UnstreamableError
 from snakefuse.runtime import ragged
 from snakefuse.runtime.alarm import STALE_WEIGHTS
 from snakefuse.runtime.calling import Original, checked_arguments, plain_torch
 from snakefuse.runtime.checks import ChangedError, Checks, RangeError
-from snakefuse.runtime.cuda_graphs import is_capturing
 from snakefuse.runtime.noise import noise_of
-from snakefuse.runtime.replay import upload
 from snakefuse.runtime.report import Report
 from snakefuse.runtime.runner import Byproducts, Runner
 from snakefuse.runtime.streaming.streamer import Streamer
 from snakefuse.runtime.streaming.streams import decode_in_pieces
-from snakefuse.runtime.streaming.timing import UnstreamableError
 
 # An input is decoded in pieces, if it can be, once one item's activations would take more than this.
 MAX_ITEM_BYTES = 900 * 10**6
@@ -51,8 +51,9 @@ class CapturedModel:
 
     def report(self) -> Report:
         plan, workspace = self._plan, self.runner.workspace
-        steps = [each for stage in workspace.binding(plan.arguments.size).stages for each in stage]
-        launches, fused = tuple(each.launch for each in steps), tuple(each.step.description for each in steps)
+        nodes = [each for stage in workspace.binding(plan.arguments.size).stages for each in stage]
+        launches = tuple(filter(None, (each.bound.launch for each in nodes)))
+        fused = tuple(each.node.label for each in nodes)
         return Report(plan.precision, self._snr, launches, fused, tuple(plan.in_torch), workspace.bytes)
 
     def __call__(self, args: Sequence[Any], lengths: Lengths = None, is_checked: bool = True) -> Any:
@@ -149,7 +150,7 @@ class CapturedModel:
         if not self.runner.has_calls and (port := exports.get(timed.index)):
             longest = Size(len(frames), max(frames))
             leaves = self.runner.run_batch(plan.arguments.cut(args, longest.frames), longest, frames, made)
-            return leaves, [port.window.length.at(each) for each in frames]
+            return leaves, [port.length.at(each) for each in frames]
         return ragged.stacked(plan.result_axes, self.runner.run_items(args, frames, made))
 
     def _otherwise(

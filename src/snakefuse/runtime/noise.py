@@ -7,7 +7,7 @@ import torch
 
 from snakefuse.frontends.torch.sandbox import default_generator
 from snakefuse.frontends.torch.trace import leaves
-from snakefuse.runtime.plan import Plan
+from snakefuse.runtime.plan import ModelPlan
 
 CPU = torch.device("cpu")
 
@@ -27,7 +27,7 @@ class Noise:
         ]
 
 
-def noise_of(plan: Plan) -> Noise | None:
+def noise_of(plan: ModelPlan) -> Noise | None:
     """None if it draws none."""
     draws = [call for stage in plan.stages for _, call, _ in stage.calls if call.is_random]
     own = {each for call in draws for each in leaves((call.args, call.kwargs)) if isinstance(each, torch.Generator)}

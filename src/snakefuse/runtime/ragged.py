@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.arguments import Size
+from snakefuse.ir.length import Size
 
 ResultAxes = Sequence[str | None]  # as a plan has them
 

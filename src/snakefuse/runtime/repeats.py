@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.arguments import Size
+from snakefuse.backends.cuda_graphs import CudaGraph, GraphMaker, has_graphs, is_capturing
 from snakefuse.frontends.torch.trace import Call, refs_in
-from snakefuse.runtime.cuda_graphs import Graph, GraphMaker, has_graphs, is_capturing
-from snakefuse.runtime.plan import Plan
+from snakefuse.ir.length import Size
+from snakefuse.runtime.plan import ModelPlan
 
 _FEWEST_CALLS = 16  # a replay costs as much as several
 _REPEATS = 3  # in a row, of which the last is captured
@@ -23,7 +23,7 @@ _MOST_BYTES = 32 * 2**20  # of a run's results. Calls on larger tensors take the
 
 _FILLS = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_", "randn_like": "normal_"}  # which draw alike
 
-Calls: TypeAlias = Sequence[tuple[int, Call, Sequence[int]]]  # see Stage
+Calls: TypeAlias = Sequence[tuple[int, Call, Sequence[int]]]  # see TorchStage
 CallTorch: TypeAlias = Callable[[Calls, dict[int, Any]], None]
 
 
@@ -38,7 +38,7 @@ class Run:
 
 class _Captured(NamedTuple):
     key: Hashable
-    graph: Graph
+    graph: CudaGraph
     inputs: dict[int, Tensor]
     noises: list[Callable[[], Tensor]]  # each fills a tensor that the graph reads
     results: dict[int, Any]  # until the next replay
@@ -117,7 +117,7 @@ class ReplayableRun(Run):
         return _Captured(key, graph, inputs, draws, {index: results[index] for index in self._results})
 
 
-def runs_of(plan: Plan) -> list[list[Run]]:
+def runs_of(plan: ModelPlan) -> list[list[Run]]:
     """By stage."""
     device = plan.arguments.device
     may_replay = has_graphs(device)
@@ -127,7 +127,7 @@ def runs_of(plan: Plan) -> list[list[Run]]:
     ]
 
 
-def split_calls(plan: Plan) -> Iterator[list[tuple[Calls, bool]]]:
+def split_calls(plan: ModelPlan) -> Iterator[list[tuple[Calls, bool]]]:
     """Each stage's runs, with whether they are worth a graph."""
     # The model's results must be fresh tensors, and may be views of whatever torch made them from.
     returned = set(refs_in([plan.results, [each.value for each in plan.effects]]))

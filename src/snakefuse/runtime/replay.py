@@ -1,189 +1,112 @@
-"""A binding on an arena: its tensors, its table of lengths, and its CUDA graphs."""
+"""A binding in a device's memory, recorded and ready to run. This is all the same on every device."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import Problem, Ragged, TensorInfo
-from snakefuse.frontends.torch.arguments import Size
-from snakefuse.frontends.torch.length import Length
-from snakefuse.frontends.torch.steps import Operand, Window
-from snakefuse.frontends.torch.trace import OtherPathError
-from snakefuse.geometry import round_up
+from snakefuse.backends.device import Block, Commands, Copy, Counts, KernelCall, Piece, Region
+from snakefuse.ir.graph import Value
+from snakefuse.ir.length import FRAMES
+from snakefuse.ir.ops.sources import RowCount, Weight
+from snakefuse.ir.problem import TensorInfo
 from snakefuse.ops.context import current_context, note_launch
-from snakefuse.runtime.binding import Binding, Bound
-from snakefuse.runtime.cuda_graphs import Graph, GraphMaker, Queued, is_capturing
-from snakefuse.runtime.lanes import Turn
-from snakefuse.runtime.plan import Port
+from snakefuse.runtime.binding import Binding, BoundNode
 
-_GRAPH_LAUNCHES = 64  # which take about 3 ms to capture
+_WORD = torch.int64
 
 
-def upload(values: Sequence[int], target: Tensor) -> Tensor:
-    """Without waiting for the device."""
-    if is_capturing(target.device):
-        # A captured copy would read the host's memory at each replay. A fill has its value among its arguments.
-        for value, places in groupby(range(len(values)), key=values.__getitem__):
-            first, *others = places
-            target[first : first + 1 + len(others)].fill_(value)
-        return target
-    return target.copy_(torch.tensor(values, dtype=target.dtype, device="cpu"), non_blocking=True)
+class Replay:
+    """A graph with state has one stage. Its state comes in and goes out as one more tensor."""
 
-
-@dataclass
-class _Stretch:
-    queue: list[Queued]
-    has_run: bool = False
-    graph: Graph | None = None
-
-    def launch(self) -> None:
-        for each in self.queue:
-            each.launch()
-
-
-class Replay(ABC):
-    """A binding with memory to run in. torch's tensors come in and go out through its ports."""
-
-    def __init__(self, binding: Binding, device: torch.device) -> None:
-        self.binding = binding
-        # One row for each length. They start on 16 bytes, or Triton would compile for both alignments.
-        self._table = torch.empty(
-            len(binding.rows), round_up(1 + binding.size.batch, 4), dtype=torch.int32, device=device
-        )
+    def __init__(self, binding: Binding, blocks: Sequence[Block]) -> None:
+        self.binding, self._blocks, storage = binding, blocks, binding.executable.storage
+        self._table_rows = {length: row for row, length in enumerate(storage.margins)}
         self._frames: Sequence[int] = ()
-
-    def write(self, port: Port, item: int, size: Size, value: Tensor) -> None:
-        """`size.batch` items from this one on. A value with one item stands for them all."""
-        target = self._tensor(port, item, *size)
-        if value.shape != target.shape and value.shape != self._tensor(port, item, 1, size.frames).shape:
-            raise OtherPathError("a tensor from torch has another shape than its input's length foretold")
-        target.copy_(value)
-        for other in range(item + 1, item + size.batch) if "b" not in port.axes else ():
-            self._tensor(port, other, 1, size.frames).copy_(value)
-
-    def read(self, port: Port, item: int, size: Size, dtype: torch.dtype | None = None) -> Tensor:
-        """A fresh tensor, laid out as the model's own was, since `randn_like` fills in the order of memory."""
-        source = self._tensor(port, item, *size)
-        return torch.empty_permuted(source.shape, port.order, dtype=dtype or port.dtype, device=source.device).copy_(
-            source
-        )
+        self._ports = {  # each one's value, its stage, whether it is an input, and its number among those
+            port: (value, number, ports is stage.inputs, place)
+            for number, stage in enumerate(storage.stages)
+            for ports in (stage.inputs, stage.outputs)
+            for place, (port, value) in enumerate(ports.items())
+        }
+        self.views: dict[object, Tensor] = {}  # for callers to keep their views of the ports in, while the lengths hold
+        self.commands = [
+            Commands(
+                list(map(self._region, stage.inputs.values())),
+                list(map(self._call, nodes)),
+                list(map(self._region, stage.outputs.values())),
+            )
+            for stage, nodes in zip(storage.stages, binding.stages, strict=True)
+        ]
+        self._states = [buffer for buffer in storage.buffers if buffer.op.state_rows]
+        if self._states:
+            self.commands = [self._with_state(*self.commands)]
+        self.recording = binding.executable.device.record(self.commands, len(self._table_rows), binding.size.batch)
 
     def set_lengths(self, frames: Sequence[int]) -> None:
+        """Each item's."""
         if frames == self._frames:
             return
         table = []
-        for length, margin in self.binding.plan.margins.items():
+        for length, margin in self.binding.executable.storage.margins.items():
             counts = [length.at(each) for each in frames]
-            extent = min(max(counts) + margin, self.binding.rows[length])
-            table += [extent, *counts, *counts[-1:] * (self._table.shape[1] - 1 - len(counts))]
+            table.append([min(max(counts) + margin, self.binding.shapes.rows[length]), *counts])
         self._frames = ()  # in case this is cut short, by an interrupt or a fork
-        upload(table, self._table.view(-1))
+        self.views.clear()
+        self.recording.set_lengths(table)
         self._frames = frames
 
+    def tensor(self, port: int, item: int, count: int, frames: int) -> Tensor:
+        """(count, channels, rows), of the items from this one on: an input to fill, or an output after a run."""
+        value, stage, is_input, place = self._ports[port]
+        whole = (self.recording.inputs if is_input else self.recording.outputs)(stage)[place]
+        shape, strides = (count, value.channels, value.length.at(frames)), whole.stride()
+        return whole.as_strided(shape, strides, whole.storage_offset() + item * strides[0])
+
+    def state(self, is_input: bool) -> Tensor:
+        """(batch, words): to fill before a step, or to keep after one."""
+        if not self._states:
+            return torch.empty(self.binding.size.batch, 0, dtype=_WORD, device=self.binding.executable.target.device)
+        return (self.recording.inputs if is_input else self.recording.outputs)(0)[-1][..., 0]
+
     def run(self, stage: int) -> None:
-        self._run(stage)
+        self.recording.replay(stage)
         if current_context().recordings:
-            for bound in self.binding.stages[stage]:
-                note_launch(bound.launch)
+            for launch in filter(None, (each.bound.launch for each in self.binding.stages[stage])):
+                note_launch(launch)
 
-    @property
-    def is_captured(self) -> bool:
-        """Whether later calls have nothing left to prepare."""
-        return True
+    def _with_state(self, stage: Commands) -> Commands:
+        """Before the kernels, the state goes to the first rows of its buffers. After them it is taken from the last."""
+        first_rows, last_rows = [], []
+        for buffer in self._states:
+            block, offset, (_, (item, _, row), dtype, _), _ = self._region(buffer)
+            offset, item, row = (each * dtype.itemsize for each in (offset, item, row))
+            first_rows.append(Piece(block, offset, item, buffer.op.state_rows * row))
+            last_rows.append(first_rows[-1]._replace(step=buffer.length.slope * row))
+        batch, size = self.binding.size.batch, sum(each.size for each in first_rows)
+        words, frames = size // _WORD.itemsize, self._table_rows[FRAMES]
+        block = self.binding.executable.device.allocate(batch * size)
+        state = Region(block, 0, TensorInfo((batch, words, 1), (words, 1, words), _WORD))
+        steps = [Copy(first_rows, state, False, frames), *stage.steps, Copy(last_rows, state, True, frames)]
+        return Commands([*stage.inputs, state], steps, [*stage.outputs, state])
 
-    @abstractmethod
-    def _run(self, stage: int) -> None: ...
+    def _call(self, each: BoundNode) -> KernelCall:
+        node = each.node
+        operands = list(map(self._operand, node.inputs[1 + node.op.weight_count :]))
+        x, outputs = self._region(node.inputs[0]), list(map(self._region, node.outputs))
+        return KernelCall(
+            each.bound, node.label, x, each.weights, operands, outputs, self._table_rows[node.length], each.assignment
+        )
 
-    @abstractmethod
-    def _memory_of(self, port: Port) -> tuple[Tensor, int]:
-        """A tensor whose storage holds its window, and the element there at which that starts."""
+    def _operand(self, value: Value) -> Region | Counts | Tensor:
+        if isinstance(value.op, RowCount):
+            return Counts(self._table_rows[value.op.of])
+        return (
+            self.binding.executable.graph.weights[value.op.key] if isinstance(value.op, Weight) else self._region(value)
+        )
 
-    def _tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
-        window, (memory, offset) = port.window, self._memory_of(port)
-        strides = self.binding.locate(window)[0].strides
-        shape = port.arranged((count, window.channels, window.length.at(frames), 1))
-        return memory.as_strided(shape, port.arranged((*strides, 1)), offset + item * strides[0])
-
-
-class ArenaReplay(Replay):
-    def __init__(self, binding: Binding, arena: Tensor, graph_maker: GraphMaker | None) -> None:
-        super().__init__(binding, arena.device)
-        self._graph_maker = graph_maker
-        self._typed = {dtype: arena.view(dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)}
-        self._views: dict[tuple[TensorInfo, int], Tensor] = {}
-        self._port_views: dict[tuple[Port, int, int, int], Tensor] = {}  # at the current lengths
-        rows = self._table[:, : 1 + binding.size.batch]
-        self._lengths: dict[Length, Tensor] = dict(zip(binding.rows, rows, strict=True))
-        self._own = [self._table]  # its memory outside the arena
-        self._stretches = [
-            [_Stretch(stage[start : start + _GRAPH_LAUNCHES]) for start in range(0, len(stage), _GRAPH_LAUNCHES)]
-            for stage in map(self._queue, binding.stages, binding.turns)
-        ]
-
-    def keep_for(self, stream: torch.cuda.Stream) -> None:
-        """So that torch reuses none of its memory while that stream may still read it."""
-        for tensor in self._own:
-            tensor.record_stream(stream)
-
-    def set_lengths(self, frames: Sequence[int]) -> None:
-        if frames != self._frames:
-            self._port_views.clear()
-            super().set_lengths(frames)
-
-    def _run(self, stage: int) -> None:
-        """Capturing costs several times what launching does. So a first call only launches, which also loads the
-        kernels, and each later call captures one more graph."""
-        may_capture = True
-        for stretch in self._stretches[stage]:
-            if self._graph_maker and stretch.has_run and may_capture and not stretch.graph:
-                stretch.graph, may_capture = self._graph_maker.capture_queue(stretch.queue), False
-            if stretch.graph:
-                stretch.graph.replay()
-            else:
-                stretch.launch()
-                stretch.has_run = True
-
-    @property
-    def is_captured(self) -> bool:
-        return not self._graph_maker or all(each.graph for stage in self._stretches for each in stage)
-
-    def _memory_of(self, port: Port) -> tuple[Tensor, int]:
-        return self._typed[port.window.buffer.dtype], self.binding.locate(port.window)[1]
-
-    def _tensor(self, port: Port, item: int, count: int, frames: int) -> Tensor:
-        view = self._port_views.get(key := (port, item, count, frames))
-        if view is None:
-            view = self._port_views[key] = super()._tensor(*key)
-        return view
-
-    def _queue(self, stage: Sequence[Bound], turns: Sequence[Turn]) -> list[Queued]:
-        # On one stream the steps' own order is the better, as each finds its input in the cache.
-        ordered = turns if self._graph_maker else sorted(turns)
-        return [Queued(self._launcher(stage[turn.step]), turn) for turn in ordered]
-
-    def _launcher(self, bound: Bound) -> Callable[[], Any]:
-        step, problem = bound.step, bound.problem
-        x = self._located(step.x, problem.x)
-        operands = [self._operand(each) for each in step.operands]
-        outputs = list(map(self._located, step.outputs, problem.outputs))
-        ragged = Ragged(outputs, self._lengths[step.length], self._lengths[step.x.length])
-        weights = (bound.weight, step.bias) if isinstance(problem, Problem) else ()
-        return partial(bound.kernel.run, x, *weights, operands, ragged)
-
-    def _operand(self, operand: Operand) -> Tensor:
-        if isinstance(operand, Length):
-            return self._lengths[operand][1:, None, None]
-        return self._located(operand, self.binding.locate(operand)[0]) if isinstance(operand, Window) else operand
-
-    def _located(self, window: Window, info: TensorInfo) -> Tensor:
-        offset = self.binding.locate(window)[1]
-        view = self._views.get((info, offset))
-        if view is None:
-            view = self._views[info, offset] = self._typed[info.dtype].as_strided(info.shape, info.strides, offset)
-        return view
+    def _region(self, value: Value) -> Region:
+        binding = self.binding
+        block, start = binding.placement.places[binding.executable.storage.homes[value].buffer]
+        info, offset = binding.shapes.locate(value)
+        return Region(self._blocks[block], start // info.dtype.itemsize + offset, info, self._table_rows[value.length])

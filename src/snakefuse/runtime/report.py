@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from snakefuse.ops.context import Launch
+from snakefuse.backends.bound import Launch
 
 
 @dataclass(frozen=True)

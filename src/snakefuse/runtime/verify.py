@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from snakefuse.frontends.torch.analyse import Analysis
-from snakefuse.frontends.torch.arguments import Arguments, Size
+from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.capture import Example
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
+from snakefuse.ir.length import Size
 from snakefuse.ops.context import Context, switched_to
 from snakefuse.runtime.plan import make_plan
 from snakefuse.runtime.quiet import Floors, floors_of

@@ -17,15 +17,19 @@ from snakefuse.backends.cpu.convolution import Convolution
 from snakefuse.backends.cpu.elementwise import Elementwise
 from snakefuse.backends.cpu.moments import TwoPasses
 from snakefuse.backends.cpu.spectral import Analysis, Synthesis
-from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
-from snakefuse.reference.antialias import Antialias, AntialiasBackward
-from snakefuse.reference.moments import Moments
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.pointwise import Pointwise
-from snakefuse.reference.spectral import Istft, Stft
+from snakefuse.backends.device import Device
+from snakefuse.backends.protocol import Backend, Kernel
+from snakefuse.backends.torch_device import torch_device
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.ops.spectral import Istft, Stft
+from snakefuse.ir.problem import Problem
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self, winograd: bool = True) -> None:
@@ -37,20 +41,19 @@ class CpuBackend:
     def toolchain_fault(self) -> str | None:
         return compiler.fault()
 
-    def declines(self, problem: Problem | AudioProblem) -> str | None:
+    def declines(self, problem: Problem) -> str | None:
         return scope.obstacle(problem)
 
-    def is_default_on(self, device: torch.device) -> bool:
-        return device.type == "cpu"
+    def open(self, device: torch.device) -> Device:
+        return torch_device(device)
 
-    def is_worthwhile(self, problem: Problem | AudioProblem) -> bool:
+    def is_worthwhile(self, problem: Problem) -> bool:
         return scope.is_worthwhile(problem)
 
     def bind(self, problem: Problem) -> Kernel:
-        return Convolution(problem, machine.host(), self._allows_winograd)
-
-    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
         match operation := problem.operation:
+            case Conv():
+                return Convolution(problem, machine.host(), self._allows_winograd)
             case Pointwise() | Pad():
                 return Elementwise(operation, problem, machine.host())
             case Moments():

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import View
-from snakefuse.backends.cpu.code.antialias import Pass, Plan, antialias
+from snakefuse.backends.cpu.code.antialias import AntialiasArguments, Pass, antialias
 from snakefuse.backends.cpu.code.panels import spare_floats, transpose
 from snakefuse.backends.cpu.code.transforms import Filter, resample
 from snakefuse.backends.cpu.compiler import address_of
 from snakefuse.backends.cpu.launch import CPU, Launcher, Outputs, Record, Scratch, addresses_of, signal_view
 from snakefuse.backends.cpu.machine import Machine
 from snakefuse.backends.cpu.stages import COPY, NO_STAGE, Panel, Strided, bind_fill, bind_stage, runs_in_time
-from snakefuse.backends.protocol import AudioProblem, Ragged
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.geometry import ceil_div, round_up
-from snakefuse.reference.antialias import Antialias, AntialiasBackward, default_taps, kaiser_sinc
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward, default_taps, kaiser_sinc
+from snakefuse.ir.problem import Problem
 
 _BLOCK_FRAMES, _WIDEST_BAND = 96, 64
 _OVERRUN = 16  # frames, by which a filter or a transpose may round a block up
@@ -47,8 +48,8 @@ def _downsampling(which: int, taps: int, centre: int, ratio: int, gain: int) -> 
     return _Reach(Filter((reads,), ratio, gain), which, before, after)
 
 
-class Resampler:
-    def __init__(self, operation: Antialias | AntialiasBackward, problem: AudioProblem, machine: Machine) -> None:
+class Resampler(Kernel):
+    def __init__(self, operation: Antialias | AntialiasBackward, problem: Problem, machine: Machine) -> None:
         self._resampling, is_backward = operation.resampling, isinstance(operation, AntialiasBackward)
         (batch, channels, frames), ratio = problem.x.shape, operation.resampling.ratio
         up_taps, down_taps = operation.resampling.taps(problem.operands)
@@ -69,7 +70,7 @@ class Resampler:
         self._outputs = Outputs(problem.outputs, is_sum, slots=blocks, spare_slots=blocks)
         stages = _bind_stages(operation, problem, machine, Panel(gradient - upsampled) if is_backward else None)
         read, read_gradient, activate, write, zeros = (each.address for each in stages)
-        plan = Plan(
+        plan = AntialiasArguments(
             *(batch, frames, channels, ratio, _BLOCK_FRAMES, pitch, margin, down_margin),
             *(upsampled, gradient, spare, blocks, int(not all(is_sum))),
             *(read, read_gradient, activate, write, zeros, address_of(transpose, machine)),
@@ -83,6 +84,10 @@ class Resampler:
             operations=batch * channels * frames * (up_taps + down_taps + 32 * ratio),
         )
 
+    @property
+    def tiling(self) -> str:
+        return f"blocks of {_BLOCK_FRAMES} rows"
+
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         *given, operands = self._resampling.split(operands)
         default = _default_filter(self._resampling.ratio)
@@ -93,7 +98,7 @@ class Resampler:
 
 
 def _bind_stages(
-    operation: Antialias | AntialiasBackward, problem: AudioProblem, machine: Machine, gradient: Panel | None
+    operation: Antialias | AntialiasBackward, problem: Problem, machine: Machine, gradient: Panel | None
 ) -> list[Record]:
     """In the plan's order. A backward pass's first operand is read as x is, and reaches the program as a panel."""
     program, (batch, channels, _) = operation.program, problem.x.shape

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from snakefuse import cache as disk
-from snakefuse import forks
+from snakefuse import debug, forks
 from snakefuse.backends.cpu import machine as machines
 from snakefuse.backends.cpu.code.ir import ENTRY, UNOPTIMISED, Function
 from snakefuse.backends.cpu.machine import Machine
@@ -66,6 +66,7 @@ def optimised(text: str, machine: Machine, triple: str) -> tuple[Any, Any]:
 
 @cache
 def _load(text: str, machine: Machine) -> int:
+    debug.show_source("cpu", ".ll", text)
     llvm = _llvm()
     triple = llvm.get_process_triple()
     key = str(llvm.llvm_version_info), triple, machine.processor, text

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Hashable, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from snakefuse.backends.contraction import Contraction, View, lower, with_bias
+from snakefuse.backends.contraction import Contraction, View, lower
 from snakefuse.backends.cpu import winograd
-from snakefuse.backends.cpu.code.convolution import Plan, convolution
+from snakefuse.backends.cpu.code.convolution import ConvolutionArguments, convolution
 from snakefuse.backends.cpu.code.levels import Window, screen
 from snakefuse.backends.cpu.code.multiply import multiply
 from snakefuse.backends.cpu.code.packing import survey
@@ -23,12 +24,13 @@ from snakefuse.backends.cpu.layout import Layout, lay_out
 from snakefuse.backends.cpu.machine import Machine
 from snakefuse.backends.cpu.packing import Packed, Packing
 from snakefuse.backends.cpu.stages import COPY, NO_STAGE, Panel, Strided, bind_fill, bind_stage, runs_in_time
-from snakefuse.backends.protocol import Problem, Ragged
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.forks import cached_property
 from snakefuse.geometry import PADDING_MODES, ceil_div
+from snakefuse.ir.problem import Problem
 
 
-class Convolution:
+class Convolution(Kernel):
     """A call's addresses are the weight's, x's, the operands' and the outputs'; with Winograd, then the original
     weight's and the gains'."""
 
@@ -47,7 +49,7 @@ class Convolution:
             scheme = None
         self.scheme, self._packing = scheme, Packing.of(work, layer, scheme)
         self.weight_format: Hashable | None = self._packing
-        self._problem, self._machine = problem, machine
+        self._problem, self._machine, self._tile = problem, machine, layer.tile
 
         layout = lay_out(layer, scheme)
         geometry, repair = layout.geometry, _bind_repair(work, layer, layout, read_weight)
@@ -58,7 +60,7 @@ class Convolution:
         self._outputs = Outputs(problem.outputs, is_sum, slots=blocks if work.is_convolution else bands)
         prologue, epilogue, zeros = stages = _bind_stages(work, machine, self._outputs.slot_stride)
         spread, collect = transforms if scheme else (0, 0)
-        plan = Plan(
+        plan = ConvolutionArguments(
             batch=work.batch,
             input_rows=work.input_rows,
             output_rows=work.output_rows,
@@ -87,16 +89,19 @@ class Convolution:
             operations=rows * layer.columns * (layer.depth * work.taps + 32),
         )
 
-    def pack(self, weight: Tensor) -> Packed:
-        return self._packing.pack(weight)
+    @property
+    def tiling(self) -> str:
+        return f"{self._tile}, Winograd with {self.scheme.points} points" if self.scheme else str(self._tile)
 
-    def run(
-        self, x: Tensor, weight: Packed, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
-    ) -> list[Tensor]:
+    def pack(self, weights: Sequence[Tensor]) -> Packed:
+        return self._packing.pack(*weights)
+
+    def run(self, x: Tensor, operands: Sequence[Any], ragged: Ragged | None = None) -> list[Tensor]:
+        weight, *rest = operands
         if self.scheme and weight.gains is None:
-            return self._direct.run(x, weight, bias, operands, ragged)
+            return self._direct.run(x, operands, ragged)
         outputs = self._outputs.allocate(ragged)
-        addresses = addresses_of(weight.terms, x, *with_bias(operands, bias), *outputs)
+        addresses = addresses_of(weight.terms, x, *rest, *outputs)
         if weight.original is not None and weight.gains is not None:
             addresses += [weight.original.data_ptr(), weight.gains.ctypes.data]
         self._launch(addresses, (ragged.lengths, ragged.input_lengths) if ragged else ())

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import View
-from snakefuse.backends.cpu.code.elementwise import Plan, elementwise
+from snakefuse.backends.cpu.code.elementwise import ElementwiseArguments, elementwise
 from snakefuse.backends.cpu.compiler import address_of
 from snakefuse.backends.cpu.launch import Launcher, Outputs, Record, addresses_of
 from snakefuse.backends.cpu.machine import Machine
 from snakefuse.backends.cpu.stages import COPY, NO_STAGE, Strided, bind_fill, bind_stage, runs_in_time
-from snakefuse.backends.protocol import AudioProblem, Ragged, TensorInfo
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.geometry import PADDING_MODES, ceil_div
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.pointwise import Pointwise
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.problem import Problem, TensorInfo
 
 _BLOCK_FLOATS = 2**14
 _LONGEST_RUN = 2**11  # of adjacent elements in one block
@@ -57,10 +58,10 @@ def walk_of(shape: Sequence[int], tensors: Sequence[TensorInfo], keeps_time: boo
     return Walk(items, rows, columns, others)
 
 
-class Elementwise:
+class Elementwise(Kernel):
     """A call's addresses are x's, the operands' and the outputs'."""
 
-    def __init__(self, operation: Pointwise | Pad, problem: AudioProblem, machine: Machine) -> None:
+    def __init__(self, operation: Pointwise | Pad, problem: Problem, machine: Machine) -> None:
         program, pad = (COPY, operation) if isinstance(operation, Pad) else (operation.program, None)
         is_sum = [output.is_sum for output in program.outputs]
         inputs = [problem.x, *problem.operands]
@@ -83,7 +84,7 @@ class Elementwise:
             bind_fill(machine, pad.value, targets, is_turned) if pad else NO_STAGE,
             bind_fill(machine, 0, targets, is_turned) if problem.is_ragged else NO_STAGE,
         ]
-        plan = Plan(
+        plan = ElementwiseArguments(
             *(items.size, problem.x.shape[-1] if pad else rows.size, rows.size, columns.size),
             *(block_rows, block_columns, pad.left if pad else 0, PADDING_MODES.index(pad.mode if pad else "zeros")),
             *(each.address for each in stages),
@@ -95,7 +96,7 @@ class Elementwise:
             units=items.size * blocks * ceil_div(columns.size, block_columns),
             operations=items.size * rows.size * columns.size * (8 + program.instructions(program.dependents([0]))),
         )
-        self._pads = pad is not None
+        self._pads, self._block = pad is not None, (block_rows, block_columns)
         self._offsets = [  # in bytes, for each launch and each tensor
             [
                 info.dtype.itemsize * sum(at * axis.strides[number] for at, axis in zip(entry, others, strict=True))
@@ -103,6 +104,10 @@ class Elementwise:
             ]
             for entry in itertools.product(*(range(axis.size) for axis in others))
         ]
+
+    @property
+    def tiling(self) -> str:
+        return "blocks of {} rows by {} columns".format(*self._block)
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         outputs = self._outputs.allocate(ragged)

@@ -14,8 +14,9 @@ from torch import Tensor
 from snakefuse.backends.contraction import View
 from snakefuse.backends.cpu import threads
 from snakefuse.backends.cpu.code.worker import COUNTER_WORDS, Call
-from snakefuse.backends.protocol import Ragged, TensorInfo
+from snakefuse.backends.protocol import Ragged
 from snakefuse.geometry import round_up
+from snakefuse.ir.problem import TensorInfo
 
 CPU = torch.device("cpu")
 

@@ -6,23 +6,28 @@ from torch import Tensor
 
 from snakefuse.backends.cpu.elementwise import Elementwise
 from snakefuse.backends.cpu.machine import Machine
-from snakefuse.backends.protocol import AudioProblem, Ragged
-from snakefuse.reference.moments import SCATTER, TOTAL
-from snakefuse.reference.pointwise import Pointwise
+from snakefuse.backends.protocol import Kernel, Ragged
+from snakefuse.ir.ops.moments import SQUARED_DEVIATIONS, TOTAL
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.problem import Problem
 
 
-class TwoPasses:
-    def __init__(self, problem: AudioProblem, machine: Machine) -> None:
+class TwoPasses(Kernel):
+    def __init__(self, problem: Problem, machine: Machine) -> None:
         total = problem.outputs[0]
         summed = problem._replace(outputs=(total._replace(shape=total.shape[:2], strides=total.strides[:2]),))
-        self._total, self._scatter = (
+        self._total, self._deviations = (
             Elementwise(Pointwise(program, "moments"), summed._replace(operands=operands), machine)
-            for program, operands in ((TOTAL, ()), (SCATTER, (total, *problem.operands)))
+            for program, operands in ((TOTAL, ()), (SQUARED_DEVIATIONS, (total, *problem.operands)))
         )
+
+    @property
+    def tiling(self) -> str:
+        return self._total.tiling
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         assert ragged
-        total, scatter = ragged.outputs
+        total, deviations = ragged.outputs
         self._total.run(x, (), ragged._replace(outputs=[total[..., 0]]))
-        self._scatter.run(x, (total, *operands), ragged._replace(outputs=[scatter[..., 0]]))
-        return [total, scatter]
+        self._deviations.run(x, (total, *operands), ragged._replace(outputs=[deviations[..., 0]]))
+        return [total, deviations]

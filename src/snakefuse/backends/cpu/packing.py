@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, View
 from snakefuse.backends.cpu import winograd
-from snakefuse.backends.cpu.code.packing import Plan, mix, packing, survey
+from snakefuse.backends.cpu.code.packing import PackingArguments, mix, packing, survey
 from snakefuse.backends.cpu.code.panels import spare_floats, transpose
 from snakefuse.backends.cpu.compiler import address_of
 from snakefuse.backends.cpu.launch import CPU, Launcher, Record, Scratch, addresses_of, word_of
@@ -77,7 +77,7 @@ def _launcher(form: Packing) -> Launcher:
     scratch, rows = Scratch(), block_channels * layer.taps
     scratch.take((rows + machine.lanes) * pitch)
     mixes = _mixes(layer, form.scheme)
-    plan = Plan(
+    plan = PackingArguments(
         *(form.matrices, depth, layer.columns, layer.taps, width, terms, len(mixes[0])),
         *(block_channels, block_channels if is_one_run else 1, pitch, scratch.take(spare_floats(rows))),
         *(read.address, address_of(transpose, machine), address_of(mix, machine)),

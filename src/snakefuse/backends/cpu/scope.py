@@ -6,10 +6,10 @@ import sys
 import torch
 
 from snakefuse.backends.audio import unsupported_audio
-from snakefuse.backends.contraction import lower, unsupported_by_kernels
-from snakefuse.backends.protocol import AudioProblem, Problem
-from snakefuse.reference.antialias import Antialias, AntialiasBackward
-from snakefuse.reference.spectral import Istft, Stft
+from snakefuse.backends.contraction import conv_of, is_conv, lower, unsupported_by_kernels
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.spectral import Istft, Stft
+from snakefuse.ir.problem import Problem
 
 MAX_FILTER_TAPS = 256  # they are unrolled
 MAX_N_FFT = 2048  # whose matrix takes 17 MB
@@ -20,19 +20,19 @@ _FEWEST_ROWS = 64  # to repay the packing of a plain weight
 _SHORT_N_FFT = 32
 
 
-def obstacle(problem: Problem | AudioProblem) -> str | None:
-    if isinstance(problem, Problem):
-        if problem.is_ragged and problem.operation.spec.padding_mode != "zeros":
+def obstacle(problem: Problem) -> str | None:
+    if is_conv(problem):
+        if problem.is_ragged and conv_of(problem).spec.padding_mode != "zeros":
             return "a ragged convolution pads only with zeros"
         return unsupported_by_kernels(problem)
     return unsupported_audio(problem, MAX_FILTER_TAPS, MAX_N_FFT)
 
 
-def is_worthwhile(problem: Problem | AudioProblem) -> bool:
+def is_worthwhile(problem: Problem) -> bool:
     """Small calls are faster here too, but would take thousands of repeats to earn back their first one's compile."""
     if problem.is_ragged:  # a model that is being accelerated, where the reference would work on the whole capacity
         return True
-    if isinstance(problem, Problem):
+    if is_conv(problem):
         return _beats_torch(problem)
     operation, elements = problem.operation, math.prod(problem.x.shape)
     if isinstance(operation, (Stft, Istft)):
@@ -45,7 +45,7 @@ def is_worthwhile(problem: Problem | AudioProblem) -> bool:
 
 
 def _beats_torch(problem: Problem) -> bool:
-    work, operation = lower(problem), problem.operation
+    work, operation = lower(problem), conv_of(problem)
     rows = work.rows_per_phase * (1 if work.weight.batch else work.batch)  # that share a weight
     products = work.batch * work.rows_per_phase * work.spec.groups * work.columns * work.channels * work.taps
     if products < _FEWEST_PRODUCTS or (rows < _FEWEST_ROWS and not problem.weight_is_snapshot):

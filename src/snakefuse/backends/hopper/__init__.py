@@ -5,7 +5,7 @@
     memory     how shared memory is divided
     registers  how those are
     plan       a problem's tile and grid
-    units      which residual units run as one kernel
+    units      the residual units that it claims, and runs as one kernel
     antialias  which anti-aliased activations run on tensor cores, and their grid
     source     the generated headers
     arguments  the kernel's argument, as bytes
@@ -20,13 +20,20 @@ from collections.abc import Sequence
 import torch
 
 from snakefuse import forks
-from snakefuse.backends.contraction import HALVES, lower, unsupported_by_kernels
+from snakefuse.backends.contraction import HALVES, is_conv, lower, unsupported_by_kernels
+from snakefuse.backends.device import Device
 from snakefuse.backends.hopper import antialias, plan, units
-from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
+from snakefuse.backends.protocol import Backend, Kernel
+from snakefuse.backends.torch_device import torch_device
+from snakefuse.ir.graph import Node
+from snakefuse.ir.problem import Problem
+from snakefuse.passes.claims import Claim
 
 
-class HopperBackend:
+class HopperBackend(Backend):
     name = "hopper"
+    precisions = ("fp16", "bf16")
+    needs_helpers = True  # triton has the memory-bound kernels
 
     def rejects_device(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -46,8 +53,10 @@ class HopperBackend:
             return f"NVRTC cannot be loaded through the cuda-bindings package ({str(error).partition(chr(10))[0]})"
         return None if version >= (12, 3) else f"it needs NVRTC 12.3 or newer, found {version[0]}.{version[1]}"
 
-    def declines(self, problem: Problem | AudioProblem) -> str | None:
-        if isinstance(problem, AudioProblem):
+    def declines(self, problem: Problem) -> str | None:
+        if isinstance(problem.operation, units.ResidualUnit):
+            return None if units.is_worth_fusing(problem) else "two kernels are faster than one here"
+        if not is_conv(problem):
             return antialias.obstacle(problem)
         if reason := unsupported_by_kernels(problem):
             return reason
@@ -55,13 +64,13 @@ class HopperBackend:
             return f"it takes float16 and bfloat16, got {problem.x.dtype}"
         return plan.obstacle(lower(problem))
 
-    def is_default_on(self, device: torch.device) -> bool:
-        return self.rejects_device(device) is None
+    def open(self, device: torch.device) -> Device:
+        return torch_device(device)
 
-    def takes_unit(self, problem: Problem) -> bool:
-        return units.is_worth_fusing(problem)
+    def claim(self, node: Node) -> Claim | None:
+        return units.claim_unit(node)
 
-    def compile_ahead(self, problems: Sequence[Problem | AudioProblem]) -> None:
+    def compile_ahead(self, problems: Sequence[Problem]) -> None:
         with forks.postponed:
             from snakefuse.backends.hopper.kernel import compile_ahead
 
@@ -69,12 +78,6 @@ class HopperBackend:
 
     def bind(self, problem: Problem) -> Kernel:
         with forks.postponed:
-            from snakefuse.backends.hopper.kernel import HopperKernel
+            from snakefuse.backends.hopper.kernel import AntialiasKernel, HopperKernel
 
-        return HopperKernel(problem)
-
-    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
-        with forks.postponed:
-            from snakefuse.backends.hopper.kernel import AntialiasKernel
-
-        return AntialiasKernel(problem)
+        return HopperKernel(problem) if problem.weights else AntialiasKernel(problem)

@@ -10,9 +10,9 @@ from snakefuse.backends.contraction import HALVES, View
 from snakefuse.backends.hopper.arguments import strides_and_constants
 from snakefuse.backends.hopper.source import Source, antialias_source
 from snakefuse.backends.hopper.variant import FusedProgram, fuse
-from snakefuse.backends.protocol import AudioProblem
 from snakefuse.geometry import ceil_div
-from snakefuse.reference.antialias import Antialias, Resampling, kaiser_sinc
+from snakefuse.ir.ops.antialias import Antialias, Resampling, kaiser_sinc
+from snakefuse.ir.problem import Problem
 
 THREADS = 128
 _BLOCKS_PER_PROCESSOR = 3  # a fourth leaves too few registers, and was no faster
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
     fixed_arguments: bytes
 
 
-def obstacle(problem: AudioProblem) -> str | None:
+def obstacle(problem: Problem) -> str | None:
     """Why the kernel cannot do this work. It is made for an accelerated model's layout."""
     operation = problem.operation
     if not (isinstance(operation, Antialias) and problem.is_ragged):
@@ -49,7 +49,7 @@ def obstacle(problem: AudioProblem) -> str | None:
     return None
 
 
-def launch_of(problem: AudioProblem, processors: int) -> Launch:
+def launch_of(problem: Problem, processors: int) -> Launch:
     """Blocks take equally long, so they are made to fill whole waves."""
     assert isinstance(problem.operation, Antialias)
     batch, channels, rows = problem.x.shape
@@ -63,7 +63,7 @@ def launch_of(problem: AudioProblem, processors: int) -> Launch:
     return Launch(source, edge_blocks + ceil_div(lines * runs, _QUADS), fixed)
 
 
-def _views(problem: AudioProblem) -> list[View]:
+def _views(problem: Problem) -> list[View]:
     infos = (problem.x, *problem.operands, *problem.outputs)
     strides = [info.broadcast_strides(3) for info in infos]
     return [
@@ -72,7 +72,7 @@ def _views(problem: AudioProblem) -> list[View]:
     ]
 
 
-def _activation(problem: AudioProblem) -> FusedProgram:
+def _activation(problem: Problem) -> FusedProgram:
     assert isinstance(problem.operation, Antialias)
     return fuse(problem.operation.program, _views(problem)[1:-1], problem.x.shape[1], ())
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from itertools import chain
 
 from snakefuse.backends.contraction import Contraction, View
-from snakefuse.backends.hopper.plan import MAX_RUNS, Plan
+from snakefuse.backends.hopper.plan import MAX_RUNS, TilePlan
 from snakefuse.geometry import TapRun, ceil_div, round_up
 
 TENSOR_MAP_BYTES = 128
 _ALIGNMENT = 64
 
 
-def fixed_arguments(work: Contraction, plan: Plan, outputs: Sequence[View], is_reversed: bool = False) -> bytes:
+def fixed_arguments(work: Contraction, plan: TilePlan, outputs: Sequence[View], is_reversed: bool = False) -> bytes:
     """See cuda/params.cuh."""
     weight = View(work.weight.batch, 0, 0, work.weight.dtype)
     views = [work.x, weight, *work.operands, *outputs]
@@ -43,7 +43,7 @@ def strides_and_constants(views: Sequence[View], constants: Sequence[float]) -> 
     return struct.pack(f"={len(strides)}q{len(padded)}f", *strides, *(ctypes.c_float(each).value for each in padded))
 
 
-def _run(run: TapRun, work: Contraction, plan: Plan) -> bytes:
+def _run(run: TapRun, work: Contraction, plan: TilePlan) -> bytes:
     memory, chunks = plan.memory, ceil_div(work.channels, plan.variant.chunk)
     inputs = (run.length > 0) * (ceil_div(chunks, memory.taps_per_stage) if plan.variant.stacks_chunks else chunks)
     weights = inputs * ceil_div(run.length, memory.taps_per_stage)

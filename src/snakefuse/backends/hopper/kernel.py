@@ -3,25 +3,25 @@
 import copy
 import struct
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from snakefuse.backends.contraction import Contraction, OutputBuffers, lower, with_bias
+from snakefuse.backends.contraction import Contraction, OutputBuffers, lower
 from snakefuse.backends.hopper import antialias, driver, modules, relayout, units
 from snakefuse.backends.hopper.arguments import TENSOR_MAP_BYTES, fixed_arguments
 from snakefuse.backends.hopper.packing import Packer, UnitPacker
-from snakefuse.backends.hopper.plan import Plan, make_plan
+from snakefuse.backends.hopper.plan import TilePlan, make_plan
 from snakefuse.backends.hopper.source import Source, conv_source, pack_source
 from snakefuse.backends.hopper.variant import Weights
-from snakefuse.backends.protocol import AudioProblem, Problem, Ragged
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.geometry import ceil_div
+from snakefuse.ir.problem import Problem
 
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 
 
-class HopperKernel:
+class HopperKernel(Kernel):
     def __init__(self, outer: Problem) -> None:
         problem, plan = _planned(outer)
         work, device, processors = lower(problem), problem.device.index, _processors(problem.device)
@@ -50,22 +50,23 @@ class HopperKernel:
         twin._fixed = fixed_arguments(self._work, self.plan, self._outputs.views, is_reversed=True)
         return twin
 
-    def pack(self, weight: Any) -> Any:
-        if not self._packer:
-            return weight
-        packed = self._packer(weight)
+    @property
+    def tiling(self) -> str:
+        return f"{self.plan.tile}, {self.plan.tile_count} tiles"
+
+    def pack(self, weights: Sequence[Tensor]) -> Tensor:
+        assert self._packer
+        packed = self._packer(*weights)
         if self.plan.weights_are_settled:
             # Later launches read it without waiting, so one of torch's, which overlaps nothing, goes between.
             packed.new_empty(1).fill_(1)
         return packed
 
-    def run(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
-    ) -> list[Tensor]:
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         if self._copy_in:
             x = self._copy_in(x)
         outputs, lengths = ([*ragged.outputs], ragged.lengths.data_ptr()) if ragged else (self._outputs.allocate(), 0)
-        addresses = [tensor.data_ptr() for tensor in (x, weight, *with_bias(operands, bias), *outputs)]
+        addresses = [tensor.data_ptr() for tensor in (x, *operands, *outputs)]
         input_map = self._input_map.at(addresses[0]) if self._input_map else _NO_MAP
         weight_map = self._weight_map.at(addresses[1]) if self._weight_map else _NO_MAP
         self._launch(b"".join((input_map, weight_map, self._addresses.pack(lengths, *addresses), self._fixed)))
@@ -74,11 +75,16 @@ class HopperKernel:
         return self._outputs.finish(outputs)
 
 
-class AntialiasKernel:
-    def __init__(self, problem: AudioProblem) -> None:
+class AntialiasKernel(Kernel):
+    def __init__(self, problem: Problem) -> None:
         source, blocks, self._fixed = antialias.launch_of(problem, _processors(problem.device))
         self._launch = driver.Launcher(modules.load(source, problem.device.index), blocks, antialias.THREADS)
         self._addresses = struct.Struct(f"={3 + len(problem.operands)}Q")
+        self._blocks = blocks
+
+    @property
+    def tiling(self) -> str:
+        return f"{self._blocks} blocks of {antialias.THREADS} threads"
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         assert ragged is not None
@@ -87,18 +93,19 @@ class AntialiasKernel:
         return [*ragged.outputs]
 
 
-def compile_ahead(problems: Sequence[Problem | AudioProblem]) -> None:
+def compile_ahead(problems: Sequence[Problem]) -> None:
     sources = []
     for problem in problems:
-        if isinstance(problem, Problem):
+        if problem.weights:
             sources += _sources(problem, *_planned(problem))
         else:
             sources.append(antialias.launch_of(problem, _processors(problem.device)).source)
     modules.start_loading(sources, problems[0].device.index)
 
 
-def _planned(outer: Problem) -> tuple[Problem, Plan]:
-    problem = units.ungrouped(outer) if outer.is_unit else relayout.with_adjacent_channels(outer)
+def _planned(outer: Problem) -> tuple[Problem, TilePlan]:
+    is_unit = isinstance(outer.operation, units.ResidualUnit)
+    problem = units.ungrouped(outer) if is_unit else relayout.with_adjacent_channels(outer)
     return problem, make_plan(lower(problem), problem.weight_is_snapshot, _processors(problem.device))
 
 
@@ -107,21 +114,21 @@ def _processors(device: torch.device) -> int:
     return count
 
 
-def _sources(outer: Problem, problem: Problem, plan: Plan) -> list[Source]:
+def _sources(outer: Problem, problem: Problem, plan: TilePlan) -> list[Source]:
     """All that this layer will need, at this length and at any other."""
     variant = plan.variant
     packing = [pack_source(lower(problem), variant.chunk)] if variant.weights is Weights.PACKED else []
     return [*(conv_source(variant, part) for part in plan.ladder), *relayout.sources(outer, problem), *packing]
 
 
-def _input_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMapper:
+def _input_map(work: Contraction, plan: TilePlan, device: int) -> driver.TensorMapper:
     # A group is an axis of its own, so that a partial chunk ends in zeros and not in the next group's channels.
     sizes = (work.channels, work.spec.groups, work.input_rows, work.batch if work.x.batch else 1)
     box = (plan.variant.chunk, 1, plan.memory.box_rows, 1)
     return driver.TensorMapper(device, sizes, (work.channels, work.x.row, work.x.batch), box)
 
 
-def _weight_map(work: Contraction, plan: Plan, device: int) -> driver.TensorMapper:
+def _weight_map(work: Contraction, plan: TilePlan, device: int) -> driver.TensorMapper:
     weight, chunk, columns = work.weight, plan.variant.chunk, plan.variant.weight_box(plan.tile.columns)
     items = work.batch if weight.batch else 1
     if plan.variant.weights is Weights.BY_COLUMN:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from snakefuse import forks
+from snakefuse import debug, forks
 from snakefuse.backends import pool
 from snakefuse.backends.hopper import driver, nvrtc
 from snakefuse.backends.hopper.source import Source
@@ -18,6 +18,10 @@ def load(source: Source, device: int) -> driver.Function:
     if (source, device) not in _loaded:
         with _loading.setdefault(source, forks.new_lock()):
             if (source, device) not in _loaded:
+                headers = f"// config.h\n{source.config}\n// programs.cuh\n{source.programs}"
+                debug.show_source(
+                    "hopper", ".cuh", f"// The headers of backends/hopper/cuda/{source.kernel}.cu\n{headers}"
+                )
                 cubin = nvrtc.cubin(source)
                 _loaded[source, device] = driver.Function(cubin, source.kernel, device, source.shared_bytes)
     return _loaded[source, device]

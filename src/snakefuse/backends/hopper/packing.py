@@ -47,8 +47,7 @@ class UnitPacker:
         self._channels = work.channels
         self.format = self._first.format, self._second.format
 
-    def __call__(self, weights: tuple[Tensor, Tensor]) -> Tensor:
-        first, second = weights
+    def __call__(self, first: Tensor, second: Tensor) -> Tensor:
         columns, channels, taps = first.shape
         groups = self._channels // channels
         dense = first.new_zeros(groups, columns // groups, groups, channels, taps)

@@ -16,7 +16,7 @@ MAX_RUNS = 32
 _MAX_HALO = 256
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
     variant: Variant
     tile: Tile
     ladder: tuple[Part, ...]  # the kernels that this layer takes at any length
@@ -58,7 +58,7 @@ def obstacle(work: Contraction) -> str | None:
     return None
 
 
-def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> Plan:
+def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> TilePlan:
     variant = variant_of(work, weight_is_snapshot)
     layer = layer_of(work, variant)
     ladder = tiles.ladder(candidates(variant, layer), layer, processors)
@@ -70,7 +70,9 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> P
     parts = tuple(dict.fromkeys(each.part for each in ladder))
     runs = _short_runs(work.polyphase)
     together = _stages_together(variant, tile, layer, memory, runs)
-    return Plan(variant, tile, parts, memory, runs, row_tiles, column_tiles, tile_count, together, weight_is_snapshot)
+    return TilePlan(
+        variant, tile, parts, memory, runs, row_tiles, column_tiles, tile_count, together, weight_is_snapshot
+    )
 
 
 @lru_cache(maxsize=1024)

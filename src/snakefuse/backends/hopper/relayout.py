@@ -10,17 +10,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snakefuse.backends.contraction import conv_of
 from snakefuse.backends.hopper import driver, modules
 from snakefuse.backends.hopper.source import Source, transpose_source
-from snakefuse.backends.protocol import Problem, TensorInfo
 from snakefuse.geometry import ceil_div, round_up
+from snakefuse.ir.problem import Problem, TensorInfo
 
 _SIDE, _THREADS = 64, 256  # as in cuda/transpose.cu
 
 
 def with_adjacent_channels(problem: Problem) -> Problem:
     """The problem that the kernel itself is given."""
-    operation = problem.operation
+    operation = conv_of(problem)
     axis = -2 if operation.is_convolution else -1
 
     def rearranged(info: TensorInfo) -> TensorInfo:

@@ -24,16 +24,19 @@ import torch
 from torch import Tensor
 
 from snakefuse import forks
-from snakefuse.backends.contraction import unsupported_by_kernels
-from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
+from snakefuse.backends.contraction import conv_of, is_conv, unsupported_by_kernels
+from snakefuse.backends.device import Device
+from snakefuse.backends.protocol import Alarms, Backend, Kernel
+from snakefuse.backends.torch_device import torch_device
 from snakefuse.backends.triton import audio
+from snakefuse.ir.problem import Problem
 
 
 def is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-class TritonBackend:
+class TritonBackend(Backend):
     name = "triton"
 
     def rejects_device(self, device: torch.device) -> str | None:
@@ -49,25 +52,27 @@ class TritonBackend:
     def toolchain_fault(self) -> str | None:
         return _toolchain_fault(is_interpreting())
 
-    def declines(self, problem: Problem | AudioProblem) -> str | None:
+    def declines(self, problem: Problem) -> str | None:
         if is_interpreting() and _uses_bfloat16(problem):
             return "Triton's interpreter computes bfloat16 wrongly"
-        return audio.obstacle(problem) if isinstance(problem, AudioProblem) else unsupported_by_kernels(problem)
+        return unsupported_by_kernels(problem) if is_conv(problem) else audio.obstacle(problem)
 
     def is_default_on(self, device: torch.device) -> bool:
         return not is_interpreting() and self.rejects_device(device) is None
 
     def bind(self, problem: Problem) -> Kernel:
         with forks.postponed:
+            from snakefuse.backends.triton.audio.kernel import bind
             from snakefuse.backends.triton.kernel import TritonKernel
 
-        return TritonKernel(problem)
+        return TritonKernel(problem) if is_conv(problem) else bind(problem)
 
-    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
-        with forks.postponed:
-            from snakefuse.backends.triton.audio.kernel import bind
+    def open(self, device: torch.device) -> Device:
+        return torch_device(device)
 
-        return bind(problem)
+    @property
+    def alarms(self) -> Alarms | None:
+        return None if is_interpreting() else self
 
     def alarm_unless_finite(self, values: Tensor, flag: Tensor, bit: int) -> None:
         _alarm().launch("unless_finite", (values,), flag, bit)
@@ -98,11 +103,8 @@ def _toolchain_fault(interpreting: bool) -> str | None:
     return None
 
 
-def _uses_bfloat16(problem: Problem | AudioProblem) -> bool:
-    tensors = [problem.x, *problem.operands, *problem.outputs]
-    if isinstance(problem, Problem):
-        tensors += [problem.weight, problem.bias or problem.x]
-        nodes = problem.operation.prologue.nodes + problem.operation.epilogue.nodes
-    else:
-        nodes = problem.operation.program.nodes if hasattr(problem.operation, "program") else ()
+def _uses_bfloat16(problem: Problem) -> bool:
+    tensors = [problem.x, *problem.weights, *problem.operands, *problem.outputs]
+    nodes = problem.operation.program.nodes if hasattr(problem.operation, "program") else ()
+    nodes += conv_of(problem).prologue.nodes if is_conv(problem) else ()
     return any(info.dtype == torch.bfloat16 for info in tensors) or any(node.op == "to_bfloat16" for node in nodes)

@@ -6,22 +6,25 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from snakefuse.backends.contraction import with_bias
-from snakefuse.backends.protocol import Problem, Ragged
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.backends.triton.launcher import Launcher, target_of
 from snakefuse.backends.triton.plan import make_plan
+from snakefuse.ir.problem import Problem
 
 
-class TritonKernel:
+class TritonKernel(Kernel):
     def __init__(self, problem: Problem) -> None:
         self.plan = plan = make_plan(problem, target_of(problem.device))
         self.weight_format: Hashable | None = plan.packing
         self._launch = Launcher(plan.text, plan.grid, plan.blocks.warps, plan.blocks.stages, problem.device)
 
-    def pack(self, weight: Tensor) -> Tensor:
-        packing = self.plan.packing
-        if packing is None:
-            return weight
+    @property
+    def tiling(self) -> str:
+        return f"{self.plan.blocks}, {self.plan.grid} blocks"
+
+    def pack(self, weights: Sequence[Tensor]) -> Tensor:
+        (weight,), packing = weights, self.plan.packing
+        assert packing
         packed = weight.new_empty_strided(packing.shape, packing.strides, dtype=packing.dtype)
         packed.copy_(weight.as_strided(packing.shape, packing.source_strides))
         if packing.rounds_to_tf32:
@@ -29,11 +32,9 @@ class TritonKernel:
             packed.copy_(torch.where(packed.isnan(), packed, rounded))
         return packed
 
-    def run(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
-    ) -> list[Tensor]:
-        plan = self.plan
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        plan, weight = self.plan, operands[0]
         outputs, lengths = ([*ragged.outputs], [ragged.lengths]) if ragged else (plan.outputs.allocate(), [])
         descriptors = [TensorDescriptor(base, *each) for base, each in zip((x, weight), plan.descriptors, strict=False)]
-        self._launch(x, weight, *with_bias(operands, bias), *outputs, *lengths, *descriptors, *plan.scalars)
+        self._launch(x, *operands, *outputs, *lengths, *descriptors, *plan.scalars)
         return plan.outputs.finish(outputs)

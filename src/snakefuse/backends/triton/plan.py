@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from snakefuse.backends.contraction import Contraction, OutputBuffers, WeightView, lower
-from snakefuse.backends.protocol import Problem, TensorInfo
 from snakefuse.backends.triton.blocks import Blocks, Target, choose_blocks
 from snakefuse.backends.triton.conv_source import print_module
 from snakefuse.backends.triton.device.conv import Geometry, Options, Sizes
 from snakefuse.geometry import ceil_div, round_up
+from snakefuse.ir.problem import Problem, TensorInfo
 
 
 class Packing(NamedTuple):
@@ -40,7 +40,7 @@ class Descriptor(NamedTuple):
     block: list[int]
 
 
-class Plan(NamedTuple):
+class ConvPlan(NamedTuple):
     """The entry point takes x, the weight, the operands, the outputs, any lengths, the descriptors and `scalars`."""
 
     text: str
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     outputs: OutputBuffers
 
 
-def make_plan(problem: Problem, target: Target) -> Plan:
+def make_plan(problem: Problem, target: Target) -> ConvPlan:
     work = lower(problem)
     is_dense = not (work.is_depthwise or work.is_narrow)
     uses_tf32 = is_dense and problem.allows_tf32 and target.is_nvidia
@@ -80,7 +80,7 @@ def make_plan(problem: Problem, target: Target) -> Plan:
     )
     grid = work.batch * row_blocks * slices * work.phases * column_blocks
     descriptors = _descriptors(work, weight, blocks) if blocks.contraction == "dense_by_descriptor" else []
-    return Plan(text, blocks, grid, scalars, packing, descriptors, outputs)
+    return ConvPlan(text, blocks, grid, scalars, packing, descriptors, outputs)
 
 
 def _geometry(work: Contraction) -> Geometry:
@@ -124,7 +124,7 @@ def _needs_64_bits(problem: Problem, work: Contraction) -> bool:
         return sum(size * stride for size, stride in zip(info.shape, info.strides, strict=True) if size > 1)
 
     # Offsets add up to three such products, and masked rows run past the end.
-    tensors = (problem.x, problem.weight, *problem.operands, *problem.outputs)
+    tensors = (problem.x, *problem.weights, *problem.operands, *problem.outputs)
     largest = max(*map(reach, tensors), math.prod(problem.shape), work.input_rows + work.spec.span(work.taps))
     return largest + work.spec.left + 1024 * work.spec.stride >= 2**31 - 2**24
 

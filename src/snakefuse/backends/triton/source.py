@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from snakefuse import debug
 from snakefuse.backends.contraction import HALVES, View
 from snakefuse.expr.program import Node, Program
 from snakefuse.expr.render import Language, name_of
@@ -159,6 +160,7 @@ def entry_point(text: str, overlaps: bool) -> Any:
     """Run a generated module. Triton reads a kernel's source back, so the text is lodged where `inspect` looks."""
     begin = "follow_previous_kernel" if overlaps else "start_at_once"
     text = f"from snakefuse.backends.triton.device.overlap import {begin} as begin\n{text}"
+    debug.show_source("triton", ".py", text)
     filename = f"<snakefuse kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": __name__}

@@ -2,6 +2,7 @@
 
 adapters, gpu            what there is to run on, and one of them opened
 memory                   tensors on the adapter, as (items, rows, columns)
+device                   a model on one: its transfers, and the recording of its kernels
 product, signals, spectral      the kernels; each can `record` itself, or `run` as a `round_trip`
 layer, tiles, elementwise, antialias      the launches that those are made of
 launch, commands         a shader on its tensors; launches brought within WebGPU's limits
@@ -12,26 +13,30 @@ import torch
 
 from snakefuse import forks
 from snakefuse.backends.audio import unsupported_audio
-from snakefuse.backends.contraction import lower, unsupported_by_kernels
-from snakefuse.backends.protocol import AudioKernel, AudioProblem, Kernel, Problem
+from snakefuse.backends.contraction import is_conv, lower, unsupported_by_kernels
+from snakefuse.backends.device import Device
+from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.backends.webgpu import adapters
 from snakefuse.backends.webgpu.antialias import MAX_FILTER_TAPS
+from snakefuse.backends.webgpu.device import WebGpuDevice
 from snakefuse.backends.webgpu.gpu import Gpu, Limits, open_gpu
 from snakefuse.backends.webgpu.layer import MAX_RUNS
 from snakefuse.backends.webgpu.product import Product, layer_of
 from snakefuse.backends.webgpu.signals import SignalKernel
 from snakefuse.backends.webgpu.spectral import MAX_N_FFT, Analysis, Synthesis
-from snakefuse.reference.antialias import Antialias, AntialiasBackward
-from snakefuse.reference.moments import Moments
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.pointwise import Pointwise
-from snakefuse.reference.spectral import Istft, Stft
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.ops.spectral import Istft, Stft
+from snakefuse.ir.problem import Problem
 
 _MAX_AXIS = 2**30  # positions are i32, and go a little past the end
 _opening = forks.new_lock()
 
 
-class WebGpuBackend:
+class WebGpuBackend(Backend):
     name = "webgpu"
 
     def __init__(self, adapter: str | None = None, limits: Limits | None = None) -> None:
@@ -54,10 +59,10 @@ class WebGpuBackend:
             return str(error)
         return None
 
-    def declines(self, problem: Problem | AudioProblem) -> str | None:
+    def declines(self, problem: Problem) -> str | None:
         if any(size > _MAX_AXIS for info in (problem.x, *problem.outputs) for size in info.shape):
             return f"an axis can have at most {_MAX_AXIS} entries"
-        if isinstance(problem, Problem):
+        if is_conv(problem):
             return unsupported_by_kernels(problem) or self.toolchain_fault() or self._declines_layer(problem)
         return unsupported_audio(problem, MAX_FILTER_TAPS, MAX_N_FFT) or _declines_activation(problem)
 
@@ -72,11 +77,13 @@ class WebGpuBackend:
     def is_default_on(self, device: torch.device) -> bool:
         return False
 
-    def bind(self, problem: Problem) -> Kernel:
-        return Product(self.gpu, problem)
+    def open(self, device: torch.device) -> Device:
+        return WebGpuDevice(self.gpu)
 
-    def bind_audio(self, problem: AudioProblem) -> AudioKernel:
+    def bind(self, problem: Problem) -> Kernel:
         match operation := problem.operation:
+            case Conv():
+                return Product(self.gpu, problem)
             case Pointwise() | Moments() | Pad() | Antialias() | AntialiasBackward():
                 return SignalKernel(self.gpu, operation, problem)
             case Stft():
@@ -86,7 +93,7 @@ class WebGpuBackend:
         raise AssertionError(f"{operation.name} has no kernel")
 
 
-def _declines_activation(problem: AudioProblem) -> str | None:
+def _declines_activation(problem: Problem) -> str | None:
     if isinstance(operation := problem.operation, (Antialias, AntialiasBackward)):
         if problem.x.shape[-1] * operation.resampling.ratio > _MAX_AXIS:
             return f"an upsampled signal can have at most {_MAX_AXIS} samples"

@@ -12,7 +12,7 @@ from snakefuse.backends.webgpu.launch import Access, Launch, Lengths, Pace, Reac
 from snakefuse.backends.webgpu.memory import Array, upload
 from snakefuse.backends.webgpu.source import WORKGROUP_BYTES
 from snakefuse.geometry import ceil_div
-from snakefuse.reference.antialias import Antialias, AntialiasBackward, default_taps, kaiser_sinc
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward, default_taps, kaiser_sinc
 
 _THREADS, _QUADS = 128, 4
 _STAGED_ROWS = WORKGROUP_BYTES // (16 * _QUADS)

@@ -7,7 +7,7 @@ memory and, if it is written, back. So no kernel knows of any limit.
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -74,18 +74,24 @@ class Commands:
             for workgroups in self._parts(launch, (items, rows, columns)):
                 self._dispatch_part(launch, workgroups)
 
-    def submit(self, wanted: Sequence[Span], moves: Sequence[Move] = (), lengths: Sequence[int] = ()) -> Tensor:
-        """Makes the moves, runs the commands, and returns the bytes that these spans then hold, one after another.
+    def submit(
+        self,
+        data: Tensor,
+        wanted: Sequence[tuple[Span, int]],
+        before: Sequence[Move] = (),
+        after: Sequence[Move] = (),
+        lengths: Sequence[int] = (),
+    ) -> None:
+        """Runs the commands between these moves. Then each wanted span is read into `data`, from the given byte on.
 
         Ragged launches need `lengths`, the host's copy of the memory that theirs lie in, and stop at their extent.
         """
-        arrivals = [copy for move in moves for copy in _copies(*move)]
-        *starts, size = accumulate((span.size for span in wanted), initial=0)
         # A new one each time: an interrupted wait would leave it mapped, and wgpu aborts on a submit with such a one.
-        outbox = Memory(self.gpu, size, is_readable=True)
-        returns = [copy for span, start in zip(wanted, starts, strict=True) for copy in _copies(span, outbox, start)]
+        outbox = Memory(self.gpu, len(data), is_readable=True)
+        after = [*after, *((span, outbox, start) for span, start in wanted)]
+        arrivals, returns = ([copy for move in moves for copy in _copies(*move)] for moves in (before, after))
         self.gpu.submit(partial(self._encode, [*arrivals, *self._commands, *returns], lengths))
-        return outbox.read(size)
+        outbox.read(data)
 
     def _parts(self, launch: Launch, workgroups: Box) -> Iterator[Box]:
         limits = self.gpu.limits

@@ -8,7 +8,7 @@ from snakefuse.backends.webgpu.launch import COPY, Access, Box, Launch, Lengths,
 from snakefuse.backends.webgpu.memory import Array
 from snakefuse.expr.program import Output, Program
 from snakefuse.geometry import ceil_div
-from snakefuse.reference.padding import Pad
+from snakefuse.ir.ops.pad import Pad
 
 _THREADS, _WIDEST = 128, 32
 _ROWS_PER_THREAD, _TERMS_PER_THREAD = 4, 16

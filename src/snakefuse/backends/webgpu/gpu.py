@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snakefuse import debug
 from snakefuse.backends.webgpu.adapters import Adapter, refuse_forked_child
 from snakefuse.backends.webgpu.source import MAX_BINDINGS, WORKGROUP_BYTES, Shader, source_of
 
@@ -76,13 +77,15 @@ class Gpu:
 
     def pipeline(self, shader: Shader) -> Pipeline:
         if shader not in self._pipelines:
+            source = source_of(shader)
+            debug.show_source("webgpu", ".wgsl", source)
             with self._checked():
                 layout = self._layout(
                     *("storage" if each.is_written else "read-only-storage" for each in shader.bindings)
                 )
                 handle = self._device.create_compute_pipeline(
                     layout=self._device.create_pipeline_layout(bind_group_layouts=[self.parameter_layout, layout]),
-                    compute={"module": self._device.create_shader_module(code=source_of(shader))},
+                    compute={"module": self._device.create_shader_module(code=source)},
                 )
             self._pipelines[shader] = Pipeline(handle, layout)
         return self._pipelines[shader]

@@ -32,11 +32,9 @@ class Memory:
         for page, part in self._paged(data):
             self._gpu.write(page, part)
 
-    def read(self, size: int) -> Tensor:
-        data = host_bytes(size)
+    def read(self, data: Tensor) -> None:
         for page, part in self._paged(data):
             self._gpu.read(page, part)
-        return data
 
     def _paged(self, data: Tensor) -> Iterator[tuple[Any, Any]]:
         for page, start in zip(self._pages, range(0, len(data), self.page_bytes), strict=False):

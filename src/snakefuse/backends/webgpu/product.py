@@ -1,13 +1,14 @@
 """The kernel of a convolution or a matmul. A prologue, any padding but zeros, and a sum are launches of their own."""
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from snakefuse.backends.contraction import Contraction, View, lower, with_bias
-from snakefuse.backends.protocol import Problem, Ragged
+from snakefuse.backends.contraction import Contraction, View, lower
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.elementwise import record_program, record_sum, sums_of
 from snakefuse.backends.webgpu.gpu import Gpu
@@ -15,7 +16,8 @@ from snakefuse.backends.webgpu.launch import Lengths
 from snakefuse.backends.webgpu.layer import Layer, Shape
 from snakefuse.backends.webgpu.memory import Array, Triple
 from snakefuse.backends.webgpu.round_trip import round_trip
-from snakefuse.reference.padding import Pad
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.problem import Problem
 
 shared_layer = lru_cache(1024)(Layer)  # by every length
 
@@ -25,7 +27,7 @@ def layer_of(work: Contraction) -> Layer:
     return shared_layer(spec._replace(right=0), Shape(work.spec.groups, work.taps, work.columns, work.channels))
 
 
-class Product:
+class Product(Kernel):
     def __init__(self, gpu: Gpu, problem: Problem) -> None:
         self._gpu, self._problem = gpu, problem
         work = self._work = lower(problem)
@@ -47,8 +49,12 @@ class Product:
             work.x.dtype,
         )
 
-    def pack(self, weight: Tensor) -> Array:
-        viewed = weight.detach().as_strided(self._weight_shape, self._work.weight[:5])
+    @property
+    def tiling(self) -> str:
+        return str(self._layer.tile)
+
+    def pack(self, weights: Sequence[Tensor]) -> Array:
+        viewed = weights[0].detach().as_strided(self._weight_shape, self._work.weight[:5])
         return self._layer.pack(self._gpu, viewed.to(self._work.x.dtype))
 
     def record(
@@ -58,10 +64,9 @@ class Product:
         operands: Sequence[Array],
         outputs: Sequence[Array],
         lengths: Lengths | None = None,
-        *,
-        weight: Array,
     ) -> None:
-        """The operands end with any bias. A sum has one row."""
+        """The operands begin with the packed weight. A sum has one row."""
+        weight, *operands = operands
         work, spec, split = self._work, self._work.spec, self._work.prologue.operand_count
         pad = None if spec.padding_mode == "zeros" else Pad(spec.left, spec.right, spec.padding_mode)
         if pad or not work.prologue.is_identity:
@@ -77,19 +82,17 @@ class Product:
         for index, each in terms.items():
             record_sum(commands, each if work.is_convolution else each.transposed(), outputs[index])
 
-    def run(
-        self, x: Tensor, weight: Array, bias: Tensor | None, operands: Sequence[Tensor], ragged: Ragged | None = None
-    ) -> list[Tensor]:
+    def run(self, x: Tensor, operands: Sequence[Any], ragged: Ragged | None = None) -> list[Tensor]:
         assert ragged is None, "a model's steps are recorded, not run"
-        work, split = self._work, self._work.prologue.operand_count
+        (weight, *operands), work, split = operands, self._work, self._work.prologue.operand_count
         shapes = [self._input_shape] * (1 + split) + [self._shape] * (len(work.operands) - split)
-        inputs = list(map(_viewed, (x, *with_bias(operands, bias)), shapes, (work.x, *work.operands)))
+        inputs = list(map(_viewed, (x, *operands), shapes, (work.x, *work.operands)))
         outputs = [info.allocate(torch.device("cpu")) for info in self._problem.outputs]
         targets = [
             _viewed(output, self._shape, view) if view else output.view(work.batch, 1, -1)
             for output, view in zip(outputs, work.outputs, strict=True)
         ]
-        round_trip(self._gpu, partial(self.record, weight=weight), inputs, targets)
+        round_trip(self._gpu, self.record, inputs, targets, [weight])
         return outputs
 
 

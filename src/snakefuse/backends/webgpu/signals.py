@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import AudioProblem, Ragged
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.backends.webgpu.antialias import record_antialias
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.elementwise import record_program
@@ -14,19 +14,20 @@ from snakefuse.backends.webgpu.gpu import Gpu
 from snakefuse.backends.webgpu.launch import COPY, Lengths
 from snakefuse.backends.webgpu.memory import Array
 from snakefuse.backends.webgpu.round_trip import round_trip
-from snakefuse.reference.antialias import Antialias, AntialiasBackward
-from snakefuse.reference.moments import SCATTER, TOTAL, Moments
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.pointwise import Pointwise
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.moments import SQUARED_DEVIATIONS, TOTAL, Moments
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.problem import Problem
 
 _MOST_COLUMNS = 2**16  # more become items, since a workgroup's rows must lie in one binding
 
 
-class SignalKernel:
+class SignalKernel(Kernel):
     """The rows are the last axis, the columns the one before, and the items all the others."""
 
     def __init__(
-        self, gpu: Gpu, operation: Pointwise | Moments | Pad | Antialias | AntialiasBackward, problem: AudioProblem
+        self, gpu: Gpu, operation: Pointwise | Moments | Pad | Antialias | AntialiasBackward, problem: Problem
     ) -> None:
         self._gpu, self._operation, self._problem = gpu, operation, problem
         self._has_columns = problem.is_ragged or math.prod(problem.x.shape[-2:-1]) <= _MOST_COLUMNS
@@ -48,7 +49,7 @@ class SignalKernel:
                 record_program(commands, operation.program, x, operands, outputs, lengths)
             case Moments():
                 record_program(commands, TOTAL, x, (), outputs[:1], lengths)
-                record_program(commands, SCATTER, x, (outputs[0], *operands), outputs[1:], lengths)
+                record_program(commands, SQUARED_DEVIATIONS, x, (outputs[0], *operands), outputs[1:], lengths)
             case Pad():
                 record_program(commands, COPY, x, (), outputs, lengths, operation)
             case _:

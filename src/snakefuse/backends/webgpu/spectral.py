@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snakefuse.backends.audio import dft_matrix
-from snakefuse.backends.protocol import AudioProblem, Ragged
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.elementwise import record_program
 from snakefuse.backends.webgpu.gpu import Gpu
@@ -17,7 +17,8 @@ from snakefuse.backends.webgpu.memory import Array
 from snakefuse.backends.webgpu.round_trip import round_trip
 from snakefuse.expr.program import parse
 from snakefuse.geometry import ConvSpec, ceil_div, round_up
-from snakefuse.reference.spectral import SMALLEST_ENVELOPE, Istft, Stft
+from snakefuse.ir.ops.spectral import SMALLEST_ENVELOPE, Istft, Stft
+from snakefuse.ir.problem import Problem
 
 MAX_N_FFT = 4096  # whose matrix takes 67 MB
 
@@ -36,8 +37,8 @@ def _transform(gpu: Gpu, n_fft: int, is_inverse: bool, doubles_mirrored: bool) -
     return layer, layer.pack(gpu, weight[None, None, None])
 
 
-class Analysis:
-    def __init__(self, gpu: Gpu, operation: Stft, problem: AudioProblem) -> None:
+class Analysis(Kernel):
+    def __init__(self, gpu: Gpu, operation: Stft, problem: Problem) -> None:
         self._gpu, self._operation, self._output = gpu, operation, problem.outputs[0]
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
@@ -66,8 +67,8 @@ class Analysis:
         layer.record(commands, windowed, matrix, outputs)
 
 
-class Synthesis:
-    def __init__(self, gpu: Gpu, operation: Istft, problem: AudioProblem) -> None:
+class Synthesis(Kernel):
+    def __init__(self, gpu: Gpu, operation: Istft, problem: Problem) -> None:
         self._gpu, self._operation, self._output = gpu, operation, problem.outputs[0]
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:

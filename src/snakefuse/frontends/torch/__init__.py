@@ -1,4 +1,4 @@
-"""From someone else's model to a list of fused steps. Nothing here knows of a back end.
+"""From someone else's torch model to a graph, and the calls that stay in torch.
 
 analyse     arguments, capture, lower and partition, in turn
 arguments   which axes of the model's arguments are batch and time
@@ -7,9 +7,6 @@ recording   one call: recorder notes its torch calls, with storages, symbols, re
             interception and reads note all else that it uses, in places and generators
             sandbox keeps it from the rest of the process
 snapshot    whether the model is still as it was recorded; watching tells if a real call changes it
-lower       the trace  ->  signals (ir), by rules/, sizes and rounding, through views, builder and antialias
-partition   which calls stay in torch, and in which stage
-fuse        signals  ->  steps, after siblings and before schedule
-length      lengths as exact functions of the input's
-programs    pointwise signals to programs, and back
+lower       the trace  ->  nodes, by rules/, sizes and rounding; views says how a tensor shows a signal
+partition   which calls stay in torch, and the graph of the others
 """

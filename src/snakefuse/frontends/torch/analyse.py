@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from snakefuse.frontends.torch import ir
 from snakefuse.frontends.torch.capture import Capture, Example, capture, has_convolutions
 from snakefuse.frontends.torch.lower import Lowered, lower
 from snakefuse.frontends.torch.partition import Partition, partition
 from snakefuse.frontends.torch.recorder import kind_of
+from snakefuse.ir.ops.conv import Conv
 
 
 class Analysis(NamedTuple):
@@ -29,7 +29,7 @@ def analyse(example: Example) -> Analysis:
 
 def _merit(analysis: Analysis) -> tuple[bool, int, bool]:
     conditions, frames = analysis.lowered.conditions, analysis.capture.arguments.size.frames
-    convolutions = sum(isinstance(each, ir.Conv) for each in analysis.partition.signals)
+    convolutions = sum(isinstance(node.op, Conv) for node in analysis.partition.graph.nodes)
     is_general = all(each.is_met_when_long for each in conditions)
     return is_general or all(each.is_met(frames) for each in conditions), convolutions, is_general
 

@@ -9,15 +9,10 @@ import torch
 from torch import Tensor
 
 from snakefuse.forks import cached_property
-from snakefuse.frontends.torch.length import FRAMES, Length
 from snakefuse.frontends.torch.trace import OtherPathError, leaves, tensors_in
+from snakefuse.ir.length import FRAMES, Length, Size
 
 _kind = attrgetter("shape", "dtype", "device")
-
-
-class Size(NamedTuple):
-    batch: int
-    frames: int  # of the first argument that has a time axis
 
 
 class Argument(NamedTuple):

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snakefuse.frontends.torch.arguments import Arguments, Size
+from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.recorder import WHOLE_MODEL, StatefulError, UnrecordableError, kind_of
 from snakefuse.frontends.torch.recording import Recording, ResultError, record
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.snapshot import Snapshot
 from snakefuse.frontends.torch.trace import Autocast, OtherPathError, Trace, expect, with_last_uses
 from snakefuse.geometry import round_up
+from snakefuse.ir.length import Size
 
 
 class Seen(NamedTuple):

@@ -1,4 +1,4 @@
-"""Turns each call of a trace into signals, where a rule knows it. The rest are left for torch."""
+"""Turns each call of a trace into nodes of a graph, where a rule knows it. The rest are left for torch."""
 
 import operator
 from collections import ChainMap
@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch import ir, sizes
-from snakefuse.frontends.torch.builder import Builder
+from snakefuse.frontends.torch import sizes
 from snakefuse.frontends.torch.capture import Capture
-from snakefuse.frontends.torch.ir import Signal, UnknownError
-from snakefuse.frontends.torch.length import FRAMES, ONE, Condition, Length
-from snakefuse.frontends.torch.rounding import Rounding, SizeArithmetic
+from snakefuse.frontends.torch.rounding import SizeArithmetic
 from snakefuse.frontends.torch.rules import apply_rule
 from snakefuse.frontends.torch.trace import Call, expect, filled, leaves, pick
 from snakefuse.frontends.torch.views import Complex, View, axes_of
+from snakefuse.ir.graph import Value
+from snakefuse.ir.length import FRAMES, ONE, Condition, Length, Rounding
+from snakefuse.ir.ops.sources import Input
+from snakefuse.ir.types import Type, UnsupportedError
+from snakefuse.passes.fold import Builder
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.bool)
 
@@ -33,6 +35,7 @@ class Lowered(NamedTuple):
     forks: dict[int, str]  # those that even long inputs may not meet, and where they are
     conditions: dict[Condition, str]
     roundings: list[Rounding]
+    weights: dict[str, Tensor]
 
 
 class _Foreign(NamedTuple):
@@ -49,7 +52,9 @@ class _Lowering:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._build = Builder(capture.arguments.device)
-        self._result = Lowered({}, {}, {}, set(), {}, self._build.conditions, self._build.roundings)
+        self._result = Lowered(
+            {}, {}, {}, set(), {}, self._build.conditions, self._build.roundings, self._build.weights
+        )
         self._arithmetic = SizeArithmetic()
         self._values: dict[int, Any] = {}  # a View, a constant, a number or a _Foreign
         self._lengths: dict[int, Length] = {}  # of each tensor's time axis, where it is known
@@ -59,10 +64,10 @@ class _Lowering:
             if index in self._capture.seen:
                 self._values[index] = self._imported(index, [argument.length or FRAMES])
         for index, call in self._capture.trace.calls.items():
-            self._build.scope, conditions = call.scope, len(self._build.conditions)
+            self._build.label, conditions = call.scope, len(self._build.conditions)
             try:
                 value = self._lower(index, call, filled(call.args, self._values), filled(call.kwargs, self._values))
-            except UnknownError as error:
+            except UnsupportedError as error:
                 self._result.reasons[index] = str(error)
                 while len(self._build.conditions) > conditions:  # of a rule that gave up halfway
                     self._build.conditions.popitem()
@@ -74,7 +79,7 @@ class _Lowering:
     def _lower(self, index: int, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, seen = leaves((args, kwargs)), self._capture.seen.get(index)
         if call.opaque:
-            raise UnknownError(call.opaque)
+            raise UnsupportedError(call.opaque)
         if call.function is expect:
             return self._expect(index, *args)
         if call.function is Tensor.size:
@@ -86,7 +91,7 @@ class _Lowering:
         if call.function is pick and isinstance(args[0], list):
             return self._viewed(index, args[0][args[1]])
         if call.is_random:
-            raise UnknownError("it may draw random numbers")
+            raise UnsupportedError("it may draw random numbers")
         if not any(isinstance(each, (View, _Foreign, Length, Condition)) or each is sizes.BATCH for each in given):
             return call.run(self._values)  # it depends only on sizes that never change
         if seen is None or seen.shapes == [()] * len(seen.shapes):
@@ -100,20 +105,20 @@ class _Lowering:
 
         for each in given:
             if isinstance(each, _Foreign):
-                raise UnknownError(each.reason)
+                raise UnsupportedError(each.reason)
         result = apply_rule(self._build, call, args, kwargs, seen, self._capture.sizes)
         return result if isinstance(result, list) else self._viewed(index, result)
 
-    def _viewed(self, index: int, value: Signal | Complex) -> View:
+    def _viewed(self, index: int, value: Value | Complex) -> View:
         """Checks a rule's result against what the call really returned."""
         seen = self._capture.seen[index]
-        axes, signal = self._axes(index), value if isinstance(value, Signal) else value.real
-        if seen.dtype.is_complex == isinstance(value, Signal):
-            raise UnknownError("it takes or gives complex numbers")
+        axes, signal = self._axes(index), value if isinstance(value, Value) else value.real
+        if seen.dtype.is_complex == isinstance(value, Value):
+            raise UnsupportedError("it takes or gives complex numbers")
         for shape, size in zip(seen.shapes, self._capture.sizes, strict=True):
             extents = dict(zip(axes, shape, strict=True))
             if (extents.get("c", 1), extents.get("t", 1)) != (signal.channels, signal.length.at(size.frames)):
-                raise UnknownError("it rearranges channels or time")
+                raise UnsupportedError("it rearranges channels or time")
         self._lengths[index] = signal.length
         view = self._result.views[index] = View(value, axes, seen)
         return view
@@ -121,9 +126,9 @@ class _Lowering:
     def _axes(self, index: int) -> str:
         seen = self._capture.seen[index]
         if seen.dtype not in (*_REAL, torch.complex64, torch.complex32):
-            raise UnknownError(f"it works on {seen.dtype}")
+            raise UnsupportedError(f"it works on {seen.dtype}")
         if seen.device != self._build.device:
-            raise UnknownError(f"it works on another device, {seen.device}")
+            raise UnsupportedError(f"it works on another device, {seen.device}")
         return axes_of(seen, self._capture.sizes)
 
     def _imported(self, index: int, known: list[Length]) -> View | _Foreign:
@@ -136,13 +141,13 @@ class _Lowering:
         try:
             axes = self._axes(index)
             if seen.dtype not in _REAL:
-                raise UnknownError("it takes complex numbers from torch")
+                raise UnsupportedError("it takes complex numbers from torch")
             if "t" in axes and not length:
-                raise UnknownError("its input's length does not follow from the model's")
-        except UnknownError as error:
+                raise UnsupportedError("its input's length does not follow from the model's")
+        except UnsupportedError as error:
             return _Foreign(str(error))
         channels = seen.shapes[0][axes.index("c")] if "c" in axes else 1
-        signal = ir.Imported(channels, length if "t" in axes and length else ONE, index=index)
+        signal = self._build.add(Input(index, Type(torch.float32, channels, length if "t" in axes and length else ONE)))
         view = self._result.views[index] = View(signal, axes, seen)
         return view
 
@@ -176,7 +181,7 @@ class _Lowering:
                 return sizes.BATCH
             if length and counts == [length.at(size.frames) for size in self._capture.sizes]:
                 return length
-        raise UnknownError("it depends on a size that only torch knows")
+        raise UnsupportedError("it depends on a size that only torch knows")
 
     def _expect(self, index: int, value: Any, expected: Any, where: str) -> None:
         if isinstance(value, Length):

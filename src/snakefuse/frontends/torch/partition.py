@@ -5,35 +5,40 @@ convolution: that costs little, and leaves the input of a delicate call, such as
 Each call runs as early as it can, so noise is drawn before the first kernel. Draws keep their order.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from snakefuse.frontends.torch import ir
 from snakefuse.frontends.torch.capture import Capture
 from snakefuse.frontends.torch.lower import Lowered
 from snakefuse.frontends.torch.trace import READ_NO_VALUES, Call, Trace, expect, pick
 from snakefuse.frontends.torch.views import View
+from snakefuse.ir.graph import Graph, GraphBuilder, Node, Rewriter, Value, ancestry, rewrite
+from snakefuse.ir.ops.sources import Input
 
 
 class Partition(NamedTuple):
     """Each by the trace's index."""
 
     calls: dict[int, Call]  # that run in torch, in order
-    exports: dict[int, View]  # what torch takes from the kernels
+    imports: dict[int, View]  # what torch hands to the graph
+    exports: dict[int, View]  # what torch takes from it
     sizes: dict[int, Any]  # those of signals that torch asks for: an int, a Length or the batch
     guesses: dict[int, Any]  # sizes of torch's tensors that the signals count on, to be checked
     stages: dict[int, int]  # of each value that torch has
-    signals: dict[ir.Signal, int]  # that the exports need, in order, with their stages
+    graph: Graph  # whose ports are those indices
     in_torch: list[str]  # for the report
 
 
 def partition(capture: Capture, lowered: Lowered) -> Partition:
     trace = capture.trace
-    views = {index: view for index, view in lowered.views.items() if isinstance(view.value, ir.Signal)}
-    after_conv, after_any = _descendants(views)
+    views = {index: view for index, view in lowered.views.items() if isinstance(view.value, Value)}
+    after_heavy = _after_heavy_work(views)
     results = trace.outputs
 
     def is_ours(index: int) -> bool:
-        return index in views and views[index].value in (after_any if index in results else after_conv)
+        return index in views and bool(
+            views[index].signal.inputs if index in results else views[index].signal.node in after_heavy
+        )
 
     needed: set[int] = set()
     exports: dict[int, View] = {}
@@ -68,7 +73,13 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     need(*guesses)
 
     calls = {index: call for index, call in trace.calls.items() if index in needed - exports.keys() - sizes.keys()}
-    stages, signals = _stages(sorted(needed), calls, exports)
+    stages = _stages(sorted(needed), calls, exports)
+
+    def staged(build: Rewriter, node: Node, inputs: list[Value]) -> list[Value] | None:
+        return [build.add(replace(node.op, stage=stages[node.op.port]))] if isinstance(node.op, Input) else None
+
+    graph = rewrite(GraphBuilder(lowered.weights).finish({port: each.signal for port, each in exports.items()}), staged)
+    imports = {index: views[index] for index in sorted(imported)}
     with_tensors = capture.seen.keys() | {call.refs[0] for call in calls.values() if call.function is pick}
     in_torch = [
         f"{call.scope + ': ' if call.scope else ''}{call.name.strip('_')}: "
@@ -76,11 +87,11 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
         for index, call in calls.items()
         if call.function is not pick and index in with_tensors
     ]
-    return Partition(calls, exports, sizes, guesses, stages, signals, in_torch)
+    return Partition(calls, imports, exports, sizes, guesses, stages, graph, in_torch)
 
 
 def _imports(view: View) -> list[int]:
-    return [each.index for each in ir.ancestry([view.signal]) if isinstance(each, ir.Imported)]
+    return [node.op.port for node in ancestry([view.signal]) if isinstance(node.op, Input)]
 
 
 def _relied_on(trace: Trace, lowered: Lowered) -> set[int]:
@@ -92,33 +103,25 @@ def _relied_on(trace: Trace, lowered: Lowered) -> set[int]:
     return found
 
 
-def _descendants(views: dict[int, View]) -> tuple[set[ir.Signal], set[ir.Signal]]:
-    """The signals that follow a convolution, and those that follow any work at all."""
-    after_conv: set[ir.Signal] = set()
-    signals = ir.ancestry(view.signal for view in views.values())
-    for signal in signals:
-        filters = isinstance(signal, ir.Conv) and signal.weight.shape[2] > 1 and not signal.is_exact
-        if filters or isinstance(signal, ir.Antialias) or after_conv.intersection(signal.inputs):
-            after_conv.add(signal)
-    return after_conv, {signal for signal in signals if signal.inputs}
+def _after_heavy_work(views: dict[int, View]) -> set[Node]:
+    """The nodes that are a convolution or its like, or follow one."""
+    found: set[Node] = set()
+    for node in ancestry(view.signal for view in views.values()):
+        if node.op.is_heavy(node.input_types) or any(each.node in found for each in node.inputs):
+            found.add(node)
+    return found
 
 
-def _stages(
-    needed: list[int], calls: dict[int, Call], exports: dict[int, View]
-) -> tuple[dict[int, int], dict[ir.Signal, int]]:
+def _stages(needed: list[int], calls: dict[int, Call], exports: dict[int, View]) -> dict[int, int]:
     stages: dict[int, int] = {}
-    signals: dict[ir.Signal, int] = {}
     last_draw = 0
     for index in needed:
         if index in exports:
-            for signal in ir.ancestry([exports[index].signal]):
-                earlier = (signals[each] for each in signal.inputs)
-                signals[signal] = stages[signal.index] if isinstance(signal, ir.Imported) else max(earlier, default=0)
-            stages[index] = signals[exports[index].signal] + 1
+            stages[index] = 1 + max((stages[each] for each in _imports(exports[index])), default=0)
         elif index in calls:
             stages[index] = max((stages[ref] for ref in calls[index].refs), default=0)
             if calls[index].is_random:
                 last_draw = stages[index] = max(stages[index], last_draw)
         else:
             stages[index] = 0
-    return stages, dict(sorted(signals.items(), key=lambda item: item[0].serial))
+    return stages

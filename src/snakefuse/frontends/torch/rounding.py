@@ -4,23 +4,18 @@
 nearest upsampling finds each sample's frame in floats too. So each length is checked once, as it first comes.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snakefuse.frontends.torch.length import Condition, Length
 from snakefuse.frontends.torch.trace import Call, filled, leaves, mapped
+from snakefuse.ir.length import Condition, Length, Rounding
 
 # torch picks alike for all shorter signals, so up to here one check at the build serves every length.
 CHECKED_SAMPLES = 2**18
-
-
-class Rounding(NamedTuple):
-    agrees: Callable[[int], bool]  # at this many frames
-    reason: str  # if it does not
 
 
 class SizeArithmetic:

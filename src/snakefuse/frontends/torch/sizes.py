@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.length import Condition, Length
+from snakefuse.ir.length import Condition, Length
 
 BATCH = object()  # stands for the batch size, of which nothing is known but that it equals itself
 

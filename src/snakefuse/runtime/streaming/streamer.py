@@ -8,38 +8,44 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.arguments import Size
-from snakefuse.frontends.torch.length import ONE, Length
 from snakefuse.frontends.torch.trace import tensors_in
 from snakefuse.geometry import ceil_div
-from snakefuse.runtime.adapter import AdapterReplay, AdapterWorkspace, workspace_for
-from snakefuse.runtime.plan import Port
+from snakefuse.ir.length import ONE, Length, Size
+from snakefuse.runtime.executable import Executable
+from snakefuse.runtime.ports import Port
 from snakefuse.runtime.quiet import Floors, is_too_quiet, peaks
 from snakefuse.runtime.runner import Runner
-from snakefuse.runtime.streaming.running import RunningReplay, running_plan
-from snakefuse.runtime.streaming.timing import timing_of
-from snakefuse.runtime.workspace import capacity_for
+from snakefuse.runtime.streaming.plan import plan_stream
+from snakefuse.runtime.workspace import Workspace, capacity_for
 
 # A longer chunk goes through in pieces whose activations take about this much for each item.
 _PIECE_BYTES = 512 * 2**20
 
 
 @dataclass
-class State:
+class StreamState:
     """One stream, whose items move together."""
 
     batch: int
-    fed: int  # the frame up to which the running plan has had the input
+    frames_consumed: int  # the frame up to which the step graph has had the input
     frames: int = 0  # that were pushed
-    handed: int = 0  # rows of the output that were handed out
-    kept: dict[int, Any] = field(default_factory=dict)  # the arguments and the noises, by their index in the trace
-    kept_from: int = 0  # the frame at which those begin
-    carried: Tensor | None = None
+    samples_emitted: int = 0  # rows of the output that were handed out
+    inputs: dict[int, Any] = field(default_factory=dict)  # the arguments and the noises, by their index in the trace
+    inputs_from: int = 0  # the frame at which those begin
+    history: Tensor | None = None
     is_too_quiet: bool = False  # for fp16: its latest chunk
 
-    def copy(self) -> "State":
+    def copy(self) -> "StreamState":
         """No tensor is ever changed in place, so a push on the copy leaves this one as it was."""
-        return State(self.batch, self.fed, self.frames, self.handed, dict(self.kept), self.kept_from, self.carried)
+        return StreamState(
+            self.batch,
+            self.frames_consumed,
+            self.frames,
+            self.samples_emitted,
+            dict(self.inputs),
+            self.inputs_from,
+            self.history,
+        )
 
 
 class _Source(NamedTuple):
@@ -50,55 +56,64 @@ class _Source(NamedTuple):
 class Streamer:
     def __init__(self, runner: Runner, floors: Floors) -> None:
         self._runner, self.arguments, self._floors = runner, runner.plan.arguments, floors
-        timing = self._timing = timing_of(runner.plan)
-        self._running = running_plan(runner.plan, timing)
-        self._workspace = workspace_for(self._running, runner.backend, runner.workspace, RunningReplay)
-        self._ready, self._axis = timing.ready[timing.output.window.buffer], timing.output.axes.index("t")
+        self._plan, model = plan_stream(runner.plan), runner.workspace.executable
+        timing = self._timing = self._plan.timing
+        self._workspace = Workspace(Executable(self._plan.step, model.target, model))
+        self._ready, self._axis = self._plan.ready, self._plan.output.axes.index("t")
         self._rate = timing.rate(self._ready)
         self.lookahead = max(0, ceil_div(-max(self._ready.offsets), self._ready.slope))
 
-        self._noises = [port for stage in runner.plan.stages for port in stage.imports if port.index in timing.noises]
+        imports, (step,) = (
+            [port for stage in runner.plan.stages for port in stage.imports],
+            self._workspace.executable.storage.stages,
+        )
+        self._step_imports = [port for port in imports if port.index in step.inputs]
+        self._noises = [port for port in imports if port.index in self._plan.noises]
         described = enumerate(self.arguments.each)
         self._sources = {index: _Source(each.time_axis or 0, each.length) for index, each in described if each.length}
-        timed = (port for port in self._noises if port.window.length != ONE)
-        self._sources |= {port.index: _Source(port.axes.index("t"), port.window.length) for port in timed}
+        timed = (port for port in self._noises if port.length != ONE)
+        self._sources |= {port.index: _Source(port.axes.index("t"), port.length) for port in timed}
         small, large = (self._workspace.binding(Size(1, quanta)) for quanta in (4, 64))
         small.compile_ahead()
         self.piece = max(1, _PIECE_BYTES * 60 // (large.bytes - small.bytes + 1)) * timing.quantum  # in frames
-        if self.arguments.device.type == "cuda" or isinstance(self._workspace, AdapterWorkspace):
+        if not model.device.is_host:
             with self._workspace.borrow(small.size) as replay:  # or the first push would compile what is left
                 replay.set_lengths([small.size.frames])
                 replay.run(0)
 
-    def begin(self, batch: int) -> State:
-        return State(batch, self._timing.start)
+    def begin(self, batch: int) -> StreamState:
+        return StreamState(batch, self._timing.start)
 
-    def adopt(self, state: State, handed: int) -> State:
+    def adopt(self, state: StreamState, emitted: int) -> StreamState:
         """A stream of the same model at another precision, which had handed out so many rows. It starts again from the
         frames that it has kept, which reach back as far as any later row does."""
-        skipped = state.kept_from // self._timing.quantum * self._rate
-        return State(state.batch, self._timing.start, state.frames - state.kept_from, handed - skipped, state.kept)
+        skipped = state.inputs_from // self._timing.quantum * self._rate
+        return StreamState(
+            state.batch, self._timing.start, state.frames - state.inputs_from, emitted - skipped, state.inputs
+        )
 
-    def advance(self, states: Sequence[State]) -> list[Tensor]:
+    def advance(self, states: Sequence[StreamState]) -> list[Tensor]:
         """For each stream, the new rows that its frames determine, with the axes of the kernels' output."""
-        firsts = [self._ready.at(state.fed) for state in states]
+        firsts = [self._ready.at(state.frames_consumed) for state in states]
         pieces = self._run(states)
 
-        # What the running plan makes is wrong near the start, and at first comes too early to be handed out.
+        # What the step graph makes is wrong near the start, and at first comes too early to be handed out.
         timing, openings = self._timing, {}
         for number, (state, first) in enumerate(zip(states, firsts, strict=True)):
-            end = max(0, self._ready.at(state.fed)) if state.frames >= timing.opening else 0
-            good = min(end, max(timing.settled, first, state.handed))
-            if state.handed < good:
-                enough = state.fed - (end - good) // self._rate * timing.quantum
-                openings[number] = state, max(enough, timing.opening), slice(state.handed, good)
-            pieces[number] = self._cut(pieces[number], slice(good - first, end - first) if good < end else slice(0, 0))
-            state.handed = end
+            end = max(0, self._ready.at(state.frames_consumed)) if state.frames >= self._plan.least_frames else 0
+            steady = min(end, max(timing.first_steady_row, first, state.samples_emitted))
+            if state.samples_emitted < steady:
+                decoded = state.frames_consumed - (end - steady) // self._rate * timing.quantum
+                openings[number] = state, max(decoded, self._plan.least_frames), slice(state.samples_emitted, steady)
+            pieces[number] = self._cut(
+                pieces[number], slice(steady - first, end - first) if steady < end else slice(0, 0)
+            )
+            state.samples_emitted = end
         for number, opening in zip(openings, self._decode(list(openings.values())), strict=True):
             pieces[number] = torch.cat([opening, pieces[number]], self._axis)
         return pieces
 
-    def out_of_range(self, states: Sequence[State], pieces: Sequence[Tensor]) -> list[int]:
+    def out_of_range(self, states: Sequence[StreamState], pieces: Sequence[Tensor]) -> list[int]:
         """Which of these streams fp16 has failed. NaN in the input is no fault of the precision's."""
         if not self._runner.may_leave_range or not pieces:
             return []
@@ -110,35 +125,39 @@ class Streamer:
             number
             for number, (state, total) in enumerate(zip(states, sums, strict=True))
             if state.is_too_quiet
-            or not (math.isfinite(total) or any(each.isnan().any() for each in tensors_in(state.kept)))
+            or not (math.isfinite(total) or any(each.isnan().any() for each in tensors_in(state.inputs)))
         ]
 
-    def flush(self, states: Sequence[State], whole: Callable[[Sequence[Any]], Tensor]) -> list[Tensor]:
+    def flush(self, states: Sequence[StreamState], whole: Callable[[Sequence[Any]], Tensor]) -> list[Tensor]:
         """The rest of each, as the model gives it. `whole` decodes a stream that is too short for the plan."""
         ends = {number: state for number, state in enumerate(states) if self._is_planned(state)}
-        skipped = (state.handed - state.kept_from // self._timing.quantum * self._rate for state in ends.values())
+        skipped = (
+            state.samples_emitted - state.inputs_from // self._timing.quantum * self._rate for state in ends.values()
+        )
         jobs = [(state, state.frames, slice(first, None)) for state, first in zip(ends.values(), skipped, strict=True)]
         pieces = dict(zip(ends, map(self.finished, self._decode(jobs)), strict=True))
         return [
-            pieces[number] if number in ends else whole([state.kept[each] for each in range(len(self.arguments.each))])
+            pieces[number]
+            if number in ends
+            else whole([state.inputs[each] for each in range(len(self.arguments.each))])
             for number, state in enumerate(states)
         ]
 
     def rows(self, frames: int) -> int:
         """Of the full decode."""
-        return self._timing.output.window.length.at(frames)
+        return self._plan.output.length.at(frames)
 
     def empty(self, batch: int, rows: int = 0) -> Tensor:
-        port = self._timing.output
-        shape = port.arranged((batch, port.window.channels, rows, 1))
+        port = self._plan.output
+        shape = port.arranged(batch, port.channels, rows)
         return torch.empty(shape, dtype=port.dtype, device=self.arguments.device)
 
     def finished(self, piece: Tensor) -> Tensor:
         """As the model would return it."""
         rows = piece.shape[self._axis]
-        if self._timing.ending and rows < 2:  # `squeeze` must not take the time axis
+        if self._plan.ending and rows < 2:  # `squeeze` must not take the time axis
             piece = torch.cat([piece, self.empty(len(piece), 2)], self._axis)
-        for call in self._timing.ending:
+        for call in self._plan.ending:
             piece = call.run({call.refs[0]: piece})
         return piece.narrow(self.time_axis, 0, rows) if rows < 2 else piece
 
@@ -148,76 +167,80 @@ class Streamer:
         axes = next(filter(None, self._runner.plan.result_axes))
         return axes.index("t") - len(axes)
 
-    def take(self, state: State, args: Sequence[Any], frames: int) -> None:
+    def take(self, state: StreamState, args: Sequence[Any], frames: int) -> None:
         """A chunk, and the noise that goes with it."""
         values = dict(enumerate(args))
         state.is_too_quiet = any(is_too_quiet(peaks(args[index]), floor) for index, floor in self._floors.items())
         for port in self._noises:
-            length = port.window.length
-            if length != ONE or not state.kept:
-                rows = max(0, length.at(state.frames + frames)) - (max(0, length.at(state.frames)) if state.kept else 0)
-                draw = getattr(torch, self._timing.noises[port.index].removesuffix("_like"))
-                shape = port.arranged((state.batch, port.window.channels, rows, 1))
+            length = port.length
+            if length != ONE or not state.inputs:
+                rows = max(0, length.at(state.frames + frames)) - (
+                    max(0, length.at(state.frames)) if state.inputs else 0
+                )
+                draw = getattr(torch, self._plan.noises[port.index].removesuffix("_like"))
+                shape = port.arranged(state.batch, port.channels, rows)
                 values[port.index] = draw(shape, dtype=port.dtype, device=self.arguments.device)
         for index, value in values.items():
-            if index in self._sources and index in state.kept:
-                state.kept[index] = torch.cat([state.kept[index], value], self._sources[index].axis)
+            if index in self._sources and index in state.inputs:
+                state.inputs[index] = torch.cat([state.inputs[index], value], self._sources[index].axis)
             else:
-                state.kept[index] = value.clone() if isinstance(value, Tensor) else value
+                state.inputs[index] = value.clone() if isinstance(value, Tensor) else value
         state.frames += frames
 
-    def _is_planned(self, state: State) -> bool:
-        """Whether the ordinary plan takes the stream's length."""
+    def _is_planned(self, state: StreamState) -> bool:
+        """Whether the model's graph takes the stream's length."""
         return all(condition.is_met(state.frames) for condition in self._runner.plan.conditions)
 
-    def _run(self, states: Sequence[State]) -> list[Tensor]:
-        quanta = [(state.frames - state.fed) // self._timing.quantum for state in states]
+    def _run(self, states: Sequence[StreamState]) -> list[Tensor]:
+        quanta = [(state.frames - state.frames_consumed) // self._timing.quantum for state in states]
         moving = [(state, count) for state, count in zip(states, quanta, strict=True) if count]
         if not moving:
             return [self.empty(state.batch) for state in states]
-        (stage,), (firsts, counts) = self._running.stages, _items([(state.batch, count) for state, count in moving], 0)
+        firsts, counts = _items([(state.batch, count) for state, count in moving], 0)
         with self._workspace.borrow(Size(len(counts), max(counts))) as replay:
-            assert isinstance(replay, (RunningReplay, AdapterReplay))
             replay.set_lengths(counts)
+            histories = replay.state(is_input=True)
             for (state, count), item in zip(moving, firsts, strict=True):
-                end = state.fed + count * self._timing.quantum
-                for port in stage.imports:
-                    replay.write(port, item, Size(state.batch, count), self._between(state, port, state.fed, end))
-                if state.carried is None:
-                    state.carried = replay.carried.new_zeros(state.batch, replay.carried.shape[1])
-                state.fed = end
-            held = [state.carried for state, _ in moving if state.carried is not None]
-            theirs = replay.carried[: sum(map(len, held))]
-            torch.cat(held, out=theirs)
+                end = state.frames_consumed + count * self._timing.quantum
+                for port in self._step_imports:
+                    port.write(
+                        replay, item, Size(state.batch, count), self._between(state, port, state.frames_consumed, end)
+                    )
+                if state.history is None:
+                    state.history = histories.new_zeros(state.batch, histories.shape[1])
+                state.frames_consumed = end
+            held = [state.history for state, _ in moving if state.history is not None]
+            torch.cat(held, out=histories[: sum(map(len, held))])
             replay.run(0)
-            pieces = {}
+            pieces, histories = {}, replay.state(is_input=False)
             for (state, count), item in zip(moving, firsts, strict=True):
-                state.carried = theirs[item : item + state.batch].clone()
-                pieces[id(state)] = replay.read(stage.exports[0], item, Size(state.batch, count))
+                state.history = histories[item : item + state.batch].clone()
+                pieces[id(state)] = self._plan.output.read(replay, item, Size(state.batch, count))
         return [
             pieces[id(state)] if count else self.empty(state.batch) for state, count in zip(states, quanta, strict=True)
         ]
 
-    def _decode(self, jobs: Sequence[tuple[State, int, slice]]) -> list[Tensor]:
-        """With the ordinary plan: some rows of what each stream has kept, up to a frame."""
+    def _decode(self, jobs: Sequence[tuple[StreamState, int, slice]]) -> list[Tensor]:
+        """With the model's graph: some rows of what each stream has kept, up to a frame."""
         if not jobs:
             return []
-        sizes = [Size(state.batch, end - state.kept_from) for state, end, _ in jobs]
+        sizes = [Size(state.batch, end - state.inputs_from) for state, end, _ in jobs]
         firsts, counts = _items(sizes, sizes[0].frames)
         with self._runner.workspace.borrow(Size(len(counts), max(counts))) as replay:
             replay.set_lengths(counts)
             for number, stage in enumerate(self._runner.plan.stages):
                 for (state, end, _), item, size in zip(jobs, firsts, sizes, strict=True):
                     for port in stage.imports:
-                        replay.write(port, item, size, self._between(state, port, None, end))
-                replay.run(number)
-                if self._timing.output in stage.exports:
-                    wholes = [replay.read(self._timing.output, *each) for each in zip(firsts, sizes, strict=True)]
+                        port.write(replay, item, size, self._between(state, port, None, end))
+                if stage.imports:
+                    replay.run(number)
+                if self._plan.output in stage.exports:
+                    wholes = [self._plan.output.read(replay, *each) for each in zip(firsts, sizes, strict=True)]
         return [self._cut(whole, rows) for whole, (*_, rows) in zip(wholes, jobs, strict=True)]
 
-    def _between(self, state: State, port: Port, first: int | None, end: int) -> Tensor:
+    def _between(self, state: StreamState, port: Port, first: int | None, end: int) -> Tensor:
         """The rows of a source that these frames add. With no first frame, all that are kept up to the end."""
-        value: Tensor = state.kept[port.index]
+        value: Tensor = state.inputs[port.index]
         if port.index not in self._sources:
             return value
         axis, length = self._sources[port.index]
@@ -229,23 +252,23 @@ class Streamer:
         shape = [*value.shape[:axis], min(stop, 0) - start, *value.shape[axis + 1 :]]
         return torch.cat([value.new_zeros(shape), rows], axis)
 
-    def forget(self, state: State) -> None:
-        """Keep the frames that the running plan has yet to see, and those that the stream's end will need."""
+    def forget(self, state: StreamState) -> None:
+        """Keep the frames that the step graph has yet to see, and those that the stream's end will need."""
         timing = self._timing
         quanta = min(
-            (state.handed - timing.settled) // self._rate,
-            (state.frames - timing.opening) // timing.quantum,
-            *(each.length.at(state.fed) // timing.rate(each.length) for each in self._sources.values()),
+            (state.samples_emitted - timing.first_steady_row) // self._rate,
+            (state.frames - self._plan.least_frames) // timing.quantum,
+            *(each.length.at(state.frames_consumed) // timing.rate(each.length) for each in self._sources.values()),
         )
-        dropped = quanta - state.kept_from // timing.quantum
+        dropped = quanta - state.inputs_from // timing.quantum
         if dropped > 0:
             for index, (axis, length) in self._sources.items():
-                value, rows = state.kept[index], dropped * timing.rate(length)
-                state.kept[index] = value.narrow(axis, rows, value.shape[axis] - rows)
-            state.kept_from += dropped * timing.quantum
+                value, rows = state.inputs[index], dropped * timing.rate(length)
+                state.inputs[index] = value.narrow(axis, rows, value.shape[axis] - rows)
+            state.inputs_from += dropped * timing.quantum
 
-    def _origin(self, state: State, length: Length) -> int:
-        return state.kept_from // self._timing.quantum * self._timing.rate(length)
+    def _origin(self, state: StreamState, length: Length) -> int:
+        return state.inputs_from // self._timing.quantum * self._timing.rate(length)
 
     def _cut(self, piece: Tensor, rows: slice) -> Tensor:
         return piece[(*[slice(None)] * self._axis, rows)]

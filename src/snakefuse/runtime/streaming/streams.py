@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.arguments import Size
+from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.frontends.torch.trace import OtherPathError
+from snakefuse.ir.length import Size
 from snakefuse.runtime.calling import checked_arguments, plain_torch
-from snakefuse.runtime.cuda_graphs import is_capturing
-from snakefuse.runtime.streaming.streamer import State, Streamer
+from snakefuse.runtime.streaming.streamer import Streamer, StreamState
 
 
 class Source(Protocol):
@@ -30,7 +30,7 @@ class _Open(NamedTuple):
     """A stream, with the capture that it began on."""
 
     source: Source
-    state: State
+    state: StreamState
 
 
 class Streams:
@@ -168,11 +168,11 @@ def _advance(streams: dict[Hashable, _Open]) -> dict[Hashable, Tensor]:
     audio = {}
     for source, keys in _by_source(streams).items():
         streamer, states = source.streamer, [streams[key].state for key in keys]
-        handed = [state.handed for state in states]
+        emitted = [state.samples_emitted for state in states]
         pieces = streamer.advance(states)
         for number in streamer.out_of_range(states, pieces):
             wide = source.wide
-            streams[keys[number]] = _Open(wide, state := wide.streamer.adopt(states[number], handed[number]))
+            streams[keys[number]] = _Open(wide, state := wide.streamer.adopt(states[number], emitted[number]))
             (pieces[number],) = wide.streamer.advance([state])
         for key, piece in zip(keys, pieces, strict=True):
             streamer.forget(streams[key].state)
@@ -188,7 +188,7 @@ def _ends(streams: Mapping[Hashable, _Open]) -> dict[Hashable, Tensor]:
             pieces = streamer.flush(states, source.decode_short_stream)
             rests |= zip(keys, pieces, strict=True)
             for number in streamer.out_of_range(states, pieces):
-                state = source.wide.streamer.adopt(states[number], states[number].handed)
+                state = source.wide.streamer.adopt(states[number], states[number].samples_emitted)
                 rests |= _ends({keys[number]: _Open(source.wide, state)})
     return rests
 
@@ -200,7 +200,9 @@ def _by_source(streams: Mapping[Hashable, _Open]) -> dict[Source, list[Hashable]
     return keys
 
 
-def _checked(streamer: Streamer, state: State | None, chunk: Tensor | tuple[Any, ...]) -> tuple[Sequence[Any], Size]:
+def _checked(
+    streamer: Streamer, state: StreamState | None, chunk: Tensor | tuple[Any, ...]
+) -> tuple[Sequence[Any], Size]:
     arguments = streamer.arguments
     try:
         args, size = checked_arguments(arguments, chunk if isinstance(chunk, tuple) else (chunk,))

@@ -24,7 +24,7 @@ class Pass(NamedTuple, Generic[Word]):
     after: Word
 
 
-class Plan(NamedTuple, Generic[Word]):
+class AntialiasArguments(NamedTuple, Generic[Word]):
     """Three passes follow it: x's way up, the way down, and in a backward pass the gradient's way up."""
 
     batch: Word
@@ -55,9 +55,9 @@ def antialias(machine: Machine, is_backward: bool) -> Function:
 class _Driver:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._f = worker, worker.function
-        fields, size = len(Plan._fields), len(Pass._fields)
+        fields, size = len(AntialiasArguments._fields), len(Pass._fields)
         words = read_words(worker.call.plan, fields + 3 * size)
-        self._plan = plan = Plan(*words[:fields])
+        self._plan = plan = AntialiasArguments(*words[:fields])
         self._up, self._down, self._back = (Pass(*words[at : at + size]) for at in range(fields, len(words), size))
         self._panels = Panels(worker, plan.transpose, worker.scratch + plan.spare)
         self._upsampled = worker.scratch + plan.upsampled

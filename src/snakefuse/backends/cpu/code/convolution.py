@@ -57,7 +57,7 @@ class Geometry(NamedTuple, Generic[Word]):
     spare: Word
 
 
-class Plan(NamedTuple, Generic[Word]):
+class ConvolutionArguments(NamedTuple, Generic[Word]):
     """The geometry follows it, and then the products. The first of the addresses is the weight's."""
 
     batch: Word
@@ -87,8 +87,11 @@ def convolution(machine: Machine) -> Function:
 class _Driver:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._f = worker, worker.function
-        words = read_words(worker.call.plan, len(Plan._fields) + len(Geometry._fields))
-        self._plan, self._shape = Plan(*words[: len(Plan._fields)]), Geometry(*words[len(Plan._fields) :])
+        words = read_words(worker.call.plan, len(ConvolutionArguments._fields) + len(Geometry._fields))
+        self._plan, self._shape = (
+            ConvolutionArguments(*words[: len(ConvolutionArguments._fields)]),
+            Geometry(*words[len(ConvolutionArguments._fields) :]),
+        )
         self._products = Pointer.to(worker.call.plan, "i64") + len(words)
         self._panels = Panels(worker, self._plan.transpose, worker.scratch + self._shape.spare)
         self._is_winograd = self._plan.spread.differs(0)

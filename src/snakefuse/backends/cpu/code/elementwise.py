@@ -9,7 +9,7 @@ from snakefuse.backends.cpu.code.worker import Word, Worker, read_words
 from snakefuse.backends.cpu.machine import Machine
 
 
-class Plan(NamedTuple, Generic[Word]):
+class ElementwiseArguments(NamedTuple, Generic[Word]):
     batch: Word
     input_rows: Word
     rows: Word
@@ -25,7 +25,7 @@ class Plan(NamedTuple, Generic[Word]):
 
 def elementwise(machine: Machine) -> Function:
     worker = Worker(machine)
-    f, plan = worker.function, Plan(*read_words(worker.call.plan, len(Plan._fields)))
+    f, plan = worker.function, ElementwiseArguments(*read_words(worker.call.plan, len(ElementwiseArguments._fields)))
     extent = worker.extent(plan.rows)
     blocks, bands = extent.ceil_div(plan.block_rows), plan.columns.ceil_div(plan.block_columns)
     count = plan.batch * blocks * bands

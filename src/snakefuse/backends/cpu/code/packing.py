@@ -11,7 +11,7 @@ from snakefuse.backends.cpu.code.worker import Word, Worker, read_words
 from snakefuse.backends.cpu.machine import Machine
 
 
-class Plan(NamedTuple, Generic[Word]):
+class PackingArguments(NamedTuple, Generic[Word]):
     """For each term, `mixed` pairs of a tap and its float64 factor follow it.
 
     The addresses are the result's, the weight's, and those of `survey`'s peaks and zeros.
@@ -36,7 +36,7 @@ class Plan(NamedTuple, Generic[Word]):
 
 def packing(machine: Machine) -> Function:
     worker = Worker(machine)
-    f, plan = worker.function, Plan(*read_words(worker.call.plan, len(Plan._fields)))
+    f, plan = worker.function, PackingArguments(*read_words(worker.call.plan, len(PackingArguments._fields)))
     panels, zero = Panels(worker, plan.transpose, worker.scratch + plan.spare), f.index(0)
     strips, blocks = plan.columns.ceil_div(plan.width), plan.channels.ceil_div(plan.block_channels)
     for unit in worker.units(plan.matrices * strips * blocks, together=blocks):
@@ -55,7 +55,7 @@ def packing(machine: Machine) -> Function:
             ]
             f.call(plan.survey, [worker.scratch.address, plan.pitch, plan.taps, count, columns, *results])
         for term in f.range(0, plan.terms):
-            pairs = Pointer.to(worker.call.plan, "i64") + (term * plan.mixed * 2 + len(Plan._fields))
+            pairs = Pointer.to(worker.call.plan, "i64") + (term * plan.mixed * 2 + len(PackingArguments._fields))
             row = (strip * plan.terms + term) * plan.channels + first
             target = Pointer.to(worker.addresses[0]) + row * plan.width
             source = worker.scratch.address, plan.pitch, plan.taps

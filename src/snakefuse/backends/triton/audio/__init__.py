@@ -9,14 +9,14 @@ This file says what they cannot do, and so imports no Triton.
 """
 
 from snakefuse.backends.audio import unsupported_audio
-from snakefuse.backends.protocol import AudioProblem
-from snakefuse.reference.antialias import Antialias
+from snakefuse.ir.ops.antialias import Antialias
+from snakefuse.ir.problem import Problem
 
 # The filters are unrolled. Past this they take minutes to compile.
 MAX_FILTER_TAPS = 64
 
 
-def obstacle(problem: AudioProblem) -> str | None:
+def obstacle(problem: Problem) -> str | None:
     if reason := unsupported_audio(problem, MAX_FILTER_TAPS):
         return reason
     if isinstance(operation := problem.operation, Antialias):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from snakefuse.backends.contraction import HALVES
-from snakefuse.backends.protocol import AudioProblem, TensorInfo
 from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.device.antialias import Options
 from snakefuse.backends.triton.source import Signature, as_tuple, language_for, print_body
 from snakefuse.expr.render import name_of
 from snakefuse.geometry import ceil_div
-from snakefuse.reference.antialias import Antialias, AntialiasBackward, kaiser_sinc
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward, kaiser_sinc
+from snakefuse.ir.problem import Problem, TensorInfo
 
 _WARPS = 4
 
@@ -21,7 +21,7 @@ from snakefuse.backends.triton.device import antialias
 from snakefuse.backends.triton.device.antialias import Options, Sizes, Tensors"""
 
 
-def plan_antialias(operation: Antialias | AntialiasBackward, problem: AudioProblem, target: Target) -> AudioPlan:
+def plan_antialias(operation: Antialias | AntialiasBackward, problem: Problem, target: Target) -> AudioPlan:
     program, ratio, is_backward = (
         operation.program,
         operation.resampling.ratio,
@@ -77,7 +77,7 @@ def plan_antialias(operation: Antialias | AntialiasBackward, problem: AudioProbl
 
 
 def _options(
-    operation: Antialias | AntialiasBackward, problem: AudioProblem, signals: Sequence[TensorInfo], target: Target
+    operation: Antialias | AntialiasBackward, problem: Problem, signals: Sequence[TensorInfo], target: Target
 ) -> Options:
     program, ratio = operation.program, operation.resampling.ratio
     up_taps, down_taps = operation.resampling.taps(problem.operands)

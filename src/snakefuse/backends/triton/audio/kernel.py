@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.backends.protocol import AudioKernel, AudioProblem, Ragged
+from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.backends.triton.audio.antialias import plan_antialias
 from snakefuse.backends.triton.audio.moments import plan_merging, plan_moments
 from snakefuse.backends.triton.audio.padding import plan_padding
@@ -16,14 +16,15 @@ from snakefuse.backends.triton.audio.spectral import plan_spectral
 from snakefuse.backends.triton.audio.spectral_kernel import SpectralKernel
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.launcher import Launcher, target_of
-from snakefuse.reference.antialias import Antialias, AntialiasBackward
-from snakefuse.reference.moments import Moments
-from snakefuse.reference.padding import Pad
-from snakefuse.reference.pointwise import Pointwise
-from snakefuse.reference.spectral import Istft, IstftBackward, Stft, StftBackward
+from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.ops.spectral import Istft, IstftBackward, Stft, StftBackward
+from snakefuse.ir.problem import Problem
 
 # Each takes the problem's operation, the problem and the target.
-_PLANNERS: dict[type, Callable[[Any, AudioProblem, Target], AudioPlan]] = {
+_PLANNERS: dict[type, Callable[[Any, Problem, Target], AudioPlan]] = {
     Pointwise: plan_pointwise,
     Moments: plan_moments,
     Pad: plan_padding,
@@ -33,11 +34,11 @@ _PLANNERS: dict[type, Callable[[Any, AudioProblem, Target], AudioPlan]] = {
 }
 
 
-def make_audio_plan(problem: AudioProblem, target: Target) -> AudioPlan:
+def make_audio_plan(problem: Problem, target: Target) -> AudioPlan:
     return _PLANNERS[type(problem.operation)](problem.operation, problem, target)
 
 
-def bind(problem: AudioProblem) -> AudioKernel:
+def bind(problem: Problem) -> Kernel:
     plan = make_audio_plan(problem, target_of(problem.device))
     if isinstance(problem.operation, (Stft, Istft)):
         return SpectralKernel(problem.operation, plan, problem.device)
@@ -46,9 +47,13 @@ def bind(problem: AudioProblem) -> AudioKernel:
     return (RaggedAudioKernel if problem.is_ragged else TritonAudioKernel)(plan, problem.device)
 
 
-class TritonAudioKernel:
+class TritonAudioKernel(Kernel):
     def __init__(self, plan: AudioPlan, device: torch.device) -> None:
         self._plan, self._device, self._launch = plan, device, _launcher(plan, device)
+
+    @property
+    def tiling(self) -> str:
+        return self._plan.tiling
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         plan = self._plan
@@ -60,9 +65,9 @@ class TritonAudioKernel:
         ]
 
 
-class RaggedAudioKernel:
+class RaggedAudioKernel(TritonAudioKernel):
     def __init__(self, plan: AudioPlan, device: torch.device) -> None:
-        self._plan, self._device, self._launch = plan, device, _launcher(plan, device)
+        super().__init__(plan, device)
         sums = {index: plan_adding_up(info) for index, (info, axis) in enumerate(plan.buffers) if axis is not None}
         self._sums = {index: (_launcher(each, device), each.scalars) for index, each in sums.items()}
 
@@ -77,10 +82,10 @@ class RaggedAudioKernel:
         return [*ragged.outputs]
 
 
-class MomentsKernel:
+class MomentsKernel(TritonAudioKernel):
     def __init__(self, plan: AudioPlan, merging: AudioPlan, device: torch.device) -> None:
-        self._plan, self._merging, self._device = plan, merging, device
-        self._launch, self._merge = _launcher(plan, device), _launcher(merging, device)
+        super().__init__(plan, device)
+        self._merging, self._merge = merging, _launcher(merging, device)
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         assert ragged

@@ -1,12 +1,12 @@
 """Moments: one launch for those of each tile, and one that merges them."""
 
-from snakefuse.backends.protocol import AudioProblem, TensorInfo
 from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
 from snakefuse.backends.triton.audio.tiling import Tiling
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.source import Signature, as_tuple
 from snakefuse.geometry import ceil_div
-from snakefuse.reference.moments import Moments
+from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.problem import Problem, TensorInfo
 
 _IMPORTS = ["from snakefuse.backends.triton.device import moments, tiles"]
 _PARTIALS = ("centres", "residues", "scatters")
@@ -14,7 +14,7 @@ _TILE_ELEMENTS = 8192
 _MERGED_SHARES, _MERGED_COLUMNS = 1024, 4  # at a time, by one block
 
 
-def plan_moments(operation: Moments, problem: AudioProblem, target: Target) -> AudioPlan:
+def plan_moments(operation: Moments, problem: Problem, target: Target) -> AudioPlan:
     x, tiling = problem.x, _tiling(problem)
     batch, channels, _ = x.shape
     partials = TensorInfo((tiling.time_blocks, batch, channels), (batch * channels, channels, 1), x.dtype)
@@ -30,7 +30,7 @@ def plan_moments(operation: Moments, problem: AudioProblem, target: Target) -> A
     return AudioPlan(text, tiling.grid, signature.values, [Buffer(partials, 0)] * len(_PARTIALS))
 
 
-def plan_merging(problem: AudioProblem) -> AudioPlan:
+def plan_merging(problem: Problem) -> AudioPlan:
     """Its entry point takes `plan_moments`' buffers, the outputs and the lengths."""
     signature, (batch, channels, _) = Signature(is_wide=False), problem.x.shape
     arguments = [
@@ -42,7 +42,7 @@ def plan_merging(problem: AudioProblem) -> AudioPlan:
     return AudioPlan(text, batch * ceil_div(channels, _MERGED_COLUMNS), signature.values, [], warps=8)
 
 
-def _tiling(problem: AudioProblem) -> Tiling:
+def _tiling(problem: Problem) -> Tiling:
     return Tiling(problem.x.shape, [problem.x], _TILE_ELEMENTS, keeps_time=True, is_ragged=True)
 
 

@@ -1,14 +1,14 @@
 """pad1d: a copy that reads each sample from where the mode says."""
 
-from snakefuse.backends.protocol import AudioProblem
 from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
 from snakefuse.backends.triton.audio.tiling import Tiling
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.source import Signature
-from snakefuse.reference.padding import Pad
+from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.problem import Problem
 
 
-def plan_padding(pad: Pad, problem: AudioProblem, target: Target) -> AudioPlan:
+def plan_padding(pad: Pad, problem: Problem, target: Target) -> AudioPlan:
     x, (y,) = problem.x, problem.outputs
     is_time_adjacent = y.strides[-1] == 1 and not problem.is_ragged
     # Samples that are adjacent in time shift against their alignment, so each takes a load and an address of its own.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from snakefuse.backends.protocol import TensorInfo
+from snakefuse.ir.problem import TensorInfo
 
 
 class Buffer(NamedTuple):
@@ -26,6 +26,10 @@ class AudioPlan(NamedTuple):
     buffers: list[Buffer]
     warps: int = 4
     registers: int | None = None  # the most that a thread may take
+
+    @property
+    def tiling(self) -> str:
+        return f"{self.grid} blocks of {self.warps} warps"
 
 
 def needs_64_bits(tensors: Iterable[TensorInfo]) -> bool:

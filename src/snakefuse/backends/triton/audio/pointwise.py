@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import torch
 
-from snakefuse.backends.protocol import AudioProblem, TensorInfo
 from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
 from snakefuse.backends.triton.audio.tiling import Tiling
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.source import Signature, as_tuple, language_for, print_epilogue
 from snakefuse.expr.program import Program
 from snakefuse.geometry import ceil_div
-from snakefuse.reference.pointwise import Pointwise
+from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.problem import Problem, TensorInfo
 
 
-def plan_pointwise(operation: Pointwise, problem: AudioProblem, target: Target) -> AudioPlan:
+def plan_pointwise(operation: Pointwise, problem: Problem, target: Target) -> AudioPlan:
     program, x = operation.program, problem.x
     is_sum = [output.is_sum for output in program.outputs]
     # A sum is an output that does not move in time.

@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from snakefuse.backends.protocol import AudioProblem, TensorInfo
 from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bits
 from snakefuse.backends.triton.blocks import Target, cover, least_padding
 from snakefuse.backends.triton.device.spectral import Options
 from snakefuse.backends.triton.source import Signature, as_tuple
 from snakefuse.geometry import ceil_div
-from snakefuse.reference.spectral import Istft, Stft
+from snakefuse.ir.ops.spectral import Istft, Stft
+from snakefuse.ir.problem import Problem, TensorInfo
 
 # A direct transform is unrolled, so its work and its time to compile grow with the square of this.
 MAX_DIRECT = 32
@@ -30,7 +30,7 @@ def is_direct(operation: Stft | Istft) -> bool:
     return n_fft <= MAX_DIRECT and (isinstance(operation, Stft) or (loads <= _MAX_LOADS and hop <= MAX_DIRECT))
 
 
-def plan_spectral(operation: Stft | Istft, problem: AudioProblem, target: Target) -> AudioPlan:
+def plan_spectral(operation: Stft | Istft, problem: Problem, target: Target) -> AudioPlan:
     """Unless the transform is direct, the kernel has dense fp32 frames in place of the spectrum."""
     x, (output,), (n_fft, hop, *_) = problem.x, problem.outputs, operation.framing
     if isinstance(operation, Stft):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from snakefuse.backends.contraction import View
-from snakefuse.backends.protocol import TensorInfo
 from snakefuse.backends.triton.blocks import cover, least_padding
 from snakefuse.backends.triton.source import Signature
 from snakefuse.geometry import ceil_div
+from snakefuse.ir.problem import TensorInfo
 
 
 class Axis(NamedTuple):

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from snakefuse.backends.triton.device.access import View, padded, program_index
-from snakefuse.reference.spectral import SMALLEST_ENVELOPE
+from snakefuse.ir.ops.spectral import SMALLEST_ENVELOPE
 
 _SMALLEST_ENVELOPE = tl.constexpr(SMALLEST_ENVELOPE)
 

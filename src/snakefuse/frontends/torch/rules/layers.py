@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.builder import Builder
-from snakefuse.frontends.torch.ir import Signal, UnknownError
-from snakefuse.frontends.torch.rounding import CHECKED_SAMPLES, Rounding, picks_whole_frames
+from snakefuse.frontends.torch.rounding import CHECKED_SAMPLES, picks_whole_frames
 from snakefuse.frontends.torch.rules.table import fixed, rule, single
 from snakefuse.frontends.torch.views import View
 from snakefuse.geometry import ConvSpec
+from snakefuse.ir.graph import Value
+from snakefuse.ir.length import Rounding
+from snakefuse.ir.types import UnsupportedError
+from snakefuse.passes.fold import Builder
 
 
 @rule("conv1d")
@@ -23,7 +25,7 @@ def conv1d(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Signal:
+) -> Value:
     fixed(weight, bias, groups)
     reach, padding = single(dilation) * (weight.shape[2] - 1), single(padding)
     left, right = {"valid": (0, 0), "same": (reach // 2, reach - reach // 2)}.get(padding, (padding, padding))
@@ -41,7 +43,7 @@ def conv_transpose1d(
     output_padding: Any = 0,
     groups: int = 1,
     dilation: Any = 1,
-) -> Signal:
+) -> Value:
     fixed(weight, bias, groups)
     crops = single(padding), single(padding) - single(output_padding)
     spec = ConvSpec(single(stride), *crops, single(dilation), groups, transposed=True)
@@ -49,32 +51,32 @@ def conv_transpose1d(
 
 
 @rule("linear")
-def linear(build: Builder, input: View, weight: Tensor, bias: Tensor | None = None) -> Signal:
+def linear(build: Builder, input: View, weight: Tensor, bias: Tensor | None = None) -> Value:
     fixed(weight, bias)
     if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
-        raise UnknownError("its weight is not one matrix")
+        raise UnsupportedError("its weight is not one matrix")
     return build.conv(input.shaped("c"), weight[:, :, None], bias, ConvSpec())
 
 
 @rule("matmul", "__matmul__")
-def matmul(build: Builder, input: View | Tensor, other: View | Tensor) -> Signal:
+def matmul(build: Builder, input: View | Tensor, other: View | Tensor) -> Value:
     if isinstance(input, View) and isinstance(other, Tensor) and other.dim() == 2:
         return linear(build, input, other.T)
     if isinstance(input, Tensor) and isinstance(other, View) and input.dim() == 2:
         return build.conv(other.shaped("ct"), input[:, :, None], None, ConvSpec())
-    raise UnknownError("neither side is one constant matrix")
+    raise UnsupportedError("neither side is one constant matrix")
 
 
 @rule("interpolate")
-def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size: Any = None, **options: Any) -> Signal:
+def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size: Any = None, **options: Any) -> Value:
     if mode not in ("nearest", "nearest-exact") or size is not None or len(input.axes) != 3:
-        raise UnknownError("only nearest upsampling by a factor has a kernel")
+        raise UnsupportedError("only nearest upsampling by a factor has a kernel")
     x, factor = input.shaped("ct"), single(scale_factor)
     repeated, settings = _repeated(build, x, factor), {"scale_factor": factor, "mode": mode, **options}
     reason = "torch's rounding takes some samples from the wrong frame"
     checked, length = CHECKED_SAMPLES // int(factor), x.length
     if not picks_whole_frames(checked, int(factor), settings):
-        raise UnknownError(reason)
+        raise UnsupportedError(reason)
 
     def agrees(frames: int) -> bool:
         return length.at(frames) <= checked or picks_whole_frames(length.at(frames), int(factor), settings)
@@ -84,14 +86,14 @@ def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size:
 
 
 @rule("repeat_interleave")
-def repeat_interleave(build: Builder, input: View, repeats: int, dim: int) -> Signal:
+def repeat_interleave(build: Builder, input: View, repeats: int, dim: int) -> Value:
     if input.axis(dim) != "t" or not isinstance(repeats, int):
-        raise UnknownError("only whole frames can be repeated")
+        raise UnsupportedError("only whole frames can be repeated")
     return _repeated(build, input.signal, repeats)
 
 
-def _repeated(build: Builder, x: Signal, factor: float) -> Signal:
+def _repeated(build: Builder, x: Value, factor: float) -> Value:
     if factor != int(factor):
-        raise UnknownError(f"the factor {factor} is not whole")
+        raise UnsupportedError(f"the factor {factor} is not whole")
     ones = torch.ones(x.channels, 1, int(factor), device=build.device)
     return build.conv(x, ones, None, ConvSpec(int(factor), groups=x.channels, transposed=True), is_exact=True)

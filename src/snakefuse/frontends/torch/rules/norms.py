@@ -6,41 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.builder import Builder
-from snakefuse.frontends.torch.ir import Signal, UnknownError
 from snakefuse.frontends.torch.rules.table import fixed, operand, rule
 from snakefuse.frontends.torch.views import View
 from snakefuse.geometry import ConvSpec
+from snakefuse.ir.graph import Value
+from snakefuse.ir.types import UnsupportedError
+from snakefuse.passes.fold import Builder
 
 
-def _sum(build: Builder, x: Signal, axis: str) -> Signal:
+def _sum(build: Builder, x: Value, axis: str) -> Value:
     if axis == "t":
         return build.sum(x)
     if axis == "b":
-        raise UnknownError("it mixes the items of a batch")
+        raise UnsupportedError("it mixes the items of a batch")
     ones = torch.ones(1, x.channels, 1, device=build.device)
     return x if axis == "1" else build.conv(x, ones, None, ConvSpec(), is_exact=True)
 
 
-def _count(build: Builder, x: Signal, axis: str) -> Signal:
+def _count(build: Builder, x: Value, axis: str) -> Value:
     return build.count(x.length) if axis == "t" else build.scalar(x.channels if axis == "c" else 1)
 
 
-def _mean(build: Builder, x: Signal, axis: str) -> Signal:
+def _mean(build: Builder, x: Value, axis: str) -> Value:
     return build.apply("div", _sum(build, x, axis), _count(build, x, axis))
 
 
-def _centred(build: Builder, x: Signal, axis: str) -> Signal:
+def _centred(build: Builder, x: Value, axis: str) -> Value:
     return build.apply("sub", x, _mean(build, x, axis))
 
 
-def _variance(build: Builder, x: Signal, axis: str, correction: float = 0) -> Signal:
+def _variance(build: Builder, x: Value, axis: str, correction: float = 0) -> Value:
     centred, count = _centred(build, x, axis), _count(build, x, axis)
-    scatter = build.scatter(x) if axis == "t" else _sum(build, build.apply("mul", centred, centred), axis)
-    return build.apply("div", scatter, build.apply("sub", count, correction) if correction else count)
+    squares = build.squared_deviations(x) if axis == "t" else _sum(build, build.apply("mul", centred, centred), axis)
+    return build.apply("div", squares, build.apply("sub", count, correction) if correction else count)
 
 
-def _scaled(build: Builder, centred: Signal, variance: Signal, eps: float, weight: Any, bias: Any) -> Signal:
+def _scaled(build: Builder, centred: Value, variance: Value, eps: float, weight: Any, bias: Any) -> Value:
     fixed(weight, bias, eps)
     scale = build.apply("div", 1, build.apply("sqrt", build.apply("add", variance, eps)))
     y = build.apply("mul", centred, scale)
@@ -49,26 +50,26 @@ def _scaled(build: Builder, centred: Signal, variance: Signal, eps: float, weigh
 
 
 @rule("sum")
-def total(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Signal:
+def total(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Value:
     return _sum(build, input.signal, input.axis(dim))
 
 
 @rule("mean")
-def mean(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Signal:
+def mean(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Value:
     return _mean(build, input.signal, input.axis(dim))
 
 
 @rule("var")
 def variance(
     build: Builder, input: View, dim: Any, unbiased: bool = True, keepdim: bool = False, correction: Any = None
-) -> Signal:
+) -> Value:
     if isinstance(dim, bool):
-        raise UnknownError("it works on several axes at once")
+        raise UnsupportedError("it works on several axes at once")
     return _variance(build, input.signal, input.axis(dim), unbiased if correction is None else correction)
 
 
 @rule("std")
-def deviation(build: Builder, input: View, *args: Any, **kwargs: Any) -> Signal:
+def deviation(build: Builder, input: View, *args: Any, **kwargs: Any) -> Value:
     return build.apply("sqrt", variance(build, input, *args, **kwargs))
 
 
@@ -84,7 +85,7 @@ def instance_norm(
     use_input_stats: bool,
     momentum: float,
     eps: float,
-) -> Signal:
+) -> Value:
     if running_mean is not None or running_var is not None:
         return batch_norm(build, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     x = input.shaped("bct")
@@ -102,9 +103,9 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
-) -> Signal:
+) -> Value:
     if training:
-        raise UnknownError("it is in training mode")
+        raise UnsupportedError("it is in training mode")
     centred = build.apply("sub", input.shaped("bct"), operand(build, running_mean))
     return _scaled(build, centred, operand(build, running_var), eps, weight, bias)
 
@@ -112,12 +113,12 @@ def batch_norm(
 @rule("group_norm")
 def group_norm(
     build: Builder, input: View, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Signal:
+) -> Value:
     x = input.shaped("bct")
     size = x.channels // num_groups
     averaging = torch.block_diag(*[torch.full((size, size), 1 / size, device=build.device)] * num_groups)[:, :, None]
 
-    def group_mean(values: Signal) -> Signal:
+    def group_mean(values: Value) -> Value:
         return build.conv(values, averaging, None, ConvSpec())
 
     # A channel varies about its own mean, and that about its group's.
@@ -131,18 +132,18 @@ def group_norm(
 @rule("layer_norm")
 def layer_norm(
     build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float
-) -> Signal:
+) -> Value:
     x = _by_channel(input, normalized_shape)
     return _scaled(build, _centred(build, x, "c"), _variance(build, x, "c"), eps, weight, bias)
 
 
 @rule("rms_norm")
-def rms_norm(build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, eps: float | None) -> Signal:
+def rms_norm(build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, eps: float | None) -> Value:
     x, eps = _by_channel(input, normalized_shape), torch.finfo(torch.float32).eps if eps is None else eps
     return _scaled(build, x, _mean(build, build.apply("mul", x, x), "c"), eps, weight, None)
 
 
-def _by_channel(x: View, normalized_shape: Sequence[int]) -> Signal:
+def _by_channel(x: View, normalized_shape: Sequence[int]) -> Value:
     if len(normalized_shape) != 1:
-        raise UnknownError("it works on several axes at once")
+        raise UnsupportedError("it works on several axes at once")
     return x.shaped("c")

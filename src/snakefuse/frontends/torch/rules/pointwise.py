@@ -7,16 +7,17 @@ from torch import Tensor
 
 from snakefuse.expr.program import parse
 from snakefuse.expr.trace import Expr, Frame, UnfusableError, trace
-from snakefuse.frontends.torch.builder import Builder
 from snakefuse.frontends.torch.capture import Seen
-from snakefuse.frontends.torch.ir import Signal, UnknownError
-from snakefuse.frontends.torch.length import Length
 from snakefuse.frontends.torch.rules.table import operand
 from snakefuse.frontends.torch.trace import Call, leaves, mapped
 from snakefuse.frontends.torch.views import View
+from snakefuse.ir.graph import Value
+from snakefuse.ir.length import Length
+from snakefuse.ir.types import UnsupportedError
+from snakefuse.passes.fold import Builder
 
 
-def apply(build: Builder, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], seen: Seen) -> Signal:
+def apply(build: Builder, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], seen: Seen) -> Value:
     first = next(each for each in leaves((args, kwargs)) if isinstance(each, View))
     if call.function is Tensor.where:
         args = (args[1], args[0], *args[2:])
@@ -37,6 +38,6 @@ def apply(build: Builder, call: Call, args: tuple[Any, ...], kwargs: dict[str, A
     try:
         text, tensors, _ = trace(function, Frame(seen.shapes[0], first.dtype, build.device, 1), "model")
     except UnfusableError:
-        raise UnknownError("there is no kernel for it") from None
+        raise UnsupportedError("there is no kernel for it") from None
     operands = [operand(build, views.get(id(tensor), tensor)) for tensor in tensors]
     return build.inline(parse(text), first.signal, operands)[0]

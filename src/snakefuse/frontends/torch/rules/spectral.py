@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.builder import Builder
-from snakefuse.frontends.torch.ir import Signal, UnknownError
 from snakefuse.frontends.torch.rules.table import fixed, operand, rule
 from snakefuse.frontends.torch.views import Complex, View
 from snakefuse.geometry import ConvSpec
-from snakefuse.reference.spectral import SMALLEST_ENVELOPE, Framing
+from snakefuse.ir.graph import Value
+from snakefuse.ir.ops.concat import Concat
+from snakefuse.ir.ops.spectral import SMALLEST_ENVELOPE, Framing
+from snakefuse.ir.types import UnsupportedError
+from snakefuse.passes.fold import Builder
 
 
 @rule("complex")
@@ -29,14 +31,14 @@ def polar(build: Builder, abs: View, angle: View) -> Complex:
     return _polar(build, abs.signal, angle.signal)
 
 
-def _polar(build: Builder, size: Signal, angle: Signal) -> Complex:
+def _polar(build: Builder, size: Value, angle: Value) -> Complex:
     return Complex(*(build.apply("mul", size, build.apply(op, angle)) for op in ("cos", "sin")))
 
 
 def complex_arithmetic(build: Builder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Complex:
     name = name.strip("_")
     if kwargs or name not in ("exp", "add", "radd", "mul", "rmul"):
-        raise UnknownError("there is no kernel for it on complex numbers")
+        raise UnsupportedError("there is no kernel for it on complex numbers")
     (a, b), *others = (_as_complex(build, each) for each in args)
     if name == "exp":
         return _polar(build, build.apply("exp", a), b)
@@ -70,18 +72,18 @@ def istft(
     onesided: bool | None = None,
     length: None = None,
     return_complex: bool = False,
-) -> Signal:
+) -> Value:
     fixed(n_fft, hop_length, win_length, window)
     framing = Framing(n_fft, hop_length or n_fft // 4, win_length or n_fft, normalized)
     if length is not None or return_complex:
-        raise UnknownError("it is given a length, or returns complex numbers")
+        raise UnsupportedError("it is given a length, or returns complex numbers")
     return inverse_stft(build, input, framing, window, n_fft // 2 if center else 0)
 
 
-def inverse_stft(build: Builder, spectrum: View, framing: Framing, window: Tensor | None, crop: int) -> Signal:
+def inverse_stft(build: Builder, spectrum: View, framing: Framing, window: Tensor | None, crop: int) -> Value:
     parts = spectrum.value
     if not isinstance(parts, Complex) or not spectrum.axes.endswith("ct") or parts.real.channels != framing.bins:
-        raise UnknownError("its spectrum is not a one-sided one over time")
+        raise UnsupportedError("its spectrum is not a one-sided one over time")
     full = framing.full_window([] if window is None else [window], torch.float64, build.device).cpu()
     bins = torch.arange(framing.bins, dtype=torch.float64)[:, None]
     angles = bins * torch.arange(framing.n_fft) * (2 * math.pi / framing.n_fft)
@@ -89,10 +91,10 @@ def inverse_stft(build: Builder, spectrum: View, framing: Framing, window: Tenso
     gains[framing.mirrored_bins] *= 2
     basis = torch.cat([gains * angles.cos(), gains * -angles.sin()]) * full
 
-    def overlap_add(frames: Signal, weight: Tensor) -> Signal:
+    def overlap_add(frames: Value, weight: Tensor) -> Value:
         spec = ConvSpec(framing.hop, crop, crop, transposed=True)
         return build.conv(frames, weight[:, None].to(build.device, torch.float32), None, spec, is_exact=True)
 
-    joined = build.join(parts)
+    joined = build.add(Concat(), *parts)
     envelope = overlap_add(build.like(build.slice(joined, 0, 1), build.scalar(1)), full.square()[None])
     return build.apply("div", overlap_add(joined, basis), build.apply("max", envelope, SMALLEST_ENVELOPE))

@@ -9,12 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from snakefuse.frontends.torch.builder import Builder
-from snakefuse.frontends.torch.ir import Signal, UnknownError
-from snakefuse.frontends.torch.length import Length
 from snakefuse.frontends.torch.views import Complex, View
+from snakefuse.ir.graph import Value
+from snakefuse.ir.length import Length
+from snakefuse.ir.types import UnsupportedError
+from snakefuse.passes.fold import Builder
 
-Result: TypeAlias = Signal | Complex | list[Signal]
+Result: TypeAlias = Value | Complex | list[Value]
 Rule = TypeVar("Rule", bound=Callable[..., Result])
 
 RULES: dict[str, Callable[..., Result]] = {}
@@ -31,7 +32,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def fixed(*values: Any) -> None:
     """Weights and settings must not depend on the input."""
     if not all(isinstance(value, (Tensor, int, float, str, type(None))) for value in values):
-        raise UnknownError("a weight or a setting depends on the input")
+        raise UnsupportedError("a weight or a setting depends on the input")
 
 
 def single(value: Any) -> Any:
@@ -41,10 +42,10 @@ def single(value: Any) -> Any:
     return value
 
 
-def operand(build: Builder, value: View | Tensor | Length | float) -> Signal:
+def operand(build: Builder, value: View | Tensor | Length | float) -> Value:
     if isinstance(value, Length):
         if value.divisor > 64:
-            raise UnknownError("it computes with a fraction of a length")
+            raise UnsupportedError("it computes with a fraction of a length")
         whole = build.count(value * value.divisor)
         return whole if value.divisor == 1 else build.apply("div", whole, value.divisor)
     if isinstance(value, View):

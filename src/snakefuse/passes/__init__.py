@@ -1,0 +1,18 @@
+"""From a front end's graph to one whose nodes are kernels. Passes ask the operators, and know of no back end.
+
+While a front end builds:
+    fold       simplifies as nodes are added, with antialias, which finds that activation by its structure
+For each precision, in the order that `pipeline` has:
+    prepare    decomposes operators, copies inputs and shares sums
+    siblings   merges the linear layers that read one vector
+    fuse       gathers pointwise work into kernels, with programs, and picks each value's dtype
+    schedule   orders the kernels so that fewer values are alive at once
+    overflow   makes an overflow in fp16 reach the output
+For a stream:
+    streaming  derives the graph of one step, from timing
+For a back end, and then for each size:
+    claims     replaces the subgraphs that it runs as one kernel
+    storage    which values have buffers, and where the others lie in those
+    overlap    assigns kernels to CUDA streams
+    memory     places the buffers
+"""

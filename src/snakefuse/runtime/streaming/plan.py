@@ -1,0 +1,87 @@
+"""Whether a torch model can stream, and what a stream of it needs beside the step's graph."""
+
+from typing import NamedTuple, NoReturn
+
+from snakefuse.frontends.torch.trace import Call, expect, pick, refs_in
+from snakefuse.ir.graph import Graph
+from snakefuse.ir.length import FRAMES, ONE, Condition, Length
+from snakefuse.passes.pipeline import run_pass
+from snakefuse.passes.streaming import step_graph
+from snakefuse.passes.timing import Timing, reaches_of, refuse, timing_of
+from snakefuse.runtime.plan import ModelPlan
+from snakefuse.runtime.ports import Port
+
+_NOISES = ("randn", "rand", "randn_like", "rand_like")
+_ENDINGS = ("squeeze", "unsqueeze", "cpu", "to", "contiguous", "double")  # which may as well be done piece by piece
+_ROUNDING_TRIALS = range(1, 200)  # floats that round the wrong way do so often
+
+
+class StreamPlan(NamedTuple):
+    step: Graph
+    timing: Timing
+    output: Port
+    ready: Length  # the output's rows that so many frames determine
+    ending: list[Call]  # torch's calls from the output to the model's result
+    noises: dict[int, str]  # the imports that are drawn, and by which function
+    least_frames: int  # from which on the model's own graph takes every length, and its left padding is known
+
+
+def plan_stream(plan: ModelPlan) -> StreamPlan:
+    """Raises UnstreamableError, with the cause."""
+    calls = {index: call for stage in plan.stages for index, call, _ in stage.calls}
+    reaches = reaches_of(plan.graph)
+    _check_lengths(plan)
+    output, ending = _output(plan, calls)
+    noises = {
+        port.index: calls[port.index].name for stage in plan.stages for port in stage.imports if port.index in calls
+    }
+    for index, call in calls.items():
+        if (index in noises and call.name not in _NOISES) or call.function is expect:
+            _refuse_call(call, calls)
+
+    result = plan.graph.outputs[output.index]
+    timing = timing_of(plan.graph, result, reaches)
+    step = run_pass(step_graph, plan.graph, output.index, timing)
+    least_frames = max(map(_met_from, [*plan.conditions, *timing.conditions]), default=1)
+    return StreamPlan(step, timing, output, timing.ready[result], ending, noises, least_frames)
+
+
+def _check_lengths(plan: ModelPlan) -> None:
+    for condition, reason in plan.conditions.items():
+        if not condition.is_met_when_long:
+            refuse("forward", f"for some long inputs {reason}")
+    for agrees, reason in plan.roundings:  # a stream cannot know where it will end
+        if wrong := next((frames for frames in _ROUNDING_TRIALS if not agrees(frames)), None):
+            refuse("forward", f"at {wrong} frames {reason}")
+    for index, argument in enumerate(plan.arguments.each):
+        if argument.length and argument.length != FRAMES * argument.length.slope:
+            refuse(f"argument {index}", "its length is no whole multiple of the first argument's")
+
+
+def _output(plan: ModelPlan, calls: dict[int, Call]) -> tuple[Port, list[Call]]:
+    exports = {port.index: port for stage in plan.stages for port in stage.exports}
+    results = refs_in(plan.results)
+    ending: list[Call] = []
+    if len(results) != 1:
+        refuse("forward", f"it returns {len(results)} tensors, and a stream has one")
+    index = results[0]
+    while index in calls:
+        if calls[index].name not in _ENDINGS or len(calls[index].refs) != 1:
+            _refuse_call(calls[index], calls)
+        ending.insert(0, calls[index])
+        index = calls[index].refs[0]
+    if index not in exports or exports[index].length == ONE:
+        refuse("forward", "its result is no signal that the kernels make")
+    return exports[index], ending
+
+
+def _met_from(condition: Condition) -> int:
+    amount = condition.amount
+    last_in_doubt = max(map(abs, amount.offsets)) // abs(amount.slope) + 1 if amount.slope else 0
+    return next((frames + 1 for frames in range(last_in_doubt, 0, -1) if not condition.is_met(frames)), 1)
+
+
+def _refuse_call(call: Call, calls: dict[int, Call]) -> NoReturn:
+    call = calls[call.refs[0]] if call.function is pick else call
+    name = "an `if`" if call.function is expect else call.name.strip("_")
+    refuse(f"{call.scope or 'forward'}: {name}", "it runs in torch, so what it needs of past and future is not known")
