@@ -11,6 +11,7 @@ from snakefuse.frontends.torch.views import View
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import Rounding
+from snakefuse.ir.ops.glu import Glu
 from snakefuse.ir.types import UnsupportedError
 from snakefuse.passes.fold import Builder
 
@@ -65,6 +66,13 @@ def matmul(build: Builder, input: View | Tensor, other: View | Tensor) -> Value:
     if isinstance(input, Tensor) and isinstance(other, View) and input.dim() == 2:
         return build.conv(other.shaped("ct"), input[:, :, None], None, ConvSpec())
     raise UnsupportedError("neither side is one constant matrix")
+
+
+@rule("glu")
+def glu(build: Builder, input: View, dim: int = -1) -> Value:
+    if input.axis(dim) != "c":
+        raise UnsupportedError("only the channels can be halved")
+    return build.add(Glu(), input.signal)
 
 
 @rule("interpolate")
