@@ -24,6 +24,8 @@ def test_a_length_is_the_arithmetic_that_made_it(steps):
 
     length = run(FRAMES)
     assert [length.at(frames) for frames in range(1, 200)] == [run(frames) for frames in range(1, 200)]
+    assert Length.parse(str(length)) == length
+    assert Length.parse(str(-length)) == -length
     assert all(run(frames) <= length.at_most(frames) <= length.at_most(frames + 1) for frames in range(1, 200))
 
 
