@@ -28,7 +28,7 @@ from zoo import ZOO, peer
 
 SHAPES = {"long": (10, 1), "short": (1, 1), "batch": (10, 16)}  # seconds, batch
 UNSEEN_CALLS, UNSEEN_SECONDS = 200, (1, 30)
-READY_SECONDS = {"dac": 10, "bigvgan": 25}
+READY_MODELS = ["dac", "bigvgan"]
 SMALL_SHARE = 0.05  # of each duration, for the small models
 SECONDS_A_CELL = 0.25
 PROFILED_CALLS = 5
@@ -91,7 +91,7 @@ def jobs(
     subjects: Sequence[Subject], parts: Collection[str], shapes: Sequence[str], families: Sequence[str], scratch: Path
 ) -> Iterator[Job]:
     """Ours come first, which gives them the first turns."""
-    getting_ready = [subject for subject in subjects if subject.name in READY_SECONDS] or subjects
+    getting_ready = [subject for subject in subjects if subject.name in READY_MODELS] or subjects
     for subject in subjects:
         if own := {part for part in parts if part != "ready" or subject in getting_ready}:
             owes = subject.keys(["ready"] * ("ready" in own) + LENGTHS * ("lengths" in own))

@@ -47,7 +47,7 @@ from results import SETUP, Figures, Result
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGE, CHART = "benchmarks.md", "headline.png"
-BLOCKS = layer_tables.BLOCKS | model_tables.BLOCKS
+BLOCKS = model_tables.BLOCKS | layer_tables.BLOCKS
 GROUPS = {"layers": [*layer_jobs.LAYERS, "overheads"], "models": ["speed", "ready", "lengths"]}
 PARTS = [*GROUPS, *GROUPS["layers"], *GROUPS["models"], "kernels"]
 FAMILIES = ["eager", "compiled", "cudnn", "cutlass", "cublas", "nvidia"]

@@ -81,16 +81,3 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
 def shown(value: float | None, form: str, unit: str = "") -> str:
     """For a figure that is derived from others, whose own cells say why they are missing."""
     return "-" if value is None else f"{value:{form}}{unit}"
-
-
-def verdict(met: bool | None, *, every_peer: bool = True) -> str:
-    if met is None:
-        return "-"
-    return "**missed**" if not met else "met" if every_peer else "a peer is missing"
-
-
-def target(what: str, goal: str, measured: str, outcome: str) -> dict[str, str]:
-    return {"": what, "Target": goal, "Measured": measured, "Verdict": outcome}
-
-
-TARGET_WORDS = ("Target", "Measured", "Verdict")

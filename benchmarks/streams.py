@@ -1,8 +1,8 @@
-"""Streams and long audio against their targets, as a Markdown table.
+"""Times streams and long audio, and prints a Markdown table.
 
     python benchmarks/streams.py
     python benchmarks/streams.py --parts push batch hour    # without the 100,000 pushes
-    python benchmarks/streams.py --device cpu --small       # a trial: narrow models, short runs and no verdicts
+    python benchmarks/streams.py --device cpu --small       # a trial: narrow models and short runs
 
 The models are those of tests/zoo.py, with random weights. The parts:
 
@@ -37,7 +37,6 @@ from zoo import ZOO
 
 CHUNK, CONTEXT = 4, 25  # frames
 OPENING_PUSHES = 12  # more than any stream here takes to settle
-FLAT_MEGABYTES = 2  # the host's allocator wanders by about this much
 
 
 @dataclass
@@ -45,9 +44,8 @@ class Bench:
     device: torch.device
     full: bool
 
-    def row(self, what: str, figure: str, target: str = "", is_met: bool = False) -> None:
-        verdict = ("met" if is_met else "**missed**") if target and self.full and self.on_gpu else ""
-        print(f"| {what} | {figure} | {target} | {verdict} |", flush=True)
+    def row(self, what: str, figure: str) -> None:
+        print(f"| {what} | {figure} |", flush=True)
 
     @property
     def on_gpu(self) -> bool:
@@ -124,8 +122,7 @@ def one_stream(bench: Bench) -> None:
         stream.reset()
 
     times = sorted(time_streams(bench, "One stream", partial(stream.push, chunk), flush, repeats=500))
-    median = statistics.median(times)
-    bench.row("One stream: a push, median", f"{median:.3f} ms", "at most 0.5 ms", median <= 0.5)
+    bench.row("One stream: a push, median", f"{statistics.median(times):.3f} ms")
     bench.row("One stream: a push, 99th percentile", f"{times[len(times) * 99 // 100]:.3f} ms")
     eager = bench.eager_qwen(1, CHUNK)  # it must outlive its graph
     theirs = bench.warm_milliseconds(bench.graphed(eager), 100)
@@ -151,7 +148,7 @@ def many_streams(bench: Bench) -> None:
     bench.row(f"{name}: a step, median", f"{ours:.2f} ms")
     theirs = bench.warm_milliseconds(bench.eager_qwen(count, CONTEXT + CHUNK), 5)
     bench.row(f"Eager fp16, batch {count}, {CONTEXT} frames of left context", f"{theirs:.2f} ms")
-    bench.row(f"{name}: throughput over eager's", f"{theirs / ours:.1f}×", "at least 5×", theirs >= 5 * ours)
+    bench.row(f"{name}: throughput over eager's", f"{theirs / ours:.1f}×")
 
 
 def hour(bench: Bench) -> None:
@@ -173,11 +170,10 @@ def hour(bench: Bench) -> None:
     first, again = (bench.milliseconds(lambda: output_bytes.append(fast(long).nbytes)) for _ in range(2))
     name, long_speed = f"DAC 44k, {durations[1]:,} s", speed(long, again)
     bench.row(name, f"{long_speed:,.0f}× real time, in {again / 1e3:.2f} s (the first time: {first / 1e3:.2f})")
-    share = long_speed / short_speed
-    bench.row(f"{name}: share of the short throughput", f"{share:.0%}", "at least 80%", share >= 0.8)
+    bench.row(f"{name}: share of the short throughput", f"{long_speed / short_speed:.0%}")
     if bench.on_gpu:  # torch counts no other device's memory
         peak = (torch.cuda.max_memory_allocated() - weights_and_inputs - output_bytes[0]) / 1e6
-        bench.row(f"{name}: peak memory beside weights, input and output", f"{peak:.0f} MB", "under 1 GB", peak < 1e3)
+        bench.row(f"{name}: peak memory beside weights, input and output", f"{peak:.0f} MB")
 
 
 def soak(bench: Bench) -> None:
@@ -192,10 +188,9 @@ def soak(bench: Bench) -> None:
         return {"host": resident / 1e6} | ({"GPU": torch.cuda.memory_allocated() / 1e6} if bench.on_gpu else {})
 
     before, after = megabytes_after(max(OPENING_PUSHES, pushes // 100)), megabytes_after(pushes)
-    for where in before:
+    for where in before:  # the host's allocator wanders by about 2 MB
         growth = after[where] - before[where]
-        is_flat = growth <= (FLAT_MEGABYTES if where == "host" else 0)
-        bench.row(f"{pushes:,} pushes: {where} memory", f"{growth:+.2f} MB, from {before[where]:,.0f}", "flat", is_flat)
+        bench.row(f"{pushes:,} pushes: {where} memory", f"{growth:+.2f} MB, from {before[where]:,.0f}")
 
 
 PARTS: dict[str, Callable[[Bench], None]] = {"push": one_stream, "batch": many_streams, "hour": hour, "soak": soak}
@@ -214,7 +209,7 @@ def main() -> None:
     torch.manual_seed(0)
 
     print(f"{torch.cuda.get_device_name() if bench.on_gpu else 'CPU, with eager in fp32'}, torch {torch.__version__}\n")
-    print("| | Measured | Target | |\n|---|--:|---|---|", flush=True)
+    print("| | Measured |\n|---|--:|", flush=True)
     for part in options.parts:
         PARTS[part](bench)
 

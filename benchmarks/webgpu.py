@@ -34,16 +34,11 @@ from zoo import ZOO
 
 CPU = torch.device("cpu")
 EAGER = torch.device("cuda") if torch.cuda.is_available() else CPU
-LEAST_TERAFLOPS, MOST_MILLISECONDS, LEAST_SNR = 20, {"dac": 55, "bigvgan": 130}, 80
-MOST_HALF_ERRORS = {"mean": 2.5e-3, "max": 1.5e-2}
+MODELS = ["dac", "bigvgan"]
 INPUT_SETS, ROUNDS = 8, 3
 CANDIDATES = [
     tiles.Tile(*each) for each in [(128, 8, 16, 1), (64, 8, 16, 1), (64, 8, 8, 2), (64, 8, 8, 1), (128, 8, 12, 1)]
 ]
-
-
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
 
 
 def time_layer(gpu: Gpu, layer: Workload) -> tuple[float, float]:
@@ -79,10 +74,7 @@ def layers(gpu: Gpu, shapes: Sequence[Workload]) -> None:
         ours, error = time_layer(gpu, layer)
         rates.append(layer.flops / ours / 1e6)
         print(f"| {layer.name} | {eager:.0f} | {ours:.0f} | {rates[-1]:.3g} | {error:.1e} |", flush=True)
-    mean = statistics.geometric_mean(rates)
-    print(
-        f"\nGeometric mean: {mean:.3g} TFLOP/s; the target of {LEAST_TERAFLOPS} is {verdict(mean >= LEAST_TERAFLOPS)}"
-    )
+    print(f"\nGeometric mean: {statistics.geometric_mean(rates):.3g} TFLOP/s")
 
 
 def sweep(gpu: Gpu, shapes: Sequence[Workload]) -> None:
@@ -99,9 +91,9 @@ def decibels(got: Tensor, expected: Tensor) -> float:
 
 
 def models(is_full: bool) -> None:
-    print("\n| Model | Eager, ms | webgpu, ms | First at 7.5 s | First at 12.5 s | SNR, dB | Target |")
-    print("|---|--:|--:|--:|--:|--:|---|")
-    for name, most in MOST_MILLISECONDS.items():
+    print("\n| Model | Eager, ms | webgpu, ms | First at 7.5 s | First at 12.5 s | SNR, dB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name in MODELS:
         entry = ZOO[name]
         model, frames = entry.build(is_full), round(10 * entry.frames_per_second) if is_full else 20
         (x,) = entry.inputs(1, frames, is_full)
@@ -112,11 +104,7 @@ def models(is_full: bool) -> None:
         firsts = " | ".join(f"{wall_microseconds(partial(fast, each), CPU, 1) / 1e3:.1f}" for each in others)
         eager = partial(model.to(EAGER), x.to(EAGER))
         snr, theirs = decibels(got, eager().cpu()), wall_microseconds(eager, EAGER, 3) / 1e3
-        is_met = ours <= most and snr >= LEAST_SNR
-        print(
-            f"| {name} | {theirs:.1f} | {ours:.1f} | {firsts} | {snr:.1f} | {most} ms: {verdict(is_met)} |",
-            flush=True,
-        )
+        print(f"| {name} | {theirs:.1f} | {ours:.1f} | {firsts} | {snr:.1f} |", flush=True)
 
 
 def half(is_full: bool) -> None:
@@ -124,9 +112,7 @@ def half(is_full: bool) -> None:
     fast = sf.accelerate(model, x[..., :8], precision="fp16")
     errors = (fast(x) - model(x)).abs()
     print(f"\nBigVGAN in {fast.report().precision} over {x.shape[-1]} frames, against fp32 on the CPU:")
-    for name, most in MOST_HALF_ERRORS.items():
-        error = getattr(errors, name)().item()
-        print(f"  {name} error {error:.1e}; the target of {most:.1e} is {verdict(error <= most)}")
+    print(f"  mean error {errors.mean():.1e}, max error {errors.max():.1e}")
 
 
 @torch.no_grad()

@@ -53,22 +53,37 @@ def publish(tmp_path, monkeypatch):
 
 def test_a_whole_run_rewrites_every_block(publish, tmp_path):
     written = publish(made_up())
-    assert written.keys() == report.BLOCKS.keys() == blocks(PAGE).keys()
+    assert list(written) == list(report.BLOCKS) == list(blocks(PAGE))
     assert all("A card" in block and results.ABSENT not in block for block in written.values())
-    assert "| at least 1.25× | 1.20× | **missed** |" in written["conv-targets"]
-    assert "every fused peer, worst | above 1× | 1.20× | met |" in written["conv-targets"]
-    assert "| at least 65% | 50.0% | **missed** |" in written["peak-targets"]
+    assert "| 2.00 | 3.00× | 800 | 50% |" in written["long"]
+    assert "DAC reaches 50.0% of the matmul peak" in written["long"]
+    assert "1.20× over the two fused peers at worst" in written["conv"]
+    assert "1.00× for `triton` over eager" in written["conv"]
     assert "| 495 | 62% | 1.0e-03 |" in written["conv"]
     assert (tmp_path / report.CHART).exists()
+
+
+def test_the_page_has_the_form_that_a_run_writes(publish):
+    def form(block):
+        """The tables' heads, their rows' names and widths, and the sentences with their numbers left out."""
+        for paragraph in block.strip().split("\n\n")[:-1]:  # the last names the machine
+            if paragraph.startswith("|"):
+                head, rule, *rows = paragraph.splitlines()
+                yield head, rule, [(row.split("|")[1], row.count("|")) for row in rows]
+            else:
+                yield re.sub(r"[\d.]+[×%]", "", paragraph)
+
+    for name, block in publish(made_up()).items():
+        assert list(form(block)) == list(form(blocks(PAGE)[name]))
 
 
 @pytest.mark.parametrize(
     ("argv", "expected"),
     [
-        ("--parts conv", {"conv", "conv-targets"}),
-        ("--parts layers --peers eager compiled cublas", {"upsample", "matmul", "other-targets"}),
+        ("--parts conv", {"conv"}),
+        ("--parts layers --peers eager compiled cublas", {"upsample", "matmul", "overheads"}),
         ("--parts speed --shapes short", {"short", "quality"}),
-        ("--parts models --models dac bigvgan", {"peak-targets", "ready"}),
+        ("--parts models --models dac bigvgan", {"ready"}),
     ],
 )
 def test_a_subset_rewrites_only_its_complete_tables(publish, tmp_path, argv, expected):
@@ -79,7 +94,7 @@ def test_a_subset_rewrites_only_its_complete_tables(publish, tmp_path, argv, exp
 def test_a_second_run_adds_to_the_first(publish):
     publish(made_up("--parts", "matmul"))
     written = publish(made_up("--parts", "upsample", "--widths", "96"), partial=True)
-    assert written.keys() == {"matmul", "upsample", "other-targets"}
+    assert written.keys() == {"matmul", "upsample"}
     assert results.ABSENT in written["upsample"]
 
 
@@ -99,7 +114,7 @@ def test_a_job_that_does_not_finish(publish, monkeypatch, reason):
         assert written.keys() == {"matmul"}
     else:
         assert written["conv"].count(f"| failed: {reason} |") == 1
-        assert "| above 1× | 1.20× | a figure is missing |" in written["conv-targets"]
+        assert "- over the two fused peers at worst; 1.20× over CUTLASS" in written["conv"]
 
 
 @pytest.mark.parametrize("text", ["", "<!-- end a --><!-- begin a -->", "<!-- begin a --><!-- end a -->" * 2])
