@@ -14,9 +14,14 @@ from snakefuse.backends.hopper import memory, plan, source, tiles
 from snakefuse.ops import dispatch
 
 
+@pytest.fixture(scope="module")
+def at_each_length():
+    return [problems(length=length) for length in (16, 17, 333, 4096, 99_999)]
+
+
 @pytest.mark.parametrize("name", ["snake", "residual", "transposed", "prologue", "matmul"])
-def test_every_length_takes_a_kernel_of_the_first_call(name):
-    plans = [plan.make_plan(lower(problems(length=length)[name]), True, 132) for length in (16, 17, 333, 4096, 99_999)]
+def test_every_length_takes_a_kernel_of_the_first_call(name, at_each_length):
+    plans = [plan.make_plan(lower(each[name]), True, 132) for each in at_each_length]
     compiled = {source.conv_source(plans[0].variant, part) for part in plans[0].ladder}
     assert {source.conv_source(each.variant, each.tile.part) for each in plans} <= compiled
     assert len({each.tile for each in plans}) > 1

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ nvrtc = pytest.importorskip("snakefuse.backends.hopper.nvrtc")
 relayout = pytest.importorskip("snakefuse.backends.hopper.relayout")
 
 NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+compiled = cache(nvrtc.compile_now)  # some layers take the same kernel
 
 
 def configurations():
@@ -38,7 +40,7 @@ def configurations():
 
 @pytest.mark.parametrize(("variant", "part"), list(configurations()))
 def test_no_spills(variant, part):
-    log = nvrtc.compile_now(source.conv_source(variant, part)).log
+    log = compiled(source.conv_source(variant, part)).log
     assert NO_SPILLS in log
     assert not re.search("warning|serialized|ignored", log)
     # setmaxnreg waits forever for registers that the block was not launched with.
@@ -63,7 +65,7 @@ def test_the_main_loop_keeps_its_addresses_in_uniform_registers(name, tmp_path):
     tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
     problem = unit_problem(96) if name == "unit" else problems(96)[name]
     cubin = tmp_path / "conv.cubin"
-    cubin.write_bytes(nvrtc.compile_now(source.conv_source(variant_of(lower(problem), True), tiles.Part(96, 2))).cubin)
+    cubin.write_bytes(compiled(source.conv_source(variant_of(lower(problem), True), tiles.Part(96, 2))).cubin)
     listing = subprocess.check_output([tool, "-sass", cubin], text=True, env={"PATH": str(Path(tool).parent)})
     assert "R2UR" not in listing[listing.index("HGMMA") : listing.index("gsb0, 0x0")]
 
