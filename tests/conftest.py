@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -16,9 +17,19 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # the tests run side by side
 
 pytest.register_assert_rewrite("harness", "cutlass_kit")
-from harness import AUDIO_BACKENDS, BACKENDS, KERNEL_BACKENDS  # noqa: E402
+from harness import AUDIO_BACKENDS, BACKENDS, IS_EXHAUSTIVE, KERNEL_BACKENDS  # noqa: E402
 
 from snakefuse.backends.webgpu import gpu  # noqa: E402
+
+# Each of lavapipe's shaders and Inductor's kernels runs for a moment, so their compilers need not make them fast.
+QUICK_COMPILES = {
+    "GALLIVM_PERF": "nopt",
+    "LP_NATIVE_VECTOR_WIDTH": "128",
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",
+}
+if not IS_EXHAUSTIVE:
+    for name, value in QUICK_COMPILES.items():
+        os.environ.setdefault(name, value)
 
 settings.register_profile(
     "seeded",
@@ -36,6 +47,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that is imported
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(autouse=True)

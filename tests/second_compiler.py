@@ -17,6 +17,7 @@ def is_expected():
     return bool(os.environ.get("CI") or (shutil.which("node") and (FOLDER / "node_modules").is_dir()))
 
 
+@cache
 def objection_to(source):
     with _lock:
         dawn = _process()
