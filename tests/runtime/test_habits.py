@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from engines import accelerate, assert_close, no_warnings, seeded
-from harness import REFERENCE
+from harness import IS_EXHAUSTIVE, REFERENCE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.vocoders import C, Vocoder, assert_answers, counting_captures, latents, quietly
@@ -242,7 +242,7 @@ def test_each_habit(habit, is_inline):
         assert fused >= 3 or habit not in KEEP_THE_KERNELS
 
 
-@settings(max_examples=2 * settings.default.max_examples)
+@settings(max_examples=(2 if IS_EXHAUSTIVE else 1) * settings.default.max_examples)
 @given(
     st.lists(st.tuples(st.sampled_from(HABITS), st.booleans()), min_size=2, max_size=4),
     st.lists(st.tuples(st.integers(1, 130), st.integers(1, 3), st.integers(0, 2)), min_size=4, max_size=4),

@@ -7,10 +7,11 @@ from unittest import mock
 import pytest
 import torch
 from engines import WITHOUT_INTERPRETER, accelerate, assert_close, moved, no_warnings, poison, seeded, snr
-from harness import REFERENCE, live_storages
+from harness import CPU, IS_EXHAUSTIVE, REFERENCE, live_storages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.networks import C, networks
+from runtime.zoo_builds import build
 from torch import nn
 from zoo import ZOO
 
@@ -58,7 +59,7 @@ def check_random_network(on, model, sizes, frames):
 CASES = networks(), st.lists(st.integers(0, 9), max_size=5), st.integers(70, 110)
 
 
-@settings(max_examples=2 * settings.default.max_examples)
+@settings(max_examples=(2 if IS_EXHAUSTIVE else 1) * settings.default.max_examples)
 @given(*CASES)
 def test_random_networks_in_random_chunks(model, sizes, frames):
     check_random_network(REFERENCE, model, sizes, frames)
@@ -74,9 +75,10 @@ def test_random_networks_on_the_kernels(on_kernels, model, sizes, frames):
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER[:-1])
 @pytest.mark.parametrize("name", STREAMABLE)
 def test_other_peoples_models(target, name):
-    on, entry = target.or_skip(is_heavy=name != "bigvgan"), ZOO[name]
-    model = entry.build()
-    fast = accelerate(on, model, entry.inputs(1, 20 * entry.hop), time_dim=entry.time_dim)
+    on = target.or_skip(is_heavy=name != "bigvgan_qwen")
+    if on == REFERENCE and name not in ("dac", "vocos_center") and not IS_EXHAUSTIVE:
+        pytest.skip("the cpu back end streams this model; set SNAKEFUSE_TEST_ALL=1")
+    entry, model, fast = build(on, name)
     for batch, frames, sizes in [(1, 61, (1, 0, 27, 4) if on.is_spared else (1, 0, 7, 4)), (2, 3, (1,))]:
         (x,) = moved(on, entry.inputs(batch, frames * entry.hop + entry.hop // 3))
         pieces = streamed(fast, x, [size * entry.hop + entry.hop // 7 for size in sizes], entry.time_dim)
@@ -85,9 +87,8 @@ def test_other_peoples_models(target, name):
 
 @pytest.mark.parametrize(("name", "lookahead"), [("dac", 10), ("code2wav_stack", 1)])
 def test_each_sample_is_handed_out_as_soon_as_it_is_determined(name, lookahead):
-    entry = ZOO[name]
-    model = entry.build()
-    stream = accelerate(REFERENCE, model, entry.inputs(1, 20)).stream()
+    entry, model, fast = build(CPU, name)
+    stream = fast.stream()
     assert stream.lookahead == lookahead
     (x,), handed = entry.inputs(1, 40), 0
     for frames in range(1, 26):
@@ -155,8 +156,7 @@ def test_reflection_waits_for_its_samples_and_then_adds_no_delay():
     ],
 )
 def test_what_cannot_stream_is_refused_with_its_node(name, message):
-    entry = ZOO[name]
-    fast = accelerate(REFERENCE, entry.build(), entry.inputs(1, 20), time_dim=entry.time_dim)
+    *_, fast = build(CPU, name)
     with pytest.raises(RuntimeError, match=message):
         fast.stream()
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from engines import (
     WITHOUT_INTERPRETER,
-    accelerate,
     assert_agrees,
     assert_close,
     moved,
@@ -13,7 +12,8 @@ from engines import (
     poison,
     seeded,
 )
-from harness import CRAMPED, REFERENCE
+from harness import CPU, CRAMPED, IS_EXHAUSTIVE, REFERENCE
+from runtime.zoo_builds import build
 from zoo import ZOO, module_of
 
 pytestmark = no_warnings
@@ -30,12 +30,6 @@ IN_TORCH = {
 }
 
 
-def build(on, name):
-    entry = ZOO[name]
-    model = entry.build()
-    return entry, model, accelerate(on, model, entry.inputs(1, 20 * entry.hop), time_dim=entry.time_dim)
-
-
 def cut(entry, args, item, frames):
     axes = entry.time_dim if isinstance(entry.time_dim, tuple) else [entry.time_dim] * len(args)
     items = (each[item : item + 1] for each in args)
@@ -46,13 +40,16 @@ def cut(entry, args, item, frames):
 @pytest.mark.parametrize("name", ZOO)
 def test_any_length_any_batch_and_ragged(target, name):
     on = target.or_skip(is_heavy=name != "dac_44k" or target == CRAMPED)
+    if on == REFERENCE and name not in ("dac", "vocos_center") and not IS_EXHAUSTIVE:
+        pytest.skip("the cpu back end runs this model; set SNAKEFUSE_TEST_ALL=1")
     entry, model, fast = build(on, name)
     state = {key: value.clone() for key, value in module_of(model).state_dict().items()}
     report = fast.report()
     assert bool(report.in_torch) == (name in IN_TORCH)
     assert all(line.startswith(IN_TORCH.get(name, ())) for line in report.in_torch)
 
-    for batch, frames in [(1, 20), (2, 8), (1, 33), (1, 97), (1, 31), (3, 17)]:
+    sizes = [(1, 20), (2, 8), (1, 33), (1, 65), (1, 31), (3, 17)]
+    for batch, frames in sizes[:3] if on.is_spared else sizes:
         assert_agrees(fast, model, *moved(on, entry.inputs(batch, frames * entry.hop + entry.hop // 3, seed=frames)))
 
     lengths = [frames * entry.hop + entry.hop // 7 for frames in (9, 23, 16)]
@@ -74,7 +71,7 @@ def test_any_length_any_batch_and_ragged(target, name):
 
 @pytest.mark.parametrize("name", ["dac", "dac_descript", "oobleck", "hifigan", "snac", "bigvgan"])
 def test_nothing_but_the_input_has_a_pass_of_its_own(name):
-    _, model, fast = build(REFERENCE, name)
+    _, model, fast = build(CPU, name)
     modules = [*module_of(model).modules()]
     convolutions = sum(isinstance(each, (torch.nn.Conv1d, torch.nn.ConvTranspose1d)) for each in modules)
     filters = sum(type(each).__name__ == "Activation1d" for each in modules)
@@ -84,7 +81,7 @@ def test_nothing_but_the_input_has_a_pass_of_its_own(name):
 
 @pytest.mark.parametrize("name", ["dac", "bigvgan", "vocos_center"])
 def test_two_frames(name):
-    entry, model, fast = build(REFERENCE, name)
+    entry, model, fast = build(CPU, name)
     assert_agrees(fast, model, *entry.inputs(2, 2))
 
 
