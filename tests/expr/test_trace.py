@@ -129,7 +129,16 @@ def test_gradients_of_activations(module):
 def test_dynamo_traces_every_spelling_alike():
     functions = [*EXPRESSIONS, *MODULES, *(getattr(torch, name) for name in UNARY.split())]
     functions += [FUNCTIONS[f"t.{name}(y)"] for name in BINARY.split()]
-    compiled = torch.compile(lambda x: [fused(function, x) for function in functions], fullgraph=True, backend="eager")
+
+    def eight_to_a_call(x):
+        """Most of Dynamo's time goes to the call, and not to its epilogue."""
+        results = []
+        for start in range(0, len(functions), 8):
+            group = functions[start : start + 8]
+            results += fused(lambda y, group=group: tuple(each(y.clone()) for each in group), x)
+        return results
+
+    compiled = torch.compile(eight_to_a_call, fullgraph=True, backend="eager")
     for got, function in zip(compiled(X), functions, strict=True):
         torch.testing.assert_close(got, fused(function), rtol=0, atol=0, equal_nan=True)
 

@@ -47,6 +47,7 @@ def test_opcheck(name, operand, settings):
 
 
 def test_compile_with_any_length(audio):
+    audio.or_skip(is_heavy=True)  # the graph is the same for every back end
     compiled = torch.compile(chain, fullgraph=True, dynamic=True, backend="aot_eager")
     for index, length in enumerate((20, 33)):
         inputs = sf.channels_last(audio.randn(2, 4, length)), audio.randn(4, dtype=FLOAT).abs() + 0.5

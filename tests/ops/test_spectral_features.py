@@ -49,7 +49,7 @@ def test_a_gradient_penalty(on):
         return torch.autograd.grad(first.square().sum(), x)[0]
 
     x, window = on.randn(2, 30, dtype=FLOAT), torch.hann_window(8, device=on.device)
-    with sf.use_backend(on.backend), sf.record() as launches:
+    with on.forced(), sf.record() as launches:
         got = penalty_gradient(x, window, sf)
     assert launches[:2] == [("stft", on.backend), ("istft", on.backend)]
     assert launches[2:4] == [("istft_backward", "reference"), ("stft_backward", "reference")]
@@ -101,6 +101,7 @@ def test_opcheck(name, shape, dtype, settings):
 
 @SIZES
 def test_compile_with_any_length(on, n_fft, hop):
+    on.or_skip(is_heavy=True)  # the graph is the same for every back end
     compiled = torch.compile(filtered, fullgraph=True, dynamic=True, backend="aot_eager")
     window = torch.hann_window(n_fft, device=on.device)
     for index, shape in enumerate([(2, 100), (3, 133), (4, 160)]):
