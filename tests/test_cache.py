@@ -37,14 +37,14 @@ def test_a_folder_that_cannot_be_written_does_no_harm(folder, monkeypatch):
 
 def test_processes_never_see_half_an_entry(folder):
     script = """
-import sys
-from snakefuse import cache
+import runpy, sys, types
+cache = types.SimpleNamespace(**runpy.run_path(sys.argv[2]))  # the package would import torch
 for _ in range(300):
     cache.write("kind", ["key"], sys.argv[1].encode() * 200_000)
     assert cache.read("kind", ["key"]) in (b"a" * 200_000, b"b" * 200_000)
 """
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda letter: run_python("-c", script, letter), "ab"))
+        results = list(pool.map(lambda letter: run_python("-c", script, letter, cache.__file__), "ab"))
     assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * 2
     assert len(list((folder / "kind").iterdir())) == 1
 

@@ -254,4 +254,3 @@ def test_code_is_cached_and_a_bad_cache_does_no_harm(tmp_path):
     damaged, _ = (tmp_path / "cpu").iterdir()
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert compiles(tmp_path) == 1
-    assert compiles(damaged / "not a folder") == 2

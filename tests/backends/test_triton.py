@@ -47,11 +47,11 @@ def test_compiles_for(gpu, tmp_path):
 
 
 def test_a_damaged_cache_is_rebuilt(tmp_path):
-    healthy = cross_compile("sm_80", "snake", cache=tmp_path)
+    healthy = cross_compile("sm_80", "clamp", cache=tmp_path)
     entries = {path: path.stat().st_size for path in (tmp_path / "triton").iterdir()}
     largest = max(entries, key=entries.get)
     largest.write_bytes(largest.read_bytes()[:100])
-    assert cross_compile("sm_80", "snake", cache=tmp_path) == healthy
+    assert cross_compile("sm_80", "clamp", cache=tmp_path) == healthy
     assert largest.stat().st_size > 100
 
 
