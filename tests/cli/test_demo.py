@@ -10,6 +10,7 @@ import torch
 from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
 from harness import IS_EXHAUSTIVE, run_python
 
+import snakefuse as sf
 from snakefuse.cli.demo import eager
 from snakefuse.cli.demo import voice as voices
 from snakefuse.cli.demo.vocoder import VOCODERS
@@ -124,10 +125,19 @@ def test_with_no_network(tmp_path):
     assert re.fullmatch("snakefuse: cannot download.*no network.*\n", result.stderr)
 
 
+def from_its_first_frames(network, arguments, accelerate=sf.accelerate, **options):
+    """A build runs the original on its example several times."""
+    frames = arguments[0].shape[-1]
+    example = (each[..., : each.shape[-1] // frames * (24 - frames)] if each.dim() == 3 else each for each in arguments)
+    return accelerate(network, tuple(example), **options)
+
+
 @pytest.mark.network
 @pytest.mark.parametrize(("name", "in_fp32", "in_fp16"), [("piper", 100, 55), ("kokoro", 95, 55)])
 def test_a_trained_voice_speaks(name, in_fp32, in_fp16, tmp_path, monkeypatch):
     monkeypatch.setattr("snakefuse.cli.commands.demo._compare", lambda *_: None)  # timing is most of the run
+    if name == "kokoro" and not IS_EXHAUSTIVE:
+        monkeypatch.setattr(sf, "accelerate", from_its_first_frames)
     saved = tmp_path / "voice.npz"
     result = demo("--voice", name, "--out", tmp_path / "a.wav", "--save", saved, "--device", "cpu")
     if "cannot download" in result.output and "CI" not in os.environ:

@@ -14,6 +14,7 @@ from cli.running import DEVICES, assert_fails_in_one_line, run
 from harness import live_storages
 from zoo import peer
 
+import snakefuse as sf
 from snakefuse.cli.codecs import resynthesis
 from snakefuse.cli.codecs.audio import Audio
 from snakefuse.cli.codecs.codec import Codec
@@ -80,8 +81,16 @@ def test_memory_does_not_grow_with_the_length(kind, source, saved, monkeypatch):
     peer("av")
     from snakefuse.cli.codecs import writing
 
-    folder, held = saved(kind)[0], []
+    folder, held, built = saved(kind)[0], [], {}
     as_frames = writing.as_frames
+
+    def building_once(model, example, **options):
+        """A build is slow to trace, and its peak would hide the audio's."""
+        if example.shape not in built:
+            built[example.shape] = accelerate(model, example, **options)
+        return built[example.shape]
+
+    monkeypatch.setattr(sf, "accelerate", building_once)
 
     def measuring(*arguments):
         for frame in as_frames(*arguments):
@@ -95,7 +104,7 @@ def test_memory_does_not_grow_with_the_length(kind, source, saved, monkeypatch):
         gc.collect()
         with monkeypatch.context() as patch:
             patch.setattr(writing, "as_frames", measuring)
-            if held:  # the first run only imports, which tracing would slow
+            if held:  # the first run only imports and builds, which tracing would slow
                 tracemalloc.start()
             try:
                 assert run("decode", folder, source, "out.wav", "--device", "cpu").exit_code == 0
