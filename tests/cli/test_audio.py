@@ -271,7 +271,7 @@ def test_resampling_keeps_a_single_sample():
 
 @pytest.mark.parametrize("suffix", [*writing.FORMATS, ".WAV"])
 def test_writing_clips(suffix, tmp_path):
-    loud = torch.tensor(tones()).T * 2.2
+    loud = torch.tensor(tones()).T * 3  # further past 1 than any tolerance
     assert writing.write(tmp_path / "out", in_blocks(loud, 16000), suffix) == 16000
     got, rate = soundfile.read(tmp_path / "out")
     assert (rate, got.shape) == (16000, (16000, 2))

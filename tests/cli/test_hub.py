@@ -104,18 +104,18 @@ def test_from_pretrained_takes_a_revision_and_works_offline(saved, hub, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "error", "message"),
     [
-        ("maker/typo", "the hub has no such model"),
-        ("gated/gated", "gated.*HF_TOKEN"),
-        ("maker/codec", "no config.json"),
+        ("maker/typo", RuntimeError, "the hub has no such model"),
+        ("gated/gated", RuntimeError, "gated.*HF_TOKEN"),
+        ("maker/codec", ValueError, "no config.json"),
     ],
 )
-def test_what_the_hub_refuses(name, message, hub):
+def test_what_the_hub_refuses(name, error, message, hub):
     (hub / "codec").mkdir(parents=True)
     (hub / "gated").mkdir()
     (hub / "gated" / "config.json").touch()
-    with pytest.raises((RuntimeError, ValueError), match=message):
+    with pytest.raises(error, match=message):
         load(name)
 
 

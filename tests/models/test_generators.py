@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import AUDIO_BACKENDS
+from harness import AUDIO_BACKENDS, CPU
 from models.makers import CONFIGS, assert_same_audio, assert_same_gradients, inputs_for, randomise, seeded
 
 import snakefuse as sf
@@ -37,7 +37,7 @@ def test_on_the_kernels(model_type, target):
     exact = with_fixed_source(build(model_type, **SHALLOW), inputs)
     model, expected = copy.deepcopy(exact).to(on.device), exact.double()(*[each.double() for each in inputs])
     x, *others = (each.to(on.device) for each in inputs)
-    with sf.use_backend(on.backend), sf.record() as launches:
+    with sf.use_backend("cpu") if on == CPU else on.forced(), sf.record() as launches:  # with Winograd
         got = model(sf.channels_last(x), *others)
     assert {launch.backend for launch in launches} == {on.backend}
     assert_same_audio(got, expected, 1e-4)
@@ -62,6 +62,7 @@ def test_training_under_autocast(model_type, device):
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
     with torch.autocast(device, torch.float16), hooks, sf.record() as launches:
         got = model(*[each.to(device) for each in inputs])
+    assert launches
     assert {launch.backend for launch in launches} <= (
         {"cpu", "reference"} if device == "cpu" else {"hopper", "triton"}
     )

@@ -146,7 +146,7 @@ def test_a_filter_is_read_on_every_call(audio):
 
 def test_a_trained_filter_gets_its_gradient_from_the_composition(audio):
     x, taps = audio.randn(1, 2, 20, dtype=FLOAT), audio.randn(12, dtype=FLOAT, scale=0.2)
-    with sf.use_backend(audio.backend), sf.record() as launches:
+    with audio.forced(), sf.record() as launches:
         got = with_gradients(lambda x, taps: sf.antialias(x, torch.tanh, down_filter=taps))(x, taps)
     assert launches == [("antialias", audio.backend), ("antialias_backward", "reference")]
     check(got, with_gradients(lambda x, taps: formula(x, torch.tanh, None, taps)), x, taps)

@@ -111,7 +111,7 @@ def test_a_gradient_penalty_goes_through_the_composition(on):
         return torch.autograd.grad(slope.square().sum(), weight)
 
     x, weight, _ = on.layer(dtype=on.finest)
-    with sf.use_backend(on.backend), sf.record() as launches:
+    with on.forced(), sf.record() as launches:
         got = penalty(lambda x, weight: sf.conv1d(x, weight, epilogue=torch.tanh), x, weight)
     assert launches == [("conv1d", on.backend), ("conv1d_backward", "reference")]
     check(got, lambda *tensors: penalty(lambda x, weight: F.conv1d(x, weight).tanh(), *tensors), x, weight)
@@ -181,7 +181,7 @@ def test_flat_stretches_and_kinks_have_torchs_gradient(audio, function):
 def test_a_checkpoint_is_recomputed_where_it_first_ran(audio):
     x = audio.randn(1, 2, 9, dtype=FLOAT).requires_grad_()
     with sf.record() as launches:
-        with sf.use_backend(audio.backend):
+        with audio.forced():
             y = checkpoint(lambda x: sf.snake(sf.snake(x, 0.5), 0.5), x, use_reentrant=False)
         y.sum().backward()
     assert len(launches) > 4
