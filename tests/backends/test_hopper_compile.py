@@ -2,11 +2,12 @@
 
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-from harness import problem_of
+from harness import IS_EXHAUSTIVE, problem_of
 from layers import problems, unit_problem
 
 import snakefuse as sf
@@ -18,6 +19,18 @@ nvrtc = pytest.importorskip("snakefuse.backends.hopper.nvrtc")
 relayout = pytest.importorskip("snakefuse.backends.hopper.relayout")
 
 NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+compiled = cache(nvrtc.compile_now)  # some layers take the same kernel
+
+
+def tightest_parts(variant):
+    """If the estimate of a program's registers is too low, these spill first."""
+
+    def spare(part):
+        operands = registers.octets_ahead(variant, part) * variant.epilogue.operand_registers
+        return registers.register_split(variant, part).consumer - part.registers - variant.epilogue_registers - operands
+
+    parts = [part for part in tiles.PARTS if registers.register_split(variant, part)]
+    return [part for part in parts if spare(part) < 20] or [min(parts, key=spare)]
 
 
 def configurations():
@@ -27,7 +40,8 @@ def configurations():
                 channels == 192 or name in ("snake", "prologue", "matmul")
             ):
                 variant = variant_of(lower(relayout.with_adjacent_channels(problem)), weight_is_snapshot=False)
-                for part in tiles.PARTS:
+                has_every_part = IS_EXHAUSTIVE or (channels == 192 and name in ("snake", "prologue", "matmul"))
+                for part in tiles.PARTS if has_every_part else tightest_parts(variant):
                     if registers.register_split(variant, part):
                         yield pytest.param(variant, part, id=f"{name}-{channels}-{part.columns}x{part.blocks}")
     for part in tiles.PARTS:
@@ -38,7 +52,7 @@ def configurations():
 
 @pytest.mark.parametrize(("variant", "part"), list(configurations()))
 def test_no_spills(variant, part):
-    log = nvrtc.compile_now(source.conv_source(variant, part)).log
+    log = compiled(source.conv_source(variant, part)).log
     assert NO_SPILLS in log
     assert not re.search("warning|serialized|ignored", log)
     # setmaxnreg waits forever for registers that the block was not launched with.
@@ -63,7 +77,7 @@ def test_the_main_loop_keeps_its_addresses_in_uniform_registers(name, tmp_path):
     tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
     problem = unit_problem(96) if name == "unit" else problems(96)[name]
     cubin = tmp_path / "conv.cubin"
-    cubin.write_bytes(nvrtc.compile_now(source.conv_source(variant_of(lower(problem), True), tiles.Part(96, 2))).cubin)
+    cubin.write_bytes(compiled(source.conv_source(variant_of(lower(problem), True), tiles.Part(96, 2))).cubin)
     listing = subprocess.check_output([tool, "-sass", cubin], text=True, env={"PATH": str(Path(tool).parent)})
     assert "R2UR" not in listing[listing.index("HGMMA") : listing.index("gsb0, 0x0")]
 
