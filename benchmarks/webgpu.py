@@ -21,7 +21,7 @@ from snakefuse.backends.webgpu import product, tiles
 from snakefuse.backends.webgpu.commands import Commands
 from snakefuse.backends.webgpu.gpu import Gpu
 from snakefuse.backends.webgpu.layer import Layer
-from snakefuse.backends.webgpu.memory import Scratch, Span, upload
+from snakefuse.backends.webgpu.memory import Scratch, Span, host_bytes, upload
 from snakefuse.backends.webgpu.product import Product
 from snakefuse.cli.bench import workloads
 from snakefuse.cli.bench.timing import microseconds, wall_microseconds
@@ -53,13 +53,15 @@ def time_layer(gpu: Gpu, layer: Workload) -> tuple[float, float]:
     for index in range(INPUT_SETS):
         x, *operands = upload(gpu, [inputs.x.mT, inputs.alpha.view(1, 1, -1), inputs.bias.view(1, 1, -1)])
         output = commands.scratch.array(index, shape)
-        records.append(partial(kernel.record, commands, x, operands, [output], weight=kernel.pack(inputs.weight)))
+        records.append(partial(kernel.record, commands, x, [kernel.pack([inputs.weight]), *operands], [output]))
     for record in records * ROUNDS:
         record()
-    got = output.within(commands.submit([Span(output.memory, 0, output.memory.size)])).mT
+    commands.submit(data := host_bytes(output.memory.size), [(Span(output.memory, 0, output.memory.size), 0)])
+    got = output.within(data).mT
     error = (got - layer.exact(type(inputs)(*(each.to(EAGER) for each in inputs))).cpu()).abs().max().item()
     busy, bare = (
-        wall_microseconds(partial(each.submit, [Span(output.memory, 0, 4)]), CPU, 5) for each in (commands, idle)
+        wall_microseconds(partial(each.submit, data[:4], [(Span(output.memory, 0, 4), 0)]), CPU, 5)
+        for each in (commands, idle)
     )
     return (busy - bare) / INPUT_SETS / ROUNDS, error
 
