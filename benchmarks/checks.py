@@ -13,8 +13,8 @@ import torch
 from model_jobs import ZOO, Subject
 
 import snakefuse as sf
+from snakefuse.backends.alarm import HostAlarm, _free_alarms
 from snakefuse.cli.bench.timing import wall_microseconds
-from snakefuse.runtime.alarm import HostAlarm, _free_alarms
 
 MODELS = ["dac", "bigvgan", "code2wav_stack", "hifigan", "snac", "kokoro"]
 

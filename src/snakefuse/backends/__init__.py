@@ -2,6 +2,7 @@
 
     protocol      what a back end is asked, and what it answers
     device        its memory and queue; torch_device is that of all but webgpu, with cuda_graphs and cuda_driver
+    alarm         checks of values that run on the device
     bound         a kernel that has been picked
     contraction   the one form of conv, transposed conv and matmul that kernels see
     audio         what they share of the operators with no weight

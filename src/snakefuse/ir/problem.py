@@ -45,4 +45,4 @@ class Problem(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return 0 in self.x.shape or all(0 in each.shape for each in self.outputs)
+        return 0 in (*self.x.shape, *self.shape) or all(0 in each.shape for each in self.outputs)

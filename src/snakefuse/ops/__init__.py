@@ -3,7 +3,7 @@
 convolution, matmul   torch's arguments, checked and made uniform
 fusion                traces the prologue and epilogue
 route                 through the torch.library op, or straight to the kernel, as `watchers` allows
-library               those ops' schemas and fakes
+library, schemas      those ops, and how one is defined
 dispatch              binds a kernel to each new problem, and runs it
 contraction_backward  their gradients
 

@@ -16,6 +16,7 @@ from snakefuse.expr.trace import Expr, Frame, Traced, on_device, trace
 from snakefuse.ops.context import note_composition
 from snakefuse.ops.pointwise import pointwise
 from snakefuse.ops.shapes import check_floats
+from snakefuse.ops.watchers import are_tracked
 
 Parameter = Tensor | float
 
@@ -279,8 +280,16 @@ class FusedActivation:
         if traced := _lifted(x):
             return cast(Tensor, _FORMULAS[self._kind](traced[0], *values))
         check_floats(x, self._kind)
-        program = trace_function(self, Frame(tuple(x.shape), x.dtype, x.device, 1 if x.dim() > 1 else 0), self._kind)
-        return pointwise(x, program.operands, program.text, self._kind)[0]
+
+        def prepare() -> tuple[list[Tensor], tuple[Any, ...]]:
+            traced = trace_function(self, Frame(tuple(x.shape), x.dtype, x.device, 1 if x.dim() > 1 else 0), self._kind)
+            return traced.operands, (traced.text, self._kind)
+
+        # The backward pass needs the parameters with all their axes.
+        if torch.compiler.is_compiling() or are_tracked((x, *self._tensors)):
+            operands, settings = prepare()
+            return pointwise(x, operands, *settings)[0]
+        return pointwise(x, [*self._tensors], self._signature, prepare=prepare)[0]
 
     def _identity(self) -> tuple[Any, ...]:
         return self._signature, *map(id, self._tensors)

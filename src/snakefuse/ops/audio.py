@@ -1,7 +1,6 @@
 """What the operators with no weight share: one form of torch.library op, and the way from a call to its kernel.
 
-Each is `name(Tensor x, Tensor[] operands, settings...) -> Tensor[]`. `torch.export` saves calls to them, so their
-schemas can only gain optional arguments.
+Each is `name(Tensor x, Tensor[] operands, settings...) -> Tensor[]`.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,12 +15,11 @@ from snakefuse.ir.problem import Problem, TensorInfo
 from snakefuse.ops import dispatch, gradients
 from snakefuse.ops.context import forced_backend, note_composition
 from snakefuse.ops.gradients import Backward, Composition, Gradients, Mask, Planner
+from snakefuse.ops.schemas import define
 from snakefuse.ops.shapes import Shape
 from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
 
 Operation = TypeVar("Operation", bound=Operator)
-
-_library = torch.library.Library("snakefuse", "FRAGMENT")
 
 
 def reshaped(operands: Sequence[Tensor], shapes: Sequence[Shape] | None) -> list[Tensor]:
@@ -54,15 +52,8 @@ class AudioOp(Generic[Operation]):
         adjoint: Callable[[Operation, Tensor], Tensor] | None = None,
     ) -> None:
         self._operation, self._describe, self._backward, self._adjoint = operation, describe, backward, adjoint
-        _library.define(
-            f"{name}(Tensor x, Tensor[] operands, {schema}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,)
-        )
-        _library.impl(name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"snakefuse::{name}", self._fake, lib=_library)
-        torch.library.register_autograd(
-            f"snakefuse::{name}", self._gradients, setup_context=self._save_inputs, lib=_library
-        )
-        self._op: Callable[..., list[Tensor]] = getattr(torch.ops.snakefuse, name).default
+        hooks = self._run, self._fake, self._save_inputs, self._gradients
+        self._op: Callable[..., list[Tensor]] = define(name, f"Tensor x, Tensor[] operands, {schema}", *hooks)
 
     def __call__(
         self,

@@ -1,4 +1,4 @@
-"""The torch.library ops. `torch.export` saves calls to them, so their schemas can only gain optional arguments.
+"""The torch.library ops of the convolutions and products.
 
 An op rounds the weight to x's dtype, and adds the bias in fp32.
 """
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from snakefuse.ops import dispatch, gradients
 from snakefuse.ops.contraction_backward import plan_contraction
 from snakefuse.ops.gradients import Composition, Gradients, Mask
+from snakefuse.ops.schemas import define
 from snakefuse.ops.shapes import check_call, dense_strides, describe_outputs
 
 _COMMON = "Tensor x, Tensor weight, Tensor? bias, Tensor[] operands, str prologue, str epilogue"
@@ -54,13 +54,9 @@ def _backward(name: str, ctx: Any, seeds: Gradients) -> tuple[Any, ...]:
     return (*found[:3], list(found[3:]), *[None] * len(ctx.settings))
 
 
-_library = torch.library.Library("snakefuse", "FRAGMENT")
-for _name, _parameters in _PARAMETERS.items():
-    _library.define(f"{_name}({_parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(_name, partial(dispatch.run_conv, _name), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"snakefuse::{_name}", partial(_fake, _name), lib=_library)
-    torch.library.register_autograd(
-        f"snakefuse::{_name}", partial(_backward, _name), setup_context=_save_inputs, lib=_library
+OPS = {
+    name: define(
+        name, parameters, partial(dispatch.run_conv, name), partial(_fake, name), _save_inputs, partial(_backward, name)
     )
-
-OPS = {name: getattr(torch.ops.snakefuse, name).default for name in _PARAMETERS}
+    for name, parameters in _PARAMETERS.items()
+}

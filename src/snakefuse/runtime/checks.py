@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from snakefuse import backends
+from snakefuse.backends.alarm import OUT_OF_RANGE, STALE_WEIGHTS, Alarm, DeviceAlarm, HostAlarm
 from snakefuse.frontends.torch.snapshot import Snapshot
 from snakefuse.frontends.torch.trace import OtherPathError
-from snakefuse.runtime.alarm import OUT_OF_RANGE, STALE_WEIGHTS, Alarm, DeviceAlarm, HostAlarm
 from snakefuse.runtime.quiet import Floors, is_too_quiet, peaks
 from snakefuse.runtime.runner import Runner
 

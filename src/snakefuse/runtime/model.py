@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from snakefuse.backends.alarm import STALE_WEIGHTS
 from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.backends.torch_device import upload
 from snakefuse.forks import cached_property
@@ -15,7 +16,6 @@ from snakefuse.frontends.torch.trace import OtherPathError, refs_in, tensors_in
 from snakefuse.ir.length import Size
 from snakefuse.ir.operator import UnstreamableError
 from snakefuse.runtime import ragged
-from snakefuse.runtime.alarm import STALE_WEIGHTS
 from snakefuse.runtime.calling import Original, checked_arguments, plain_torch
 from snakefuse.runtime.checks import ChangedError, Checks, RangeError
 from snakefuse.runtime.noise import noise_of

@@ -70,8 +70,8 @@ def make_plan(analysis: Analysis, precision: str) -> ModelPlan:
         [_axes_of(capture, each) for each in trace.results],
     )
     return ModelPlan(
-        *(precision, capture.arguments, graph, stages, parts.sizes, parts.guesses, lowered.conditions),
-        *(lowered.roundings, trace.results, trace.structure, trace.effects, result_axes, parts.in_torch),
+        *(precision, capture.arguments, graph, stages, parts.sizes, parts.guesses, lowered.build.conditions),
+        *(lowered.build.roundings, trace.results, trace.structure, trace.effects, result_axes, parts.in_torch),
     )
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snakefuse.backends.alarm import Alarm
 from snakefuse.frontends.torch.sizes import BATCH
 from snakefuse.frontends.torch.trace import OtherPathError, filled
 from snakefuse.ir.length import Length, Size
-from snakefuse.runtime.alarm import Alarm
 from snakefuse.runtime.executable import Executable
 from snakefuse.runtime.plan import ModelPlan
 from snakefuse.runtime.repeats import Calls, runs_of

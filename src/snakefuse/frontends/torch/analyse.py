@@ -19,7 +19,7 @@ class Analysis(NamedTuple):
 def analyse(example: Example) -> Analysis:
     """Short inputs are quick to capture, but may all take a path that longer ones do not. Then both are tried."""
     short = _analyse(example, tries_short=True)
-    if all(condition.is_met_when_long for condition in short.lowered.conditions):
+    if all(condition.is_met_when_long for condition in short.lowered.build.conditions):
         return short
     try:
         return max(_analyse(example, tries_short=False), short, key=_merit)
@@ -28,7 +28,7 @@ def analyse(example: Example) -> Analysis:
 
 
 def _merit(analysis: Analysis) -> tuple[bool, int, bool]:
-    conditions, frames = analysis.lowered.conditions, analysis.capture.arguments.size.frames
+    conditions, frames = analysis.lowered.build.conditions, analysis.capture.arguments.size.frames
     convolutions = sum(isinstance(node.op, Conv) for node in analysis.partition.graph.nodes)
     is_general = all(each.is_met_when_long for each in conditions)
     return is_general or all(each.is_met(frames) for each in conditions), convolutions, is_general

@@ -17,7 +17,7 @@ from snakefuse.frontends.torch.rules import apply_rule
 from snakefuse.frontends.torch.trace import Call, expect, filled, leaves, pick
 from snakefuse.frontends.torch.views import Complex, View, axes_of
 from snakefuse.ir.graph import Value
-from snakefuse.ir.length import FRAMES, ONE, Condition, Length, Rounding
+from snakefuse.ir.length import FRAMES, ONE, Condition, Length
 from snakefuse.ir.ops.sources import Input
 from snakefuse.ir.types import Type, UnsupportedError
 from snakefuse.passes.fold import Builder
@@ -33,9 +33,7 @@ class Lowered(NamedTuple):
     reasons: dict[int, str]  # why a call has no view of its own
     settled: set[int]  # the expectations that became conditions, or always hold
     forks: dict[int, str]  # those that even long inputs may not meet, and where they are
-    conditions: dict[Condition, str]
-    roundings: list[Rounding]
-    weights: dict[str, Tensor]
+    build: Builder  # with the weights, and the conditions on the input's length
 
 
 class _Foreign(NamedTuple):
@@ -52,9 +50,7 @@ class _Lowering:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._build = Builder(capture.arguments.device)
-        self._result = Lowered(
-            {}, {}, {}, set(), {}, self._build.conditions, self._build.roundings, self._build.weights
-        )
+        self._result = Lowered({}, {}, {}, set(), {}, self._build)
         self._arithmetic = SizeArithmetic()
         self._values: dict[int, Any] = {}  # a View, a constant, a number or a _Foreign
         self._lengths: dict[int, Length] = {}  # of each tensor's time axis, where it is known
@@ -73,7 +69,7 @@ class _Lowering:
                     self._build.conditions.popitem()
                 value = self._imported(index, [*self._likely_lengths(call), FRAMES])
             self._values[index] = value
-        self._result.roundings.extend(self._arithmetic.rounding())
+        self._build.roundings.extend(self._arithmetic.rounding())
         return self._result
 
     def _lower(self, index: int, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

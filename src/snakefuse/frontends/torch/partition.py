@@ -12,7 +12,7 @@ from snakefuse.frontends.torch.capture import Capture
 from snakefuse.frontends.torch.lower import Lowered
 from snakefuse.frontends.torch.trace import READ_NO_VALUES, Call, Trace, expect, pick
 from snakefuse.frontends.torch.views import View
-from snakefuse.ir.graph import Graph, GraphBuilder, Node, Rewriter, Value, ancestry, rewrite
+from snakefuse.ir.graph import Graph, Node, Rewriter, Value, ancestry, rewrite
 from snakefuse.ir.ops.sources import Input
 
 
@@ -78,7 +78,7 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     def staged(build: Rewriter, node: Node, inputs: list[Value]) -> list[Value] | None:
         return [build.add(replace(node.op, stage=stages[node.op.port]))] if isinstance(node.op, Input) else None
 
-    graph = rewrite(GraphBuilder(lowered.weights).finish({port: each.signal for port, each in exports.items()}), staged)
+    graph = rewrite(lowered.build.finish({port: each.signal for port, each in exports.items()}), staged)
     imports = {index: views[index] for index in sorted(imported)}
     with_tensors = capture.seen.keys() | {call.refs[0] for call in calls.values() if call.function is pick}
     in_torch = [

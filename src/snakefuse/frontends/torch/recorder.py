@@ -16,12 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snakefuse.frontends.torch.reads import Reads
 from snakefuse.frontends.torch.replayable import is_replayable
-from snakefuse.frontends.torch.sandbox import default_generator
+from snakefuse.frontends.torch.sandbox import Interceptor, default_generator
 from snakefuse.frontends.torch.storages import Memory, Storages, region_of, storage_of, written_by
 from snakefuse.frontends.torch.symbols import FloatSymbol, IntSymbol, Symbol, plain
 from snakefuse.frontends.torch.trace import (
@@ -114,7 +113,7 @@ class Recorder(TorchFunctionMode):
 
     def run(self) -> Any:
         """What the model returns."""
-        with _Watchdog(self), self:
+        with Interceptor(self._run_operator), self:
             try:
                 if WHOLE_MODEL in self._opaque:
                     returned = self._call(
@@ -176,7 +175,7 @@ class Recorder(TorchFunctionMode):
         if not self._is_busy:
             self.printing = self.printing or UnrecordableError(self._module, "it prints or logs as it runs")
 
-    def run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """One of those beneath a call, or one that went past `__torch_function__`."""
         given, draws = tensors_in((args, kwargs)), torch.Tag.nondeterministic_seeded in operator.tags
         memories = list(map(self.storages.of, given))
@@ -390,21 +389,6 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self._is_busy = False
-
-
-class _Watchdog(TorchDispatchMode):
-    """Shows the recorder the operators beneath each call: draws, writes, and work that went past it."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports its compiler, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder.run_operator(func, args, kwargs or {})
 
 
 def _writes_to_its_first(name: str, args: Any, kwargs: Any) -> bool:

@@ -4,6 +4,7 @@ torch's generators and TF32 switches belong to all threads. A dispatch mode belo
 random operator a generator of its own, and tells each product not to use TF32.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -21,25 +22,35 @@ _PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.bad
 _borrowing = new_lock()
 
 
-class Sandbox(TorchDispatchMode):
-    """Each one draws the same noise."""
+class Interceptor(TorchDispatchMode):
+    """Hands each of this thread's operators to `run`, with its arguments and keyword arguments."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
-        self._generators: dict[torch.device, torch.Generator] = {}
-        self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}  # of the model's own, kept with them
+        self._handler = run
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            return self._draw(func, args, kwargs)
+        return self._handler(func, args, kwargs or {})
+
+
+class Sandbox(Interceptor):
+    """Each one draws the same noise."""
+
+    def __init__(self) -> None:
+        super().__init__(self._run)
+        self._generators: dict[torch.device, torch.Generator] = {}
+        self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}  # of the model's own, kept with them
+
+    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            return self._draw(operator, args, kwargs)
         if args and isinstance(args[0], Tensor) and args[0].is_cuda and args[0].dtype == torch.float32:
-            return self._without_tf32(func, args, kwargs)
-        return func(*args, **kwargs)
+            return self._without_tf32(operator, args, kwargs)
+        return operator(*args, **kwargs)
 
     def _draw(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = _defaults(operator) | dict(zip(_names(operator), args, strict=False)) | kwargs

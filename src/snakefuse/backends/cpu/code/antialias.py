@@ -1,6 +1,6 @@
 """The driver of the anti-aliased activation and of its backward pass, on blocks that stay in the cache.
 
-reference/antialias.py has the formulas. Here a frame is a row of x, and stands for `ratio` upsampled rows. A block is
+ir/ops/antialias.py has the formulas. Here a frame is a row of x, and stands for `ratio` upsampled rows. A block is
 upsampled with a halo of frames on each side, which is as far as the second filter reads.
 """
 

@@ -1,4 +1,4 @@
-// The anti-aliased activation, with both filters on tensor cores. reference/antialias.py has the formulas; here the
+// The anti-aliased activation, with both filters on tensor cores. ir/ops/antialias.py has the formulas; here the
 // ratio is 2 and the filters have 12 taps.
 //
 // A filter is a banded matrix. The other operand's rows are channels and its columns are time, so one product's result

@@ -1,4 +1,4 @@
-"""Upsample, activation and downsample in registers, and the same backwards. reference/antialias.py has the formulas.
+"""Upsample, activation and downsample in registers, and the same backwards. ir/ops/antialias.py has the formulas.
 
 A thread owns a run of output samples of one or two channels, and reads them with a halo. A window is a tuple with one
 block for each sample, so the filters are unrolled, and no thread talks to another. Positions in a window count from

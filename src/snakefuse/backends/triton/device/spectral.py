@@ -1,4 +1,4 @@
-"""What comes before and after a library's FFT: framing and overlap-add. reference/spectral.py has the formulas.
+"""What comes before and after a library's FFT: framing and overlap-add. ir/ops/spectral.py has the formulas.
 
 A position counts from the first frame's first sample, and a time from the signal's.
 """

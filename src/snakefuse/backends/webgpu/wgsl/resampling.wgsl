@@ -1,4 +1,4 @@
-// What the anti-aliased activation and its backward pass share. reference/antialias.py has the formulas.
+// What the anti-aliased activation and its backward pass share. ir/ops/antialias.py has the formulas.
 // A workgroup takes `params.frames` frames, whose upsampled rows never leave its memory. Each defines `resample`.
 
 const THREADS = {{ threads }};
