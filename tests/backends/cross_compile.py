@@ -3,11 +3,13 @@
 It is a script because the tests' own process has Triton in its interpreter.
 """
 
+import io
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,19 +86,25 @@ def compile_module(text, tensors, descriptors, gpu, warps, stages, registers=Non
     types += [parameter.annotation_type for parameter in function.params[len(types) :]]
     aligned = {(index,): [["tt.divisibility", 16]] for index, tensor in enumerate(tensors) if tensor.is_aligned}
     ast = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
-    with storage.in_our_cache():
-        return triton.compile(ast, gpu, options_for(warps, stages, registers, overlaps))
+    triton.knobs.nvidia.dump_ptxas_log = True
+    with storage.in_our_cache(), redirect_stdout(io.StringIO()) as log:
+        kernel = triton.compile(ast, gpu, options_for(warps, stages, registers, overlaps))
+    kernel.ptxas_log = log.getvalue()  # empty if it came from the cache
+    return kernel
 
 
 def spilled_bytes(kernel, name):
     if name == "gfx942":
         return 4 * int(re.search(r"\.vgpr_spill_count:\s+(\d+)", kernel.asm["amdgcn"])[1])
+    return int(re.search(r"(\d+) bytes spill stores", kernel.ptxas_log or _assembled_again(kernel, name))[1])
+
+
+def _assembled_again(kernel, name):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
         architecture = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
         command = [get_ptxas(TARGETS[name][0].arch).path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return int(re.search(r"(\d+) bytes spill stores", log)[1])
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
 def waits_first(assembly):

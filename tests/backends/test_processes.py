@@ -76,7 +76,8 @@ x, weight = torch.randn(1, 32, 2000), torch.randn(32, 32, 3)
 
 def convolve():
     with sf.use_backend("cpu"), sf.record() as launches:
-        torch.testing.assert_close(sf.conv1d(x, weight), torch.conv1d(x, weight), rtol=0, atol=1e-3)
+        # Not torch.testing, which imports as it runs: a fork meanwhile would leave the child that module's lock.
+        assert torch.allclose(sf.conv1d(x, weight), torch.conv1d(x, weight), rtol=0, atol=1e-3)
     assert launches == [("conv1d", "cpu")]
 
 first = threading.Thread(target=convolve)

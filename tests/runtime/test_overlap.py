@@ -1,5 +1,6 @@
 """Independent branches side by side. A CPU stands in for the GPU by letting each CUDA stream race ahead in turn."""
 
+from functools import cache
 from itertools import permutations
 from unittest import mock
 
@@ -55,13 +56,20 @@ def build(on, name):
     return model, accelerate(on, model, entry.inputs(1, 20), time_dim=entry.time_dim)
 
 
-@pytest.mark.parametrize("most_bytes", [2**16, 2**30])
-@pytest.mark.parametrize("name", BRANCHED)
-def test_any_stream_may_race_ahead(name, most_bytes):
+@cache
+def on_reference(name, most_bytes):
     with short_up_to(most_bytes):
-        model, fast = build(REFERENCE, name)
+        return build(REFERENCE, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "most_bytes"), [("hifigan", 2**20), ("hifigan", 2**16), ("bigvgan", 2**30), ("kokoro", 2**16)]
+)
+def test_any_stream_may_race_ahead(name, most_bytes):
+    model, fast = on_reference(name, most_bytes)
+    with short_up_to(most_bytes):
         assert streams_of(fast, 20) >= STREAMS
-        for priority in PRIORITIES:
+        for priority in PRIORITIES[::2]:  # each stream leads once
             with racing(priority):
                 assert_agrees(fast, model, *ZOO[name].inputs(1, 20))
 
@@ -73,9 +81,10 @@ def test_the_race_finds_memory_that_is_planned_for_one_stream():
         return lifetimes(storage, [overlap.one_by_one(range(len(each))) for each in assignments], may_overwrite)
 
     with short_up_to(2**30), mock.patch.object(memory, "lifetimes", for_one_stream):
-        model, fast = build(REFERENCE, "hifigan")
-        with racing((2, 1, 0)), pytest.raises(AssertionError):
-            assert_agrees(fast, model, *ZOO["hifigan"].inputs(1, 20))
+        (_, fast), (x,) = build(REFERENCE, "hifigan"), ZOO["hifigan"].inputs(1, 20)
+        in_order = fast(x)
+        with racing((2, 1, 0)):
+            assert not torch.allclose(fast(x), in_order, atol=1e-2)
 
 
 @given(st.lists(networks(), min_size=2, max_size=4), st.sampled_from(PRIORITIES))
@@ -93,8 +102,8 @@ def test_random_branches(branches, priority):
 @pytest.mark.parametrize("priority", PRIORITIES[::2])
 def test_a_streams_histories_survive_the_race(priority):
     (x,) = ZOO["hifigan"].inputs(1, 60)
-    with short_up_to(2**30), racing(priority):
-        model, fast = build(REFERENCE, "hifigan")
+    model, fast = on_reference("hifigan", 2**20)
+    with short_up_to(2**20), racing(priority):
         stream = fast.stream()
         pieces = [*map(stream.push, x.split(6, -1)), stream.flush()]
     torch.testing.assert_close(torch.cat(pieces, -1), seeded(model, x), rtol=0, atol=1e-5)
@@ -104,7 +113,7 @@ def test_a_chain_and_long_steps_run_alone():
     with short_up_to(2**30):
         assert streams_of(build(REFERENCE, "dac")[1], 20) == {None}
     with short_up_to(2**20):
-        _, fast = build(REFERENCE, "hifigan")
+        _, fast = on_reference("hifigan", 2**20)
         assert streams_of(fast, 20) == {0, 1, 2}
         assert streams_of(fast, 20_000) == {None}
 

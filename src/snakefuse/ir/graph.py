@@ -40,6 +40,10 @@ class Node:
         """The rows that it computes, before any sum over them."""
         return self.op.length(self.input_types)
 
+    def on(self, inputs: Sequence[Value]) -> list[Value]:
+        """The outputs of the same node on other inputs of the same types."""
+        return Node(self.op, tuple(inputs), self.types, self.label).outputs
+
     @property
     def is_kernel(self) -> bool:
         return not isinstance(self.op, (Source, View, Assembly))
@@ -110,6 +114,7 @@ class GraphBuilder:
     def __init__(self, weights: Mapping[str, Tensor] | None = None) -> None:
         self.label = ""  # of the nodes that are added from now on
         self.weights = dict(weights or {})
+        self.moved: dict[Value, Value] = {}  # in a rewrite, what stands for each of the old graph's values so far
 
     def add(self, op: Operator, *inputs: Value) -> Value:
         """A node with one output."""
@@ -145,22 +150,10 @@ class GraphBuilder:
         return self.add(Weight(key, type))
 
 
-class Rewriter(GraphBuilder):
-    """Builds one graph from another."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph.weights)
-        self.moved: dict[Value, Value] = {}  # what stands for each of the old graph's values so far
-
-    def keep(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
-        """The same node on other inputs of the same types."""
-        return Node(node.op, tuple(inputs), node.types, node.label).outputs
-
-
-def rewrite(graph: Graph, rule: Callable[[Rewriter, Node, list[Value]], Sequence[Value] | None]) -> Graph:
+def rewrite(graph: Graph, rule: Callable[[GraphBuilder, Node, list[Value]], Sequence[Value] | None]) -> Graph:
     """`rule` gets each node and its new inputs. It returns what stands for the node's outputs, or None to keep it."""
-    build = Rewriter(graph)
+    build = GraphBuilder(graph.weights)
     for node in graph.nodes:
         build.label, inputs = node.label, [build.moved[each] for each in node.inputs]
-        build.moved.update(zip(node.outputs, rule(build, node, inputs) or build.keep(node, inputs), strict=True))
+        build.moved.update(zip(node.outputs, rule(build, node, inputs) or node.on(inputs), strict=True))
     return build.finish({port: build.moved[value] for port, value in graph.outputs.items()})

@@ -24,11 +24,8 @@ Operation = TypeVar("Operation", bound=Operator)
 
 def reshaped(operands: Sequence[Tensor], shapes: Sequence[Shape] | None) -> list[Tensor]:
     """With the axes of one entry that they lack."""
-    if shapes is None:
-        return list(operands)
-    return [
-        each if each.dim() == len(shape) else each.view(shape) for each, shape in zip(operands, shapes, strict=True)
-    ]
+    pairs = zip(operands, shapes or [each.shape for each in operands], strict=True)
+    return [each if each.dim() == len(shape) else each.view(shape) for each, shape in pairs]
 
 
 class AudioOp(Generic[Operation]):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from snakefuse.ir.graph import Graph, Node, Rewriter, Value, rewrite
+from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, rewrite
 from snakefuse.ir.operator import Operator
 
 
@@ -29,7 +29,7 @@ def apply_claims(graph: Graph, claim: Callable[[Node], Claim | None]) -> Graph:
         readers[each.node].add(None)
     taken: set[Node] = set()
 
-    def rule(build: Rewriter, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    def rule(build: GraphBuilder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         found = claim(node) if node.is_kernel else None
         if not found or not taken.isdisjoint(found.nodes):
             return None

@@ -165,9 +165,8 @@ class _Fuser:
         if isinstance(op, View):
             return build.add(op, self._fetch(stored._replace(value=value.inputs[0])))
         if value.inputs:
-            return self._built[
-                stored._replace(dtype=stored.dtype or max(self._dtypes(value), key=lambda d: d.itemsize))
-            ]
+            dtype = stored.dtype or max(self._dtypes(value), key=lambda each: each.itemsize)
+            return self._built[stored._replace(dtype=dtype)]
         stored = stored._replace(dtype=stored.dtype if value.type.shape else None)
         if stored not in self._built and isinstance(op, Weight):
             tensor = self._graph.weights[op.key]

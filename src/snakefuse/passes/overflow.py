@@ -20,7 +20,7 @@ from snakefuse.ir.operator import Programmed, Source
 def show_overflow(graph: ir.Graph) -> ir.Graph:
     """What comes from outside the graph has not overflowed here, and may well be infinite."""
 
-    def rule(build: ir.Rewriter, node: ir.Node, inputs: list[ir.Value]) -> Sequence[ir.Value] | None:
+    def rule(build: ir.GraphBuilder, node: ir.Node, inputs: list[ir.Value]) -> Sequence[ir.Value] | None:
         if not isinstance(op := node.op, Programmed):
             return None
         suspects = tuple(not isinstance(each.base.op, Source) for each in (inputs[0], *inputs[op.operand_inputs]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from snakefuse.ir.graph import Graph, Node, Rewriter, Value, rewrite
+from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, rewrite
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.primitive import Primitive
 from snakefuse.ir.ops.sources import Input, RowCount
@@ -18,13 +18,13 @@ def copy_inputs(graph: Graph) -> Graph:
     """An input is fp32 and has no zeros after its end, so it goes through a pointwise kernel before a layer."""
     copies: dict[Value, Value] = {}
 
-    def rule(build: Rewriter, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    def rule(build: GraphBuilder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         is_layer = node.is_kernel and not isinstance(node.op, (Primitive, Sum, Moments))
         if not (is_layer and isinstance(inputs[0].base.op, Input)):
             return None
         if inputs[0] not in copies:
             copies[inputs[0]] = build.add(Primitive("detach"), inputs[0])
-        return build.keep(node, [copies[inputs[0]], *inputs[1:]])
+        return node.on([copies[inputs[0]], *inputs[1:]])
 
     return rewrite(graph, rule)
 
@@ -34,7 +34,7 @@ def share_sums(graph: Graph) -> Graph:
     measured = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Moments)}
     moments: dict[Value, list[Value]] = {}
 
-    def rule(build: Rewriter, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    def rule(build: GraphBuilder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if not (isinstance(node.op, (Sum, Moments)) and node.inputs[0] in measured):
             return None
         if (x := inputs[0]) not in moments:

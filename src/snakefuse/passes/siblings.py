@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from snakefuse.geometry import ConvSpec
-from snakefuse.ir.graph import Graph, Node, Rewriter, Value, rewrite
+from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, rewrite
 from snakefuse.ir.ops.channel_slice import ChannelSlice
 from snakefuse.ir.ops.conv import Conv
 
@@ -17,8 +17,8 @@ def merge_siblings(graph: Graph) -> Graph:
         readers[node.inputs[0]].append(node)
     slices: dict[Node, Value] = {}
 
-    def rule(build: Rewriter, node: Node, inputs: list[Value]) -> Sequence[Value]:
-        outputs = [slices[node]] if node in slices else build.keep(node, inputs)
+    def rule(build: GraphBuilder, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        outputs = [slices[node]] if node in slices else node.on(inputs)
         for old, new in zip(node.outputs, outputs, strict=True):
             if len(layers := readers.get(old, [])) > 1:  # they run as soon as the vector is there
                 slices.update(zip(layers, _merged(build, layers, new), strict=True))
@@ -34,7 +34,7 @@ def _is_linear(node: Node) -> bool:
     return node.op.spec == ConvSpec() and not x.is_timed and weight.shape[2] == 1
 
 
-def _merged(build: Rewriter, layers: list[Node], x: Value) -> Iterator[Value]:
+def _merged(build: GraphBuilder, layers: list[Node], x: Value) -> Iterator[Value]:
     """What stands for each layer."""
     weights, biases = [], []
     for layer in layers:

@@ -28,9 +28,8 @@ class Binding:
         shapes = self.shapes = Shapes(storage, executable.graph.weights, executable.target, size)
         sizes = {buffer: memory.bytes_of(info) for buffer, info in shapes.buffers.items()}
         self.assignments, lifetimes = executable.schedule(sizes)
-        self.placement = (memory.in_one_block if executable.device.has_arena else memory.in_many_blocks)(
-            sizes, lifetimes
-        )
+        place = memory.in_one_block if executable.device.has_arena else memory.in_many_blocks
+        self.placement = place(sizes, lifetimes)
         kernels = (node for stage in storage.stages for node in stage.kernels)
         self._problems = {node: shapes.problem(node.op, node.inputs, node.outputs, node.length) for node in kernels}
 

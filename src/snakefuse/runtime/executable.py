@@ -45,10 +45,8 @@ class Executable:
         storage = self.storage
 
         def is_short(node: Node) -> bool:
-            return (
-                max(sizes[each] for each in storage.read_by(node) + storage.written_by(node))
-                <= self.device.overlap_bytes
-            )
+            buffers = storage.read_by(node) + storage.written_by(node)
+            return max(sizes[each] for each in buffers) <= self.device.overlap_bytes
 
         are_short = tuple(tuple(map(is_short, stage.kernels)) for stage in storage.stages)
         if are_short not in self._schedules:

@@ -65,10 +65,8 @@ def make_plan(analysis: Analysis, precision: str) -> ModelPlan:
         )
         for stage in range(max(parts.stages.values(), default=0) + 1)
     ]
-    graph, result_axes = (
-        optimise(parts.graph, PRECISIONS[precision]),
-        [_axes_of(capture, each) for each in trace.results],
-    )
+    graph = optimise(parts.graph, PRECISIONS[precision])
+    result_axes = [_axes_of(capture, each) for each in trace.results]
     return ModelPlan(
         *(precision, capture.arguments, graph, stages, parts.sizes, parts.guesses, lowered.build.conditions),
         *(lowered.build.roundings, trace.results, trace.structure, trace.effects, result_axes, parts.in_torch),

@@ -94,16 +94,14 @@ class Replay:
         node = each.node
         operands = list(map(self._operand, node.inputs[1 + node.op.weight_count :]))
         x, outputs = self._region(node.inputs[0]), list(map(self._region, node.outputs))
-        return KernelCall(
-            each.bound, node.label, x, each.weights, operands, outputs, self._table_rows[node.length], each.assignment
-        )
+        length = self._table_rows[node.length]
+        return KernelCall(each.bound, node.label, x, each.weights, operands, outputs, length, each.assignment)
 
     def _operand(self, value: Value) -> Region | Counts | Tensor:
         if isinstance(value.op, RowCount):
             return Counts(self._table_rows[value.op.of])
-        return (
-            self.binding.executable.graph.weights[value.op.key] if isinstance(value.op, Weight) else self._region(value)
-        )
+        weights = self.binding.executable.graph.weights
+        return weights[value.op.key] if isinstance(value.op, Weight) else self._region(value)
 
     def _region(self, value: Value) -> Region:
         binding = self.binding

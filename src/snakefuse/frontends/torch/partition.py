@@ -12,7 +12,7 @@ from snakefuse.frontends.torch.capture import Capture
 from snakefuse.frontends.torch.lower import Lowered
 from snakefuse.frontends.torch.trace import READ_NO_VALUES, Call, Trace, expect, pick
 from snakefuse.frontends.torch.views import View
-from snakefuse.ir.graph import Graph, Node, Rewriter, Value, ancestry, rewrite
+from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, ancestry, rewrite
 from snakefuse.ir.ops.sources import Input
 
 
@@ -75,7 +75,7 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     calls = {index: call for index, call in trace.calls.items() if index in needed - exports.keys() - sizes.keys()}
     stages = _stages(sorted(needed), calls, exports)
 
-    def staged(build: Rewriter, node: Node, inputs: list[Value]) -> list[Value] | None:
+    def staged(build: GraphBuilder, node: Node, inputs: list[Value]) -> list[Value] | None:
         return [build.add(replace(node.op, stage=stages[node.op.port]))] if isinstance(node.op, Input) else None
 
     graph = rewrite(lowered.build.finish({port: each.signal for port, each in exports.items()}), staged)

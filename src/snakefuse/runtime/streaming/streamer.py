@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -37,15 +37,7 @@ class StreamState:
 
     def copy(self) -> "StreamState":
         """No tensor is ever changed in place, so a push on the copy leaves this one as it was."""
-        return StreamState(
-            self.batch,
-            self.frames_consumed,
-            self.frames,
-            self.samples_emitted,
-            dict(self.inputs),
-            self.inputs_from,
-            self.history,
-        )
+        return replace(self, inputs=dict(self.inputs), is_too_quiet=False)
 
 
 class _Source(NamedTuple):
@@ -63,10 +55,8 @@ class Streamer:
         self._rate = timing.rate(self._ready)
         self.lookahead = max(0, ceil_div(-max(self._ready.offsets), self._ready.slope))
 
-        imports, (step,) = (
-            [port for stage in runner.plan.stages for port in stage.imports],
-            self._workspace.executable.storage.stages,
-        )
+        imports = [port for stage in runner.plan.stages for port in stage.imports]
+        (step,) = self._workspace.executable.storage.stages
         self._step_imports = [port for port in imports if port.index in step.inputs]
         self._noises = [port for port in imports if port.index in self._plan.noises]
         described = enumerate(self.arguments.each)
