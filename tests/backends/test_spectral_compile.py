@@ -13,13 +13,18 @@ from snakefuse.backends.triton.blocks import Target
 
 SCRIPT = Path(__file__).with_name("spectral_cross_compile.py")
 TARGET = Target(100 * 1024, has_tma=False, is_nvidia=True)
+GPUS = ["sm_80", "sm_90", "gfx942"]
 PLAIN = ["small_stft", "small_istft", "large_stft", "large_istft"]
 RARER = ["small_stft_backward", "large_istft_backward", "large_stft_wide", "longest_stft", "longest_istft", "odd_istft"]
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("gpu", GPUS)
 def test_compiles_for(gpu, tmp_path):
-    cases = PLAIN if gpu != "sm_90" else [] if IS_EXHAUSTIVE else PLAIN + RARER  # with none, it compiles them all
+    rest = [*PLAIN, *RARER]
+    rest.remove("small_istft")
+    cases = ["small_istft", *rest[GPUS.index(gpu) :: len(GPUS)]]
+    if IS_EXHAUSTIVE:
+        cases = PLAIN if gpu != "sm_90" else []  # with none, it compiles them all
     result = run_python(SCRIPT, gpu, *cases, TRITON_INTERPRET=None, SNAKEFUSE_CACHE_DIR=tmp_path)
     assert result.returncode == 0, result.stderr
     reports = {report["case"]: report for report in map(json.loads, result.stdout.splitlines())}

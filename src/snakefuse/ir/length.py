@@ -77,13 +77,19 @@ class Length:
         return self - _reduced(0, [max(each, 0) for each in excess.offsets], excess.divisor)
 
     def __add__(self, other: Length | Rational) -> Length:
+        if type(other) is int:  # which leaves it reduced
+            return Length(self.slope, tuple([each + other * self.divisor for each in self.offsets]), self.divisor)
         other = Length.of(other)
+        if other == ZERO:
+            return self
         period = _checked(math.lcm(len(self.offsets), len(other.offsets)))
         ours, theirs = (each.offsets * (period // len(each.offsets)) for each in (self, other))
         offsets = [a * other.divisor + b * self.divisor for a, b in zip(ours, theirs, strict=True)]
         return _reduced(self.slope * other.divisor + other.slope * self.divisor, offsets, self.divisor * other.divisor)
 
     def __mul__(self, other: Length | Rational) -> Length:
+        if type(other) is int:
+            return _reduced(self.slope * other, [each * other for each in self.offsets], self.divisor)
         other = Length.of(other)
         if other.constant is None:
             if self.constant is None:
@@ -107,7 +113,7 @@ class Length:
         return -(-self).__floor__()
 
     def __floordiv__(self, other: Length | Rational) -> Length:
-        return (self / other).__floor__()
+        return self if other == 1 == self.divisor else (self / other).__floor__()
 
     def __mod__(self, other: Length | Rational) -> Length:
         return self - self // other * other
@@ -116,7 +122,7 @@ class Length:
         return self * -1
 
     def __sub__(self, other: Length | Rational) -> Length:
-        return self + -Length.of(other)
+        return self + (-other if type(other) is int else -Length.of(other))
 
 
 class Condition(NamedTuple):

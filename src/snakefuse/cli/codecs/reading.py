@@ -121,7 +121,8 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
 def _opened(file: Path) -> InputContainer:
     try:
         # Without "file:", FFmpeg takes whatever precedes a colon for a protocol.
-        return av.open(f"file:{file}", "r", container_options=_ONLY_THIS_FILE, **_TAGS_IN_ANY_ENCODING)
+        container: InputContainer = av.open(f"file:{file}", container_options=_ONLY_THIS_FILE, **_TAGS_IN_ANY_ENCODING)
+        return container
     except av.ArgumentError as error:
         raise ValueError(f"it is damaged, or is a playlist, which is not followed ({error.strerror})") from None
     except av.FFmpegError as error:

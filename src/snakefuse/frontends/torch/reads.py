@@ -286,9 +286,14 @@ class Reads:
         return place
 
 
+class _Contents(Reads):
+    def _note_class(self, kind: type, names: Iterable[str]) -> None:
+        """What a class holds is not in its instances, and a library's classes reach all of that library."""
+
+
 def reachable(value: Any) -> list[Any]:
     """The objects in it, at any depth."""
-    reads = Reads()
+    reads = _Contents()
     reads.follow(value, "", is_outside=True)
     return list(reads.followed.values())
 
