@@ -6,6 +6,8 @@ from harness import BFLOAT, FLOAT, HALF, problem_of
 
 import snakefuse as sf
 from snakefuse.backends.hopper.units import ResidualUnit
+from snakefuse.ir.ops.attention import Attention
+from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.problem import Problem, TensorInfo
 
@@ -95,8 +97,31 @@ def audio_problems(channels=96, length=1000):
     counts = TensorInfo((2, 1, 1), (1, 1, 1), torch.int32, is_aligned=False)
     signal, total = found["clamp"].x, TensorInfo((2, channels, 1), (channels, 1, channels), FLOAT)
     found["moments"] = Problem(Moments(), x.device, signal, (counts,), (total, total), signal.shape, is_ragged=True)
+    found |= {name: sequence_problem(*each) for name, each in SEQUENCES.items()}
     found["moments, 64-bit offsets"] = widened(found["moments"])
     return found
+
+
+SEQUENCES = {
+    "attention": (Attention(16, 16, 64, 0.125, 71, 0, has_rotary=True), HALF),
+    "attention, float32": (Attention(8, 8, 64, 0.125, 249, 0, has_rotary=True), FLOAT),
+    "attention, wide heads": (Attention(8, 2, 128, 0.1, has_rotary=True, has_slopes=True), BFLOAT),
+    "lookup": (Lookup(HALF), FLOAT),
+}
+
+
+def sequence_problem(op, dtype):
+    if isinstance(op, Lookup):
+        x, y, operands = (
+            _last(16, 125, dtype),
+            _last(1024, 125),
+            [_empty(99, 1024, dtype=FLOAT).T, _empty(16, 4, dtype=FLOAT).T],
+        )
+    else:
+        x, y = (_last(heads * op.width, 125, dtype) for heads in (op.heads + 2 * op.key_heads, op.heads))
+        operands = [_empty(1, 64, 1, dtype=FLOAT)] * (op.has_rotary + op.has_slopes)
+    x, y, *operands = map(TensorInfo.of, (x, y, *operands))
+    return Problem(op, torch.device("cpu"), x, tuple(operands), (y,), y.shape, is_ragged=True)
 
 
 def _trained(tensor):

@@ -22,14 +22,16 @@ def cross_compile(*arguments, cache):
 
 
 GPUS = ["sm_80", "sm_90", "gfx942"]
-ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue"]
+ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue", "attention"]
 WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad", "moments", "merging", "one row"]
-ON_EVERY_GPU = [*ON_TENSOR_CORES, *WITH_WIDE_LOADS, "depthwise", "narrow", "float32", "tf32", "finite", "equal"]
+ON_EVERY_GPU = ["snake", "matmul", "snake alone", "one row", "depthwise", "narrow", "tf32", "attention"]
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_compiles_for(gpu, tmp_path):
-    others = [case for case in (*problems(), *audio_problems()) if case not in ON_EVERY_GPU]
+    others = [
+        case for case in (*problems(), *audio_problems(), "merging", "finite", "equal") if case not in ON_EVERY_GPU
+    ]
     cases = ON_EVERY_GPU + (others if IS_EXHAUSTIVE else others[GPUS.index(gpu) :: len(GPUS)])
     reports = cross_compile(gpu, *cases, cache=tmp_path)
     assert list(reports) == cases
@@ -38,8 +40,8 @@ def test_compiles_for(gpu, tmp_path):
     thin = ["depthwise", "narrow", "one row"]
     assert [reports[case]["contraction"] for case in thin] == ["depthwise", "narrow", "one_row"]
     assert all(report["overlaps"] == report["waits_first"] == (gpu == "sm_90") for report in reports.values())
-    assert all(reports[case]["tensor_cores"] for case in ON_TENSOR_CORES)
-    assert all(reports[case]["wide_loads"] for case in WITH_WIDE_LOADS)
+    assert all(reports[case]["tensor_cores"] for case in ON_TENSOR_CORES if case in cases)
+    assert all(reports[case]["wide_loads"] for case in WITH_WIDE_LOADS if case in cases)
     if gpu != "gfx942":
         assert reports["snake"]["async_loads"]
         assert reports["tf32"]["tensor_cores"]

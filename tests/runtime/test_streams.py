@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from engines import WITHOUT_INTERPRETER, accelerate, assert_close, moved, no_warnings, poison, seeded, snr
-from harness import CPU, IS_EXHAUSTIVE, REFERENCE, live_storages
+from harness import CPU, CRAMPED, IS_EXHAUSTIVE, REFERENCE, live_storages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.networks import C, networks
@@ -20,8 +20,8 @@ from snakefuse.runtime import model as captured_model
 from snakefuse.runtime.streaming import streamer
 
 pytestmark = no_warnings
-STREAMABLE = ["dac", "dac_encoder", "dac_descript", "bigvgan", "bigvgan_qwen", "code2wav_stack", "oobleck", "hifigan"]
-STREAMABLE += ["hifigan_speecht5", "vocos_center"]
+STREAMABLE = ["dac", "dac_encoder", "dac_descript", "bigvgan", "bigvgan_qwen", "oobleck", "hifigan"]
+STREAMABLE += ["hifigan_speecht5", "vocos_center", "vocos_same", "code2wav"]
 
 
 def chunks_of(x, sizes, axis=-1):
@@ -75,7 +75,7 @@ def test_random_networks_on_the_kernels(on_kernels, model, sizes, frames):
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER[:-1])
 @pytest.mark.parametrize("name", STREAMABLE)
 def test_other_peoples_models(target, name):
-    on = target.or_skip(is_heavy=name != "bigvgan_qwen")
+    on = target.or_skip(is_heavy=name != "bigvgan_qwen" or target == CRAMPED)
     if on == REFERENCE and name not in ("dac", "vocos_center") and not IS_EXHAUSTIVE:
         pytest.skip("the cpu back end streams this model; set SNAKEFUSE_TEST_ALL=1")
     entry, model, fast = build(on, name)
@@ -151,8 +151,6 @@ def test_reflection_waits_for_its_samples_and_then_adds_no_delay():
     [
         ("kokoro", r"noise_res\.0\.adain1\.0\.norm: moments`: it needs statistics of the whole signal"),
         ("encodec", r"layers\.1\.lstm: lstm`: it runs in torch"),
-        ("code2wav", "pre_transformer.*: it runs in torch"),
-        ("vocos_same", r"head\.istft.*: it runs in torch"),
     ],
 )
 def test_what_cannot_stream_is_refused_with_its_node(name, message):

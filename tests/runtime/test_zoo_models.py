@@ -21,10 +21,8 @@ pytestmark = no_warnings
 # The modules, or the model's own calls, that may stay in torch. Any other model is lowered whole.
 IN_TORCH = {
     "bigvgan_qwen": ("squeeze", "cpu"),
-    "code2wav": ("add", "code_embedding", "mean", "pre_transformer"),
     "snac": tuple(f"model.{stage}.block.2: randn" for stage in range(2, 6)),
     "kokoro": ("getitem", "f0_upsamp", "transpose", "m_source", "squeeze", "stft", "abs", "angle"),
-    "vocos_same": ("head",),
     "encodec": ("layers.1.lstm",),
     "encodec_encoder": ("layers.13.lstm",),
 }

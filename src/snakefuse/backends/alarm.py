@@ -10,7 +10,7 @@ from snakefuse.backends.cuda_graphs import current_stream
 from snakefuse.backends.protocol import Alarms
 from snakefuse.fingerprint import Sample
 
-OUT_OF_RANGE, STALE_WEIGHTS = 1, 2
+OUT_OF_RANGE, STALE_WEIGHTS, STRAY_CODE = 1, 2, 4
 
 
 class Alarm(ABC):

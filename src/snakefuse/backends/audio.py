@@ -7,6 +7,8 @@ from torch import Tensor
 
 from snakefuse.backends.contraction import HALVES
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.attention import Attention
+from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -17,7 +19,9 @@ from snakefuse.ir.problem import Problem
 def unsupported_audio(problem: Problem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:
     """Each back end has a longest anti-aliasing filter, and one that multiplies by the DFT's matrix a longest frame."""
     operation, dtypes = problem.operation, [info.dtype for info in (problem.x, *problem.outputs)]
-    if not isinstance(operation, (Pointwise, Moments, Pad, Antialias, AntialiasBackward, Stft, Istft)):
+    if not isinstance(
+        operation, (Pointwise, Moments, Pad, Antialias, AntialiasBackward, Stft, Istft, Lookup, Attention)
+    ):
         return f"it has no kernel for {operation.keyword}"
     if torch.float64 in dtypes or torch.complex128 in dtypes:
         return "float64 runs on the reference back end"

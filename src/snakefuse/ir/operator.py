@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from snakefuse.expr.program import Program
@@ -113,6 +114,10 @@ class Operator(ABC):
         return 0
 
     # How it lies in memory
+
+    def storing(self, dtype: torch.dtype) -> tuple[Operator, torch.dtype]:
+        """Its form whose output has this dtype, and the dtype in which that reads x."""
+        return self, dtype
 
     def zeros_read(self, inputs: Sequence[Type]) -> int:
         """How many rows past the end of x its kernel reads, and counts on being zero."""

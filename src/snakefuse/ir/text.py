@@ -17,6 +17,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
+import torch
 from torch import Tensor
 
 from snakefuse.expr.program import DTYPE_NAMES, DTYPES, Program, parse, spell
@@ -99,6 +100,8 @@ def _matched(pattern: re.Pattern[str], text: str, what: str) -> tuple[Any, ...]:
 
 
 def _encoded(setting: Any) -> Any:
+    if isinstance(setting, torch.dtype):
+        return DTYPE_NAMES[setting]
     if isinstance(setting, (Program, Length)):
         return spell(setting) if isinstance(setting, Program) else str(setting)
     if isinstance(setting, Type) or not _has_fields(type(setting)):
@@ -109,6 +112,8 @@ def _encoded(setting: Any) -> Any:
 
 
 def _decoded(kind: Any, setting: Any) -> Any:
+    if kind is torch.dtype:
+        return DTYPES[setting]
     if kind in (Program, Length):
         return (parse if kind is Program else Length.parse)(_decoded(str, setting))
     if _has_fields(kind) and type(setting) is dict:

@@ -4,6 +4,7 @@ While a front end builds:
     fold       simplifies as nodes are added, with antialias, which finds that activation by its structure
 For each precision, in the order that `pipeline` has:
     prepare    decomposes operators, copies inputs and shares sums
+    lookups    merges a sum of code lookups into one
     siblings   merges the linear layers that read one vector
     fuse       gathers pointwise work into kernels, with programs, and picks each value's dtype
     schedule   orders the kernels so that fewer values are alive at once

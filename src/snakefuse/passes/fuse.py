@@ -154,7 +154,8 @@ class _Fuser:
             for value, part in zip(anchor.inputs, parts, strict=True):
                 self._draft_pointwise(value, part)
         else:
-            inputs = [self._want(anchor.inputs[0], dtype), *(self._want(each, FP32) for each in anchor.inputs[1:])]
+            op, read_as = op.storing(dtype)
+            inputs = [self._want(anchor.inputs[0], read_as), *(self._want(each, FP32) for each in anchor.inputs[1:])]
             label = _label(anchor, op.describe(anchor.input_types), op.program if isinstance(op, Programmed) else None)
             self._drafts.append(_Draft(op, inputs, outputs, label))
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, rewrite
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.primitive import Primitive
@@ -20,7 +22,7 @@ def copy_inputs(graph: Graph) -> Graph:
 
     def rule(build: GraphBuilder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         is_layer = node.is_kernel and not isinstance(node.op, (Primitive, Sum, Moments))
-        if not (is_layer and isinstance(inputs[0].base.op, Input)):
+        if not (is_layer and node.op.storing(torch.half)[1] == torch.half and isinstance(inputs[0].base.op, Input)):
             return None
         if inputs[0] not in copies:
             copies[inputs[0]] = build.add(Primitive("detach"), inputs[0])

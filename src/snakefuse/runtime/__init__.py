@@ -11,7 +11,7 @@ A torch model around such a graph:
     following   finds a capture of the model as it is now, or runs the original, with departures
     building    makes a capture, with verify, which checks it against the original and picks the precision
     model       one capture, and the ways to run it, with calling, ragged and noise
-    checks      what every call checks, with quiet
+    checks      what every call checks, with quiet and codes
     plan        the graph at one precision, and torch's calls around it, which meet at ports
     runner      runs those in turn; repeats makes CUDA graphs of the calls, for a size that keeps coming
     streaming/  streams

@@ -134,7 +134,8 @@ class Accelerated(StandIn):
     @property
     def graph_fault(self) -> Tensor:
         """An int32 on the device, which a CUDA graph of yours sets if its audio was wrong: 1 for an input out of fp16's
-        range, and 2 for weights that have changed. The next call outside a graph raises, and clears it."""
+        range, 2 for weights that have changed, and 4 for a code out of range. The next call outside a graph raises,
+        and clears it."""
         return self._follower.flag
 
     @property

@@ -1,4 +1,4 @@
-"""What every call checks: that the model is as it was captured, and that fp16 has held the input.
+"""What every call checks: that the model is as it was captured, that codes are in range, and that fp16 held out.
 
 On a CUDA GPU the model is checked while the call's kernels run, and the result is dropped if it has changed. Inside a
 caller's CUDA graph nothing can be dropped, so there the checks set a flag.
@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from snakefuse import backends
-from snakefuse.backends.alarm import OUT_OF_RANGE, STALE_WEIGHTS, Alarm, DeviceAlarm, HostAlarm
+from snakefuse.backends.alarm import OUT_OF_RANGE, STALE_WEIGHTS, STRAY_CODE, Alarm, DeviceAlarm, HostAlarm
 from snakefuse.frontends.torch.snapshot import Snapshot
 from snakefuse.frontends.torch.trace import OtherPathError
+from snakefuse.runtime.codes import code_ranges
 from snakefuse.runtime.quiet import Floors, is_too_quiet, peaks
 from snakefuse.runtime.runner import Runner
 
@@ -20,6 +21,7 @@ _ADVICE = 'Give accelerate an example as loud as its inputs, or precision="tf32"
 _FAULTS = {
     OUT_OF_RANGE: f"its input left fp16's range. {_ADVICE}",
     STALE_WEIGHTS: "the model's weights had changed. Capture the graph again",
+    STRAY_CODE: "a code was out of its codebook's range",
 }
 
 
@@ -35,6 +37,7 @@ class RangeError(OtherPathError):
 class Checks:
     def __init__(self, snapshot: Snapshot, runner: Runner, floors: Floors) -> None:
         self.snapshot, self.floors, self._device = snapshot, floors, runner.plan.arguments.device
+        self.codes = code_ranges(runner.plan)
         candidates = backends.available(self._device, runner.workspace.executable.forced)
         self._kernels = next((each.alarms for each in candidates if each.alarms), None)
         # An opaque module runs the user's code, which may have come to keep state, and then must not run twice.
@@ -51,7 +54,9 @@ class Checks:
         """`items` are the arguments without their padding. The runner has checked what the kernels made."""
         for sample in self.snapshot.fingerprint.samples if checks_weights else ():
             alarm.unless_unchanged(sample)
-        for args in items if self.floors else ():
+        for args in items if self.floors or self.codes else ():
+            for codes in self.codes:
+                alarm.raise_if(codes.strays(args).any(), STRAY_CODE)
             for index, floor in self.floors.items():
                 alarm.raise_if(is_too_quiet(peaks(args[index]), floor), OUT_OF_RANGE)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from snakefuse.backends.alarm import STALE_WEIGHTS
+from snakefuse.backends.alarm import STALE_WEIGHTS, STRAY_CODE
 from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.backends.torch_device import upload
 from snakefuse.forks import cached_property
@@ -72,6 +72,8 @@ class CapturedModel:
                 checks.launch(alarm, items, checks_late)
             finally:
                 faults = alarm.hand_back()
+            if faults & STRAY_CODE and not faults & STALE_WEIGHTS:
+                self._name_stray_code(args, lengths)
             if faults:
                 raise ChangedError if faults & STALE_WEIGHTS else RangeError
             if made.effects:
@@ -108,7 +110,7 @@ class CapturedModel:
     @cached_property
     def streamer(self) -> Streamer:
         with torch.inference_mode(False), plain_torch(self._plan.arguments.device):
-            return Streamer(self.runner, self.checks.floors)
+            return Streamer(self.runner, self.checks.floors, self.checks.codes)
 
     @cached_property
     def wide(self) -> "CapturedModel":
@@ -120,6 +122,16 @@ class CapturedModel:
         """One that has ended at a length that the plan does not take."""
         self._require_unchanged("is so short that it needs the original model")
         return next(each for each in pytree.tree_leaves(self(args)) if isinstance(each, Tensor))
+
+    def _name_stray_code(self, args: Sequence[Any], lengths: Lengths) -> None:
+        """Raises ValueError. Past its length an item may hold anything."""
+        arguments = self._plan.arguments
+        args, size = checked_arguments(arguments, args)
+        for item, frames in enumerate(() if lengths is None else ragged.checked_lengths(lengths, size)):
+            for codes in self.checks.codes:
+                codes.check(arguments.item(args, item, frames), item)
+        for codes in self.checks.codes:
+            codes.check(args)
 
     def _require_unchanged(self, trouble: str) -> None:
         if not self.checks.snapshot.holds():

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
-from snakefuse.frontends.torch.analyse import Analysis
 from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.capture import Capture
+from snakefuse.frontends.torch.paths import Analysis
 from snakefuse.frontends.torch.trace import Call, Effect, Ref, with_last_uses
 from snakefuse.frontends.torch.views import View, axes_of
 from snakefuse.ir.graph import Graph

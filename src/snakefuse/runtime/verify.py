@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from snakefuse.frontends.torch.analyse import Analysis
 from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.capture import Example
+from snakefuse.frontends.torch.paths import Analysis
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
 from snakefuse.ir.length import Size

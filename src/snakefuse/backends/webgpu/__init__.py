@@ -4,6 +4,7 @@ adapters, gpu            what there is to run on, and one of them opened
 memory                   tensors on the adapter, as (items, rows, columns)
 device                   a model on one: its transfers, and the recording of its kernels
 product, signals, spectral      the kernels; each can `record` itself, or `run` as a `round_trip`
+sequence                 those that only a model has
 layer, tiles, elementwise, antialias      the launches that those are made of
 launch, commands         a shader on its tensors; launches brought within WebGPU's limits
 source, wgsl/            the shaders
@@ -22,10 +23,13 @@ from snakefuse.backends.webgpu.device import WebGpuDevice
 from snakefuse.backends.webgpu.gpu import Gpu, Limits, open_gpu
 from snakefuse.backends.webgpu.layer import MAX_RUNS
 from snakefuse.backends.webgpu.product import Product, layer_of
+from snakefuse.backends.webgpu.sequence import SequenceKernel
 from snakefuse.backends.webgpu.signals import SignalKernel
 from snakefuse.backends.webgpu.spectral import MAX_N_FFT, Analysis, Synthesis
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -64,6 +68,11 @@ class WebGpuBackend(Backend):
             return f"an axis can have at most {_MAX_AXIS} entries"
         if is_conv(problem):
             return unsupported_by_kernels(problem) or self.toolchain_fault() or self._declines_layer(problem)
+        if (
+            isinstance(op := problem.operation, Attention)
+            and min(problem.x.shape[2], op.past + op.future) > self.gpu.most_iterations // 2
+        ):
+            return f"it has too many keys for {self.gpu.adapter}, which may cut a loop short"
         return unsupported_audio(problem, MAX_FILTER_TAPS, MAX_N_FFT) or _declines_activation(problem)
 
     def _declines_layer(self, problem: Problem) -> str | None:
@@ -86,6 +95,8 @@ class WebGpuBackend(Backend):
                 return Product(self.gpu, problem)
             case Pointwise() | Moments() | Pad() | Antialias() | AntialiasBackward():
                 return SignalKernel(self.gpu, operation, problem)
+            case Lookup() | Attention():
+                return SequenceKernel(operation)
             case Stft():
                 return Analysis(self.gpu, operation, problem)
             case Istft():

@@ -8,5 +8,7 @@ recording   one call: recorder notes its torch calls, with storages, symbols, re
             sandbox keeps it from the rest of the process
 snapshot    whether the model is still as it was recorded; watching tells if a real call changes it
 lower       the trace  ->  nodes, by rules/, sizes and rounding; views says how a tensor shows a signal
+            regions/ finds the operators that take many calls, and facts what holds of sizes, both with excerpts
+paths       joins the paths through a model that compute the same thing
 partition   which calls stay in torch, and the graph of the others
 """

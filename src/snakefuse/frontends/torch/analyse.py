@@ -1,19 +1,15 @@
 """From a model to its partition."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from functools import partial
 
-from snakefuse.frontends.torch.capture import Capture, Example, capture, has_convolutions
-from snakefuse.frontends.torch.lower import Lowered, lower
-from snakefuse.frontends.torch.partition import Partition, partition
+from snakefuse.frontends.torch.capture import Capture, Example, capture, capture_path, has_convolutions
+from snakefuse.frontends.torch.lower import lower
+from snakefuse.frontends.torch.partition import partition
+from snakefuse.frontends.torch.paths import Analysis, joined
 from snakefuse.frontends.torch.recorder import kind_of
+from snakefuse.frontends.torch.trace import Answers
 from snakefuse.ir.ops.conv import Conv
-
-
-class Analysis(NamedTuple):
-    capture: Capture
-    lowered: Lowered
-    partition: Partition
 
 
 def analyse(example: Example) -> Analysis:
@@ -36,11 +32,20 @@ def _merit(analysis: Analysis) -> tuple[bool, int, bool]:
 
 def _analyse(example: Example, tries_short: bool) -> Analysis:
     """An input that takes another path than the trace needs the whole original model. So where an `if` may well go
-    either way, as in attention past its window, and its module has no convolutions to lose, that module runs whole."""
+    either way, unless all ways are alike, and its module has no convolutions to lose, that module runs whole."""
     opaque: dict[Hashable, str] = {}
     while True:
         captured = capture(example, opaque, tries_short)
         lowered = lower(captured)
+        analysis = Analysis(captured, lowered, partition(captured, lowered))
+        if lowered.branches and (everywhere := joined(analysis, partial(_path, example, captured))):
+            return everywhere
+        for index, branch in lowered.branches.items():
+            lowered.build.conditions.setdefault(branch.condition, f"the code at {branch.where} goes another way")
+            if branch.is_on_batch or not (
+                branch.condition.is_met_when_long and all(map(branch.is_taken, captured.sizes))
+            ):
+                lowered.forks[index] = branch.where
         modules = ((captured.modules[index], where) for index, where in lowered.forks.items())
         more = {
             kind_of(module): f"the code at {where} depends on the input"
@@ -48,5 +53,14 @@ def _analyse(example: Example, tries_short: bool) -> Analysis:
             if module is not None and not has_convolutions(module)
         }
         if more.keys() <= captured.opaque.keys():
-            return Analysis(captured, lowered, partition(captured, lowered))
+            return analysis
         opaque = captured.opaque | more
+
+
+def _path(example: Example, first: Capture, answers: Answers) -> Analysis | None:
+    try:
+        captured = capture_path(example, first, answers)
+    except RuntimeError:
+        return None
+    lowered = lower(captured)
+    return Analysis(captured, lowered, partition(captured, lowered))

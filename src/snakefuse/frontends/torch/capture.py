@@ -7,6 +7,7 @@ one module stays in torch.
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,19 @@ from snakefuse.frontends.torch.recorder import WHOLE_MODEL, StatefulError, Unrec
 from snakefuse.frontends.torch.recording import Recording, ResultError, record
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.snapshot import Snapshot
-from snakefuse.frontends.torch.trace import Autocast, OtherPathError, Trace, expect, with_last_uses
+from snakefuse.frontends.torch.trace import (
+    Answers,
+    Autocast,
+    OtherPathError,
+    Trace,
+    calls_on_values,
+    expect,
+    with_last_uses,
+)
 from snakefuse.geometry import round_up
 from snakefuse.ir.length import Size
+
+_COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
 
 
 class Seen(NamedTuple):
@@ -38,6 +49,7 @@ class Capture(NamedTuple):
     seen: dict[int, Seen]
     modules: dict[int, nn.Module | None]  # that made each call; None is the model itself
     opaque: dict[Hashable, str]  # the modules that run whole, and why
+    branches: set[int]  # the expectations that the sizes need not all meet: see paths.py
     snapshot: Snapshot
     undo: Callable[[], None]  # what later runs of the original do to it
 
@@ -79,6 +91,24 @@ def capture(example: Example, opaque: dict[Hashable, str], tries_short: bool) ->
     ) from failure
 
 
+def capture_path(example: Example, first: Capture, answers: Answers) -> Capture:
+    """The path that the model takes with these answers. It is only compared with `first`, so shorter inputs will do."""
+    arguments, failure = first.arguments, None
+    shorter = [
+        Size(batch, round_up(frames // 3 + 1 + 2 * at, arguments.step))
+        for at, (batch, frames) in enumerate(first.sizes)
+    ]
+    for sizes in (shorter, first.sizes):
+        try:
+            recording = record(
+                example.model, partial(arguments.resized, sizes[0]), first.opaque, example.autocast, answers
+            )
+            return _replayed(recording, arguments, sizes, first.opaque)
+        except Exception as error:  # the model's own, on a path that was not meant for these sizes
+            failure = error
+    raise RuntimeError("the path cannot be followed") from failure
+
+
 def _sizes_to_try(arguments: Arguments) -> Iterator[list[Size]]:
     """Far apart, so that every length differs among them, and irregular, so that none is a special case."""
     frames = arguments.size.frames
@@ -100,8 +130,8 @@ def _capture(
     while True:
         recording = None
         try:
-            recording = record(example.model, lambda: arguments.resized(sizes[0]), opaque, example.autocast)
-            seen = _replayed(recording, [arguments.resized(size) for size in sizes])
+            recording = record(example.model, lambda: arguments.resized(sizes[0]), opaque, example.autocast, {})
+            captured = _replayed(recording, arguments, sizes, opaque)
             break
         except UnrecordableError as error:
             if error.module is None or kind_of(error.module) in opaque:
@@ -111,25 +141,46 @@ def _capture(
             opaque[kind_of(error.module)] = str(error)
 
     convolved = (index for index, call in recording.trace.calls.items() if call.name == "conv1d")
-    if is_short and any(len({shape[-1] for shape in seen[each].shapes}) < len(sizes) for each in convolved):
+    if is_short and any(len({shape[-1] for shape in captured.seen[each].shapes}) < len(sizes) for each in convolved):
         raise ValueError("the input is too short to tell time from channels")
-    snapshot = Snapshot(recording.reads)
-    return Capture(recording.trace, arguments, sizes, seen, recording.modules, opaque, snapshot, recording.undo)
+    return captured
 
 
-def _replayed(recording: Recording, inputs: Sequence[Sequence[Any]]) -> dict[int, Seen]:
+def _replayed(
+    recording: Recording, arguments: Arguments, sizes: Sequence[Size], opaque: dict[Hashable, str]
+) -> Capture:
     seen: dict[int, Seen] = {}
-    draws = any(call.is_random for call in recording.trace.calls.values())
+    draws, branches = any(call.is_random for call in recording.trace.calls.values()), _branches(recording, arguments)
     try:
         with Sandbox() if draws else nullcontext():
-            for args in inputs:
-                _replay(recording, args, seen)
+            for size in sizes:
+                _replay(recording, arguments.resized(size), seen, branches)
     finally:
         recording.undo()  # opaque modules have run
-    return seen
+    snapshot = Snapshot(recording.reads)
+    return Capture(
+        recording.trace, arguments, sizes, seen, recording.modules, opaque, branches, snapshot, recording.undo
+    )
 
 
-def _replay(recording: Recording, args: Sequence[Any], seen: dict[int, Seen]) -> None:
+def _branches(recording: Recording, arguments: Arguments) -> set[int]:
+    """In a model with attention, the comparisons of sizes in modules that can run whole at no loss."""
+    calls = recording.trace.calls
+    if not any(call.name in ("scaled_dot_product_attention", "softmax") for call in calls.values()):
+        return set()
+    on_values = calls_on_values(calls, len(arguments.each))
+    return {
+        index
+        for index, call in calls.items()
+        if call.function is expect
+        and index not in on_values
+        and calls[call.refs[0]].function in _COMPARISONS
+        and (module := recording.modules[index]) is not None
+        and not has_convolutions(module)
+    }
+
+
+def _replay(recording: Recording, args: Sequence[Any], seen: dict[int, Seen], branches: set[int]) -> None:
     def note(index: int, value: Any) -> None:
         if isinstance(value, Tensor):
             order = tuple(sorted(range(value.dim()), key=lambda axis: -value.stride()[axis]))
@@ -140,7 +191,7 @@ def _replay(recording: Recording, args: Sequence[Any], seen: dict[int, Seen]) ->
         note(index, value)
     for index, call, dropped in with_last_uses(calls, ()):
         try:
-            values[index] = call.run(values)
+            values[index] = None if index in branches else call.run(values)
         except OtherPathError as error:
             is_loop = call.function is expect and calls[call.refs[0]].function is operator.index
             raise (_LoopError if is_loop else UnrecordableError)(recording.modules[index], str(error)) from None

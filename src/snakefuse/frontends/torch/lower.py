@@ -12,10 +12,14 @@ from torch import Tensor
 
 from snakefuse.frontends.torch import sizes
 from snakefuse.frontends.torch.capture import Capture
+from snakefuse.frontends.torch.facts import checked_fact, holds_when_long
+from snakefuse.frontends.torch.regions import RECOGNISERS
+from snakefuse.frontends.torch.regions.region import Region
 from snakefuse.frontends.torch.rounding import SizeArithmetic
 from snakefuse.frontends.torch.rules import apply_rule
-from snakefuse.frontends.torch.trace import Call, expect, filled, leaves, pick
-from snakefuse.frontends.torch.views import Complex, View, axes_of
+from snakefuse.frontends.torch.rules.codes import CODE_DTYPES
+from snakefuse.frontends.torch.trace import Call, branch_key, calls_on_values, expect, filled, leaves, pick
+from snakefuse.frontends.torch.views import Complex, Stacked, View, axes_of
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import FRAMES, ONE, Condition, Length
 from snakefuse.ir.ops.sources import Input
@@ -23,6 +27,7 @@ from snakefuse.ir.types import Type, UnsupportedError
 from snakefuse.passes.fold import Builder
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.bool)
+_LONGEST_REGION = 64  # calls after its telltale one
 
 
 class Lowered(NamedTuple):
@@ -33,6 +38,8 @@ class Lowered(NamedTuple):
     reasons: dict[int, str]  # why a call has no view of its own
     settled: set[int]  # the expectations that became conditions, or always hold
     forks: dict[int, str]  # those that even long inputs may not meet, and where they are
+    branches: dict[int, sizes.Branch]  # those that are settled only if all their paths are alike: see paths.py
+    checked_sizes: set[int]  # sizes of tensors that are no signals, which probes have shown to be right
     build: Builder  # with the weights, and the conditions on the input's length
 
 
@@ -50,10 +57,12 @@ class _Lowering:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._build = Builder(capture.arguments.device)
-        self._result = Lowered({}, {}, {}, set(), {}, self._build)
+        self._result = Lowered({}, {}, {}, set(), {}, {}, set(), self._build)
         self._arithmetic = SizeArithmetic()
         self._values: dict[int, Any] = {}  # a View, a constant, a number or a _Foreign
         self._lengths: dict[int, Length] = {}  # of each tensor's time axis, where it is known
+        self._on_values = calls_on_values(capture.trace.calls, len(capture.arguments.each))
+        self._regions: dict[int, int] = {}  # the telltale call of each call that is in a region with no end so far
 
     def run(self) -> Lowered:
         for index, argument in enumerate(self._capture.arguments.each):
@@ -62,7 +71,8 @@ class _Lowering:
         for index, call in self._capture.trace.calls.items():
             self._build.label, conditions = call.scope, len(self._build.conditions)
             try:
-                value = self._lower(index, call, filled(call.args, self._values), filled(call.kwargs, self._values))
+                args, kwargs = filled(call.args, self._values), filled(call.kwargs, self._values)
+                value = self._end_of_region(index, call) or self._lower(index, call, args, kwargs)
             except UnsupportedError as error:
                 self._result.reasons[index] = str(error)
                 while len(self._build.conditions) > conditions:  # of a rule that gave up halfway
@@ -70,14 +80,47 @@ class _Lowering:
                 value = self._imported(index, [*self._likely_lengths(call), FRAMES])
             self._values[index] = value
         self._build.roundings.extend(self._arithmetic.rounding())
+        numbers, calls = self._result.numbers, self._capture.trace.calls
+        made = (
+            index
+            for index in numbers.keys() - self._result.checked_sizes
+            if calls[index].refs[0] not in self._on_values
+        )
+        self._result.checked_sizes.update([index for index in made if holds_when_long(self._capture, numbers, index)])
         return self._result
+
+    def _end_of_region(self, index: int, call: Call) -> View | None:
+        """Its result, if with this call an operator is complete that takes many to write: see regions/."""
+        earlier = (self._regions[ref] for ref in call.refs if ref in self._regions)
+        core = index if call.name in RECOGNISERS and not call.is_random else max(earlier, default=None)
+        if core is None or index not in self._on_values or index > core + _LONGEST_REGION:
+            return None
+        self._regions[index], result = core, self._result
+        try:
+            self._axes(index)
+        except (UnsupportedError, KeyError):  # it is no signal yet
+            return None
+        region = Region(self._capture, result.views, result.numbers, self._on_values, set(), core, index)
+        try:
+            self._build.label = region.call(core).scope
+            if not (value := RECOGNISERS[region.call(core).name](self._build, region)):
+                return None
+            view = self._viewed(index, value)
+            result.checked_sizes.update(region.checked_sizes)
+        except UnsupportedError as error:
+            view = None
+            result.reasons.update({core: str(error)} if core < index else {})
+        finally:
+            self._build.label = call.scope
+        self._regions = {each: its_core for each, its_core in self._regions.items() if its_core != core}
+        return view
 
     def _lower(self, index: int, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, seen = leaves((args, kwargs)), self._capture.seen.get(index)
         if call.opaque:
             raise UnsupportedError(call.opaque)
         if call.function is expect:
-            return self._expect(index, *args)
+            return self._expect(index, call, *args)
         if call.function is Tensor.size:
             self._result.numbers[index] = self._size(call.args[0].index, args[1])
             return self._result.numbers[index]
@@ -88,7 +131,9 @@ class _Lowering:
             return self._viewed(index, args[0][args[1]])
         if call.is_random:
             raise UnsupportedError("it may draw random numbers")
-        if not any(isinstance(each, (View, _Foreign, Length, Condition)) or each is sizes.BATCH for each in given):
+        if not any(
+            isinstance(each, (View, Stacked, _Foreign, Length, Condition)) or each is sizes.BATCH for each in given
+        ):
             return call.run(self._values)  # it depends only on sizes that never change
         if seen is None or seen.shapes == [()] * len(seen.shapes):
             number = sizes.evaluate(call.name, args, kwargs, seen and seen.dtype)
@@ -103,6 +148,15 @@ class _Lowering:
             if isinstance(each, _Foreign):
                 raise UnsupportedError(each.reason)
         result = apply_rule(self._build, call, args, kwargs, seen, self._capture.sizes)
+        if isinstance(result, Stacked):
+            self._result.reasons[index], self._lengths[index] = "it has two axes of channels", result.parts[0].length
+            return result
+        if (
+            seen
+            and seen.dtype in CODE_DTYPES
+            and not any(getattr(each, "dtype", None) in CODE_DTYPES for each in given if isinstance(each, View))
+        ):
+            raise UnsupportedError(f"it works on {seen.dtype}")
         return result if isinstance(result, list) else self._viewed(index, result)
 
     def _viewed(self, index: int, value: Value | Complex) -> View:
@@ -121,7 +175,7 @@ class _Lowering:
 
     def _axes(self, index: int) -> str:
         seen = self._capture.seen[index]
-        if seen.dtype not in (*_REAL, torch.complex64, torch.complex32):
+        if seen.dtype not in (*_REAL, *CODE_DTYPES, torch.complex64, torch.complex32):
             raise UnsupportedError(f"it works on {seen.dtype}")
         if seen.device != self._build.device:
             raise UnsupportedError(f"it works on another device, {seen.device}")
@@ -136,8 +190,10 @@ class _Lowering:
             self._lengths[index] = length
         try:
             axes = self._axes(index)
-            if seen.dtype not in _REAL:
+            if seen.dtype.is_complex:
                 raise UnsupportedError("it takes complex numbers from torch")
+            if seen.dtype in CODE_DTYPES and index in self._capture.trace.calls:  # only an argument's are checked
+                raise UnsupportedError(f"it works on {seen.dtype}")
             if "t" in axes and not length:
                 raise UnsupportedError("its input's length does not follow from the model's")
         except UnsupportedError as error:
@@ -179,7 +235,20 @@ class _Lowering:
                 return length
         raise UnsupportedError("it depends on a size that only torch knows")
 
-    def _expect(self, index: int, value: Any, expected: Any, where: str) -> None:
+    def _expect(self, index: int, call: Call, value: Any, expected: Any, where: str) -> None:
+        (subject,), compared = call.refs, value.condition if isinstance(value, sizes.OnBatch) else value
+        if index in self._capture.branches and isinstance(compared, Condition) and compared.amount.slope:
+            key = branch_key(self._capture.trace.calls[subject], where)
+            self._result.branches[index] = sizes.Branch(
+                key, where, compared._replace(expected=expected), compared is not value
+            )
+            self._result.settled.add(index)
+            return
+        is_fact = isinstance(value, _Foreign) and subject not in self._on_values and index not in self._capture.branches
+        if is_fact and (fact := checked_fact(self._capture, self._result.numbers, subject, expected, where)):
+            self._build.roundings.append(fact)
+            self._result.settled.add(index)
+            return
         if isinstance(value, Length):
             value, expected = Condition(value - expected, operator.eq), True
         if isinstance(value, Condition):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from snakefuse.frontends.torch.capture import Capture
 from snakefuse.frontends.torch.lower import Lowered
+from snakefuse.frontends.torch.rules.codes import CODE_DTYPES
 from snakefuse.frontends.torch.trace import READ_NO_VALUES, Call, Trace, expect, pick
 from snakefuse.frontends.torch.views import View
 from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, ancestry, rewrite
@@ -36,9 +37,9 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     results = trace.outputs
 
     def is_ours(index: int) -> bool:
-        return index in views and bool(
-            views[index].signal.inputs if index in results else views[index].signal.node in after_heavy
-        )
+        if index not in views or views[index].dtype in CODE_DTYPES:  # fp32 holds only the codes that are in range
+            return False
+        return bool(views[index].signal.inputs) if index in results else views[index].signal.node in after_heavy
 
     needed: set[int] = set()
     exports: dict[int, View] = {}
@@ -68,7 +69,7 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
         sources = _imports(views[tensor])
         return any(each in lowered.reasons and each not in imported for each in sources)
 
-    relied_on = _relied_on(trace, lowered)
+    relied_on = _relied_on(trace, lowered) - lowered.checked_sizes
     guesses = {i: each for i, each in lowered.numbers.items() if i in relied_on and is_guessed(trace.calls[i].refs[0])}
     need(*guesses)
 

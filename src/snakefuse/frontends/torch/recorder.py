@@ -20,15 +20,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from snakefuse.frontends.torch.reads import Reads
 from snakefuse.frontends.torch.replayable import is_replayable
-from snakefuse.frontends.torch.sandbox import Interceptor, default_generator
+from snakefuse.frontends.torch.sandbox import Interceptor, default_generator, may_draw
 from snakefuse.frontends.torch.storages import Memory, Storages, region_of, storage_of, written_by
 from snakefuse.frontends.torch.symbols import FloatSymbol, IntSymbol, Symbol, plain
 from snakefuse.frontends.torch.trace import (
     NO_AUTOCAST,
     READ_NO_VALUES,
+    Answers,
     Call,
     Ref,
     autocast_now,
+    branch_key,
     expect,
     leaves,
     mapped,
@@ -86,11 +88,17 @@ def kind_of(module: nn.Module | None) -> Any:
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self, model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashable, str], reads: Reads
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any],
+        opaque: Mapping[Hashable, str],
+        reads: Reads,
+        answers: Answers,
     ) -> None:
         """`opaque` has the kinds of module that run whole, and why."""
         super().__init__()
         self._model, self._args, self._opaque, self._reads = model, args, opaque, reads
+        self._answers = answers
         self._device, self._autocast = tensors_in(list(args))[0].device, autocast_now()
         self.calls: dict[int, Call] = {}
         self.modules: dict[int, nn.Module | None] = {}  # that made each call
@@ -177,7 +185,7 @@ class Recorder(TorchFunctionMode):
 
     def _run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """One of those beneath a call, or one that went past `__torch_function__`."""
-        given, draws = tensors_in((args, kwargs)), torch.Tag.nondeterministic_seeded in operator.tags
+        given, draws = tensors_in((args, kwargs)), may_draw(operator, args, kwargs)
         memories = list(map(self.storages.of, given))
         dependent = [each for each in memories if each and each.depends_on_input]
         if not self._is_busy and (draws or not given or dependent or any(each in self._bindings for each in given)):
@@ -207,9 +215,10 @@ class Recorder(TorchFunctionMode):
         return self._symbol(ref, value)
 
     def settle(self, function: Callable[..., Any], *args: Any) -> Any:
-        symbol = self.compute(function, *args)
-        self._append(expect, "expect", (symbol.ref, symbol.value, _source_line()))
-        return symbol.value
+        symbol, where = self.compute(function, *args), _source_line()
+        answer = self._answers.get(branch_key(self.calls[symbol.ref.index], where), symbol.value)
+        self._append(expect, "expect", (symbol.ref, answer, where))
+        return answer
 
     def referenced(self, nest: Any) -> Any:
         """With a Ref for whatever depends on the input."""

@@ -18,9 +18,7 @@ from snakefuse.frontends.torch.reads import Change, Reads, reachable
 from snakefuse.frontends.torch.recorder import WHOLE_MODEL, Recorder, StatefulError
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.symbols import Symbol, plain
-from snakefuse.frontends.torch.trace import Autocast, Call, Effect, Trace, expect, leaves
-
-_READ_NO_VALUES = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement)
+from snakefuse.frontends.torch.trace import Answers, Autocast, Effect, Trace, calls_on_values, expect, leaves
 
 
 class ResultError(TypeError):
@@ -55,12 +53,13 @@ def record(
     make_args: Callable[[], Sequence[Any]],
     opaque: Mapping[Hashable, str],
     autocast: Autocast,
+    answers: Answers,
 ) -> Recording:
     """A module of an `opaque` kind is recorded as one call. Caches of constants are left filled."""
 
     def run(kinds: Mapping[Hashable, str]) -> _Run:
         with autocast.entered(), Sandbox():
-            return _run(model, make_args(), kinds)
+            return _run(model, make_args(), kinds, answers)
 
     first = run(opaque)
     first.recording.undo()
@@ -119,10 +118,10 @@ def _check_caches(run: Callable[[], _Run], keeps_them: bool) -> None:
         _undo(filling.recording.reads, caches)
 
 
-def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashable, str]) -> _Run:
+def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashable, str], answers: Answers) -> _Run:
     reads = Reads()
     reads.note_call(model, args)
-    recorder = Recorder(model, args, opaque, reads)
+    recorder = Recorder(model, args, opaque, reads, answers)
     try:
         with intercepting(reads, recorder):
             results, structure = pytree.tree_flatten(recorder.run())
@@ -143,7 +142,7 @@ def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashabl
         (each.place, each.key) for each in effects if each.place
     }
     changes = [each for each in changes if each.place.is_watched(each.key)]
-    on_values = _calls_on_values(trace.calls, len(args))
+    on_values = calls_on_values(trace.calls, len(args))
     dependent = {
         place: any(ref is None or ref.index in on_values for ref in map(recorder.ref_of, found))
         for place, change in enumerate(changes)
@@ -180,15 +179,6 @@ def _effects(
     tensors = [(index, each) for index, each in enumerate(args) if isinstance(each, Tensor)]
     written = [(index, each) for index, each in tensors[1:] if recorder.storages.count_writes(each)]
     return effects + [Effect(None, index, recorder.referenced(each)) for index, each in written], kept
-
-
-def _calls_on_values(calls: Mapping[int, Call], arguments: int) -> set[int]:
-    """Those that follow from more than the input's sizes."""
-    found = set(range(arguments))
-    for index, call in calls.items():
-        if call.is_random or (call.function not in _READ_NO_VALUES and found.intersection(call.refs)):
-            found.add(index)
-    return found
 
 
 def _undo(reads: Reads, kept: set[tuple[Place, Any]]) -> None:

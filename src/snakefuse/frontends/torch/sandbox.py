@@ -46,16 +46,16 @@ class Sandbox(Interceptor):
         self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}  # of the model's own, kept with them
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.Tag.nondeterministic_seeded in operator.tags:
+        if may_draw(operator, args, kwargs):
             return self._draw(operator, args, kwargs)
         if args and isinstance(args[0], Tensor) and args[0].is_cuda and args[0].dtype == torch.float32:
             return self._without_tf32(operator, args, kwargs)
         return operator(*args, **kwargs)
 
     def _draw(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = _defaults(operator) | dict(zip(_names(operator), args, strict=False)) | kwargs
+        given = _by_name(operator, args, kwargs)
         device = torch.device(given.get("device") or next((each.device for each in tensors_in(args)), "cpu"))
-        if device.type == "meta" or _has_dropout_off(given):
+        if device.type == "meta":
             return operator(*args, **kwargs)
         if device.type != "cpu" and device.index is None:
             device = torch.device(device.type, torch.accelerator.current_device_index())
@@ -103,10 +103,14 @@ def default_generator(device: torch.device) -> torch.Generator:
     return generator
 
 
-def _has_dropout_off(given: dict[str, Any]) -> bool:
-    """Attention and LSTMs count as random even then."""
-    rates = [given[name] for name in ("dropout_p", "dropout") if name in given]
-    return given.get("train") is False or rates == [0]
+def may_draw(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """torch counts attention and LSTMs as random even with their dropout off."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    given = _by_name(operator, args, kwargs)
+    return given.get("train") is not False and [given[name] for name in ("dropout_p", "dropout") if name in given] != [
+        0
+    ]
 
 
 @cache
@@ -125,8 +129,9 @@ def _names(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments]
 
 
-def _defaults(operator: Any) -> dict[str, Any]:
-    return {each.name: each.default_value for each in operator._schema.arguments if each.has_default_value()}
+def _by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in operator._schema.arguments if each.has_default_value()}
+    return defaults | dict(zip(_names(operator), args, strict=False)) | kwargs
 
 
 @cache

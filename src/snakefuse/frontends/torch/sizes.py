@@ -2,15 +2,15 @@
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snakefuse.ir.length import Condition, Length
+from snakefuse.ir.length import FRAMES, Condition, Length, Size
 
-BATCH = object()  # stands for the batch size, of which nothing is known but that it equals itself
+BATCH = object()  # stands for the batch size, which can only be compared
 
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _ARITHMETIC: dict[str, Callable[..., Length]] = {
@@ -25,6 +25,35 @@ _UNCHANGED = ("pos", "item", "float", "double", "clone", "detach", "cpu", "tenso
 _TRUNCATING = ("int", "long", "index", "trunc")
 
 
+class OnBatch(NamedTuple):
+    """A comparison of the batch size, which takes the place of the frames."""
+
+    condition: Condition
+
+
+class Branch(NamedTuple):
+    """A comparison of a size at which the model's code goes one way or the other."""
+
+    key: Hashable  # see trace.branch_key
+    where: str
+    condition: Condition  # that is met where the code goes the way of the trace
+    is_on_batch: bool
+
+    def answer(self, size: Size) -> bool:
+        return self.condition._replace(expected=True).is_met(size.batch if self.is_on_batch else size.frames)
+
+    def is_taken(self, size: Size) -> bool:
+        return self.answer(size) == self.condition.expected
+
+    @property
+    def turning_points(self) -> set[int]:
+        """The counts on either side of each change of its answer."""
+        amount, is_met = self.condition.amount, self.condition.is_met
+        roots = [-offset // amount.slope for offset in amount.offsets]
+        nearby = range(max(1, min(roots) - 1), max(roots) + 2)
+        return {each for count in nearby if is_met(count) != is_met(count + 1) for each in (count, count + 1)}
+
+
 def evaluate(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype | None) -> Any:
     """A number, a Length or a Condition, or None if the call is none of those. `dtype` is its result's, if a tensor."""
     name = name.strip("_")
@@ -32,6 +61,9 @@ def evaluate(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: to
         name, args = name[1:], args[::-1]
     if args and all(each is BATCH for each in args) and name in _COMPARISONS:
         return getattr(operator, name)(0, 0)
+    if name in _COMPARISONS and {BATCH if each is BATCH else type(each) for each in args} == {BATCH, int}:
+        first, second = (FRAMES if each is BATCH else Length.of(each) for each in args)
+        return OnBatch(Condition(first - second, getattr(operator, name)))
     if args and isinstance(args[0], (Condition, bool)) and name in ("bool", "item"):
         return args[0]
     count = 1 if name in _UNCHANGED else len(args)

@@ -18,10 +18,30 @@ from snakefuse.marks import dicts_mark
 class Snapshot:
     def __init__(self, reads: Reads) -> None:
         """Of the places and tensors that a run read, as they were when it began."""
-        self._places = {id(place.holder): place for place in reads.places.values() if place.watched != set()}
-        self._modules = [use.module for use in reads.modules.values()]
+        self._places: dict[int, Place] = {}
+        self._modules: list[Any] = []
+        self._tensors: dict[int, Any] = {}
+        modules, tensors = (
+            (use.module for use in reads.modules.values()),
+            (each.holder for each in reads.tensors.values()),
+        )
+        self._add(reads.places.values(), modules, tensors)
+
+    def include(self, other: "Snapshot") -> None:
+        """What a run on another path read. The model must not have changed between the two."""
+        self._add(other._places.values(), other._modules, other._tensors.values())
+
+    def _add(self, places: Iterable[Place], modules: Iterable[Any], tensors: Iterable[Any]) -> None:
+        for place in (each for each in places if each.watched != set()):
+            known = self._places.setdefault(id(place.holder), place)
+            if known is not place:
+                known.watched = (
+                    None if known.watched is None or place.watched is None else known.watched | place.watched
+                )
+        self._modules = list({id(each): each for each in (*self._modules, *modules)}.values())
         self._classes = list(map(type, self._modules))
-        self.fingerprint = Fingerprint(each.holder for each in reads.tensors.values())
+        self._tensors |= {id(each): each for each in tensors}
+        self.fingerprint = Fingerprint(self._tensors.values())
         self._readings: list[Any] = []  # when there last was no difference
         self._index()
 

@@ -1,9 +1,9 @@
 """What a model did in one call, as a straight line of torch calls and of arithmetic on sizes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ class Ref:
 
 
 READ_NO_VALUES = (Tensor.size, Tensor.dim)  # calls that tell a number about a tensor's shape
+# What to tell the model's code at some of its comparisons of sizes, whatever the sizes are. See `branch_key`.
+Answers: TypeAlias = Mapping[Hashable, bool]
 _FILLED = {Ref, tuple, list, dict, slice}
 
 
@@ -107,6 +109,21 @@ def expect(value: Any, expected: Any, where: str) -> None:
     """The function of a call that stands for an `if`, or for a size that became a plain number."""
     if value != expected:
         raise OtherPathError(f"the code at {where} depends on the input")
+
+
+def branch_key(comparison: Call, where: str) -> Hashable:
+    """It is the same on every path that comes by this comparison."""
+    return where, comparison.name, *(None if type(each) is Ref else repr(each) for each in comparison.args)
+
+
+def calls_on_values(calls: Mapping[int, Call], arguments: int) -> set[int]:
+    """Those that follow from more than the input's sizes, and the arguments."""
+    found = set(range(arguments))
+    for index, call in calls.items():
+        reads_values = call.function not in (*READ_NO_VALUES, Tensor.numel, Tensor.nelement)
+        if call.is_random or (reads_values and found.intersection(call.refs)):
+            found.add(index)
+    return found
 
 
 def pick(results: Any, index: int, count: int) -> Any:

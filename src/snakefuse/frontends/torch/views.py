@@ -18,6 +18,15 @@ class Complex(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Stacked:
+    """Signals side by side along one more axis. Only their sum or their mean is a signal again."""
+
+    parts: Sequence[Value]
+    axis: int
+    rank: int
+
+
+@dataclass(frozen=True)
 class View:
     """`axes` has a letter for each of the tensor's: b, c and t for the signal's three, and 1 for any of size one."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from snakefuse.frontends.torch.trace import tensors_in
 from snakefuse.geometry import ceil_div
 from snakefuse.ir.length import ONE, Length, Size
+from snakefuse.runtime.codes import CodeRange
 from snakefuse.runtime.executable import Executable
 from snakefuse.runtime.ports import Port
 from snakefuse.runtime.quiet import Floors, is_too_quiet, peaks
@@ -46,7 +47,8 @@ class _Source(NamedTuple):
 
 
 class Streamer:
-    def __init__(self, runner: Runner, floors: Floors) -> None:
+    def __init__(self, runner: Runner, floors: Floors, codes: Sequence[CodeRange]) -> None:
+        self._codes = codes
         self._runner, self.arguments, self._floors = runner, runner.plan.arguments, floors
         self._plan, model = plan_stream(runner.plan), runner.workspace.executable
         timing = self._timing = self._plan.timing
@@ -159,6 +161,8 @@ class Streamer:
 
     def take(self, state: StreamState, args: Sequence[Any], frames: int) -> None:
         """A chunk, and the noise that goes with it."""
+        for codes in self._codes:
+            codes.check(args)
         values = dict(enumerate(args))
         state.is_too_quiet = any(is_too_quiet(peaks(args[index]), floor) for index, floor in self._floors.items())
         for port in self._noises:

@@ -3,7 +3,7 @@
 plan      what a planner returns
 kernel    picks the planner, and binds its plan
 tiling    any strided tensors as tiles of rows by columns
-pointwise, moments, padding, antialias, spectral
+pointwise, moments, padding, antialias, spectral, sequence
 
 This file says what they cannot do, and so imports no Triton.
 """

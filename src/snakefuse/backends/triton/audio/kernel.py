@@ -12,11 +12,14 @@ from snakefuse.backends.triton.audio.moments import plan_merging, plan_moments
 from snakefuse.backends.triton.audio.padding import plan_padding
 from snakefuse.backends.triton.audio.plan import AudioPlan
 from snakefuse.backends.triton.audio.pointwise import plan_adding_up, plan_pointwise
+from snakefuse.backends.triton.audio.sequence import plan_attention, plan_lookup
 from snakefuse.backends.triton.audio.spectral import plan_spectral
 from snakefuse.backends.triton.audio.spectral_kernel import SpectralKernel
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.launcher import Launcher, target_of
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.attention import Attention
+from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -28,6 +31,8 @@ _PLANNERS: dict[type, Callable[[Any, Problem, Target], AudioPlan]] = {
     Pointwise: plan_pointwise,
     Moments: plan_moments,
     Pad: plan_padding,
+    Lookup: plan_lookup,
+    Attention: plan_attention,
     Antialias: plan_antialias,
     AntialiasBackward: plan_antialias,
     **dict.fromkeys((Stft, Istft, StftBackward, IstftBackward), plan_spectral),

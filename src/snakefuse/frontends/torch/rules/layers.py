@@ -95,9 +95,13 @@ def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size:
 
 @rule("repeat_interleave")
 def repeat_interleave(build: Builder, input: View, repeats: int, dim: int) -> Value:
-    if input.axis(dim) != "t" or not isinstance(repeats, int):
-        raise UnsupportedError("only whole frames can be repeated")
-    return _repeated(build, input.signal, repeats)
+    x = input.signal
+    if input.axis(dim) not in "ct" or not isinstance(repeats, int):
+        raise UnsupportedError("only whole frames or channels can be repeated")
+    if input.axis(dim) == "t":
+        return _repeated(build, x, repeats)
+    ones = torch.ones(x.channels * repeats, 1, 1, device=build.device)
+    return build.conv(x, ones, None, ConvSpec(groups=x.channels), is_exact=True)
 
 
 def _repeated(build: Builder, x: Value, factor: float) -> Value:

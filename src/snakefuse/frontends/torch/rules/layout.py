@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snakefuse.frontends.torch.rules.table import fixed, rule
-from snakefuse.frontends.torch.views import Complex, View
+from snakefuse.frontends.torch.views import Complex, Stacked, View
 from snakefuse.geometry import ceil_div
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import Length
@@ -32,7 +32,7 @@ def keep_time_axis(build: Builder, input: View, dim: int | Sequence[int] | None 
 
 
 @rule("transpose", "permute", "movedim", "swapaxes", "t", "T", "mT", "contiguous", "clone", "detach", "data")
-@rule("expand", "expand_as", "to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda")
+@rule("expand", "expand_as", "to", "type", "type_as", "long", "int", "float", "half", "bfloat16", "cpu", "cuda")
 def unchanged(build: Builder, input: View, *args: Any, **kwargs: Any) -> Value | Complex:
     """A view's axes, dtype and device are read off the real result, and checked there."""
     if any(getattr(each, "dtype", each) is torch.bool for each in (*args, *kwargs.values())):
@@ -99,6 +99,24 @@ def split(build: Builder, input: View, split_size: int | Sequence[int], dim: int
     if isinstance(split_size, int):
         split_size = [min(split_size, x.channels - start) for start in range(0, x.channels, split_size)]
     return [build.slice(x, end - size, size) for size, end in zip(split_size, accumulate(split_size), strict=True)]
+
+
+@rule("unbind")
+def unbind(build: Builder, input: View, dim: int = 0) -> list[Value]:
+    return [input.signal] if input.axis(dim) == "1" else split(build, input, 1, dim)
+
+
+@rule("select")
+def select(build: Builder, input: View, dim: int, index: int) -> Value:
+    return _cut(build, input.signal, input.axis(dim), slice(index, index + 1 or None))
+
+
+@rule("stack")
+def stack(build: Builder, tensors: Sequence[View], dim: int = 0) -> Value | Stacked:
+    parts, rank = [each.signal for each in tensors], len(tensors[0].axes) + 1
+    if len(parts) > 1 and "c" in tensors[0].axes:
+        return Stacked(parts, dim % rank, rank)
+    return build.add(Concat(), *parts)
 
 
 @rule("chunk")

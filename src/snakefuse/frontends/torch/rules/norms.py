@@ -1,13 +1,14 @@
 """Means and normalisation, in fp32. A variance sums squared deviations, since E[x²] - E[x]² would cancel."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.rules.table import fixed, operand, rule
-from snakefuse.frontends.torch.views import View
+from snakefuse.frontends.torch.rules.table import fixed, operand, rule, single
+from snakefuse.frontends.torch.views import Stacked, View
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
 from snakefuse.ir.types import UnsupportedError
@@ -57,6 +58,13 @@ def total(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Value
 @rule("mean")
 def mean(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Value:
     return _mean(build, input.signal, input.axis(dim))
+
+
+def reduce_stack(build: Builder, name: str, input: Stacked, dim: Any = None, keepdim: bool = False) -> Value:
+    if name not in ("sum", "mean") or single(dim) % input.rank != input.axis:
+        raise UnsupportedError("only the sum or the mean of stacked signals has a kernel")
+    total = reduce(partial(build.apply, "add"), input.parts)
+    return total if name == "sum" else build.apply("div", total, len(input.parts))
 
 
 @rule("var")

@@ -20,6 +20,8 @@ from snakefuse.ir.ops.spectral import SMALLEST_ENVELOPE, Framing
 from snakefuse.ir.types import UnsupportedError
 from snakefuse.passes.fold import Builder
 
+_LONG_HOP = 32
+
 
 @rule("complex")
 def from_parts(build: Builder, real: View, imag: View) -> Complex:
@@ -92,8 +94,13 @@ def inverse_stft(build: Builder, spectrum: View, framing: Framing, window: Tenso
     basis = torch.cat([gains * angles.cos(), gains * -angles.sin()]) * full
 
     def overlap_add(frames: Value, weight: Tensor) -> Value:
-        spec = ConvSpec(framing.hop, crop, crop, transposed=True)
-        return build.conv(frames, weight[:, None].to(build.device, torch.float32), None, spec, is_exact=True)
+        hop, weight = framing.hop, weight.to(build.device, torch.float32)
+        if frames.channels > hop >= _LONG_HOP and framing.n_fft % hop == 0:
+            # One output channel would leave most of a kernel idle. So each hop is first made as a row of channels.
+            by_hop = weight.unflatten(1, (-1, hop)).mT
+            frames = build.conv(frames, by_hop, None, ConvSpec(transposed=True), is_exact=True)
+            weight = torch.eye(hop, device=build.device)
+        return build.conv(frames, weight[:, None], None, ConvSpec(hop, crop, crop, transposed=True), is_exact=True)
 
     joined = build.add(Concat(), *parts)
     envelope = overlap_add(build.like(build.slice(joined, 0, 1), build.scalar(1)), full.square()[None])

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from snakefuse.frontends.torch.views import Complex, View
+from snakefuse.frontends.torch.views import Complex, Stacked, View
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import Length
 from snakefuse.ir.types import UnsupportedError
 from snakefuse.passes.fold import Builder
 
-Result: TypeAlias = Value | Complex | list[Value]
+Result: TypeAlias = Value | Complex | Stacked | list[Value]
 Rule = TypeVar("Rule", bound=Callable[..., Result])
 
 RULES: dict[str, Callable[..., Result]] = {}

@@ -1,0 +1,85 @@
+"""The calls from some signals, through a telltale call, to a tensor that is a signal again."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snakefuse.frontends.torch.capture import Capture
+from snakefuse.frontends.torch.excerpts import Excerpt, size_at
+from snakefuse.frontends.torch.trace import Call
+from snakefuse.frontends.torch.views import View
+from snakefuse.ir.length import Size
+from snakefuse.ir.types import UnsupportedError, require
+
+# The calls that only move, scale or add values.
+LINEAR = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose"}
+LINEAR |= {"permute", "movedim", "swapaxes", "mT", "contiguous", "clone", "detach", "expand", "expand_as", "repeat"}
+LINEAR |= {"repeat_interleave", "getitem", "narrow", "select", "split", "chunk", "unbind", "pick", "cat", "stack"}
+LINEAR |= {"to", "type", "type_as", "float", "half", "bfloat16", "view_as_complex", "view_as_real", "dropout"}
+LINEAR |= {"neg", "add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "iadd", "imul", "size", "dim"}
+_TOLERANCE = 2e-4  # as a share of the peak
+
+
+@dataclass
+class Region:
+    capture: Capture
+    views: Mapping[int, View]
+    sizes: Mapping[int, Any]  # see Excerpt
+    on_values: Collection[int]  # the calls that depend on more than the input's sizes
+    checked_sizes: set[int]  # it adds those of `sizes` that it has seen to be right
+    core: int  # the telltale call
+    end: int
+
+    def call(self, index: int) -> Call:
+        return self.capture.trace.calls[index]
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        """At the first of the capture's sizes."""
+        require(index in self.capture.seen, "it takes something that is no tensor")
+        return self.capture.seen[index].shapes[0]
+
+    def source_of(self, index: int) -> int:
+        """The one signal that this tensor is made from."""
+        sources, queue = set(), [index]
+        for each in queue:
+            if each in self.views:
+                sources.add(each)
+            elif each in self.capture.trace.calls:
+                queue += (ref for ref in self.call(each).refs if ref in self.on_values and ref not in queue)
+        require(len(sources) == 1, "its arguments are not each made from one signal")
+        return sources.pop()
+
+    def excerpt(self, wanted: Iterable[int], given: Collection[int] = (), also: Collection[str] = ()) -> Excerpt:
+        """What it does to the given values must be LINEAR, or `also`."""
+        excerpt = Excerpt(self.capture.trace.calls, self.sizes, wanted, given)
+        for index, call in excerpt.calls.items():
+            if index in self.on_values and (name := call.name.strip("_")) not in LINEAR and name not in also:
+                raise UnsupportedError(f"no kernel has `{name}` in that place")
+        return excerpt
+
+    def check(self, excerpt: Excerpt, size: Size, signals: Mapping[int, Tensor], expected: Tensor, axes: str) -> None:
+        """That from these (B, C, T) signals the region makes the expected one. `axes` are those of its end."""
+        values = excerpt(size, {index: as_tensor(each, self.views[index].axes) for index, each in signals.items()})
+        found, expected = values[self.end], as_tensor(expected, axes)
+        is_close = found.shape == expected.shape and (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
+        require(bool(is_close), "it computes something other than the kernel would")
+        for index, known in self.sizes.items():
+            call = self.call(index)
+            if call.refs[0] in values and call.refs[0] not in signals:
+                require(call.run(values) == size_at(known, size), "a size in it does not follow from the model's")
+                self.checked_sizes.add(index)
+
+
+def as_tensor(signal: Tensor, axes: str) -> Tensor:
+    """From (B, C, T) to the axes of a View."""
+    kept = [axis for axis in axes if axis != "1"]
+    shape = [1 if axis == "1" else signal.shape["bct".index(axis)] for axis in axes]
+    order = ["bct".index(axis) for axis in (*kept, *sorted(set("bct") - set(kept)))]
+    return signal.permute(order).reshape(shape).contiguous()
+
+
+def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device="cpu", generator=torch.Generator().manual_seed(seed))
