@@ -7,7 +7,7 @@ A graph on a device, whichever front end made it:
     workspace   that memory, and the cache of bindings and replays
 
 A torch model around such a graph:
-    accelerate  the public function, and the module that it returns, with stand_in and pickling
+    accelerate  the public function, and the module that it returns, with stand_in, nesting and pickling
     following   finds a capture of the model as it is now, or runs the original, with departures
     building    makes a capture, with verify, which checks it against the original and picks the precision
     model       one capture, and the ways to run it, with calling, ragged and noise

@@ -21,6 +21,7 @@ from snakefuse.runtime.building import Recipe
 from snakefuse.runtime.calling import as_positional
 from snakefuse.runtime.following import Follower
 from snakefuse.runtime.model import CapturedModel
+from snakefuse.runtime.nesting import Nesting
 from snakefuse.runtime.pickling import allow_copying, allow_pickling
 from snakefuse.runtime.plan import PRECISIONS
 from snakefuse.runtime.report import Report
@@ -50,10 +51,11 @@ def accelerate(
     """Rebuild a module or a bound method from fused kernels, for any length and batch size. The model is not changed.
 
     example    an input, or a tuple of arguments, on the model's device. Axis 0 is the batch.
+               Tensors may lie inside lists, tuples and dicts.
     precision  "fp16" (a GPU's default), "bf16", "tf32" or "fp32" (a CPU's). Inputs and outputs keep the model's dtypes.
     backend    the back end to use, and not the fastest for each layer
     time_dim   the time axis, or one for each argument, with None for an argument that has none
-    strict     raise RuntimeError if any call would stay in torch
+    strict     raise RuntimeError if any call but a random draw would stay in torch
 
     The result is checked against the model. If it disagrees, this warns and moves to a safer precision, or raises.
     Later calls follow whatever is changed in the model.
@@ -68,10 +70,9 @@ def accelerate(
         check_backend_name(backend)
     example = (example,) if isinstance(example, Tensor) else example
     copies = mapped(lambda each: each.detach().clone() if isinstance(each, Tensor) else each, list(example))
-    original = model._follower.recipe.example.model if isinstance(model, Accelerated) else model
-    fast = Accelerated(
-        Recipe(Example(original, copies, time_dim, autocast_now()), precision, with_options(backend), strict)
-    )
+    original, nesting = model._unaccelerated if isinstance(model, Accelerated) else model, Nesting.of(copies)
+    flat = Example(nesting.taking_items(original), nesting.flatten(copies), nesting.time_dims(time_dim), autocast_now())
+    fast = Accelerated(original, nesting, Recipe(flat, precision, with_options(backend), strict))
     fast.refresh()
     return fast
 
@@ -80,13 +81,13 @@ class Accelerated(StandIn):
     """Stands in for its model, and gives the answers that the model would."""
 
     _follower: Follower
+    _nesting: Nesting
     _has_own_lengths: bool
     _replaced_forward: Callable[..., Any] | None  # the model's own when it was accelerated, if not its class's
 
-    def __init__(self, recipe: Recipe) -> None:
-        model = recipe.example.model
+    def __init__(self, model: Callable[..., Any], nesting: Nesting, recipe: Recipe) -> None:
         super().__init__(model if isinstance(model, nn.Module) else None)
-        vars(self)["_follower"] = Follower(recipe)
+        vars(self)["_follower"], vars(self)["_nesting"] = Follower(recipe), nesting
         vars(self)["_has_own_lengths"] = _takes(self._function, "lengths")
         vars(self)["_replaced_forward"] = None if self._module is None else vars(model).get("forward")
 
@@ -109,12 +110,11 @@ class Accelerated(StandIn):
 
     def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         lengths = kwargs.pop("lengths", None) if kwargs and not self._has_own_lengths else None
-        example = self._follower.recipe.example
         if is_recording() and lengths is None:  # it is part of a larger model that is being accelerated
-            return example.model(*args, **kwargs)
-        if kwargs or len(args) != len(example.args):
-            args = as_positional(self._function, example.args, args, kwargs)
-        return self._follower(args, lengths)
+            return self._unaccelerated(*args, **kwargs)
+        if kwargs or len(args) != self._nesting.arguments:
+            args = as_positional(self._function, self._nesting.arguments, args, kwargs)
+        return self._follower(self._nesting.flatten(args), lengths)
 
     def report(self) -> Report:
         """What was fused, what stayed in torch and why, the launches, the precision and the SNR. Print it."""
@@ -125,11 +125,11 @@ class Accelerated(StandIn):
 
     def stream(self) -> Stream:
         """A new stream. Raises RuntimeError, naming the cause, if the model cannot stream exactly."""
-        return Stream(lambda: self._captured)
+        return Stream(lambda: self._captured, self._nesting.flatten)
 
     def streams(self) -> Streams:
         """A new set of streams that advance together, for serving."""
-        return Streams(lambda: self._captured)
+        return Streams(lambda: self._captured, self._nesting.flatten)
 
     @property
     def graph_fault(self) -> Tensor:
@@ -146,8 +146,14 @@ class Accelerated(StandIn):
         return found
 
     @property
+    def _unaccelerated(self) -> Callable[..., Any]:
+        model: Any = self._follower.recipe.example.model
+        original: Callable[..., Any] = model.args[0] if self._nesting.outlines else model
+        return original
+
+    @property
     def _function(self) -> Callable[..., Any]:
-        return self._follower.recipe.example.model if self._module is None else self._module.forward
+        return self._unaccelerated if self._module is None else self._module.forward
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         allow_pickling(self._follower.recipe.example.model)

@@ -68,7 +68,7 @@ def build(recipe: Recipe) -> CapturedModel:
         ):
             on_a_copy(example.model, *example.args)  # its first call makes its weights
         analysis = analyse(example)
-        recipe.check_strictly(analysis.partition.in_torch)
+        recipe.check_strictly(analysis.partition.misses)
         try:
             runner, snr, floors = verified_runner(example, analysis, recipe.first_precision, recipe.backend)
             checks = Checks(analysis.capture.snapshot, runner, floors)

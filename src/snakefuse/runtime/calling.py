@@ -56,17 +56,17 @@ def check_needs_no_gradients(args: Sequence[Any]) -> None:
         )
 
 
-def as_positional(function: Callable[..., Any], example: Sequence[Any], args: Any, kwargs: Any) -> tuple[Any, ...]:
-    """The arguments that the example had. The function's others must be left at their defaults."""
+def as_positional(function: Callable[..., Any], count: int, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """As many arguments as the example had. The function's others must be left at their defaults."""
     signature = inspect.signature(function)
-    given, known = signature.bind(*args, **kwargs), signature.bind(*example).arguments
+    given, known = signature.bind(*args, **kwargs), signature.bind(*range(count)).arguments
     given.apply_defaults()
     for name, value in given.arguments.items():
         default = signature.parameters[name].default
         is_default = value is default or (not isinstance(value, Tensor) and value in (default, (), {}))
         if name not in known and not is_default:
             raise TypeError(f"the argument {name!r} was not in the example, so it cannot be given now")
-    return given.args[: len(example)]
+    return given.args[:count]
 
 
 def plain_torch(device: torch.device) -> AbstractContextManager[None]:

@@ -18,8 +18,8 @@ from snakefuse.frontends.torch.regions.region import Region
 from snakefuse.frontends.torch.rounding import SizeArithmetic
 from snakefuse.frontends.torch.rules import apply_rule
 from snakefuse.frontends.torch.rules.codes import CODE_DTYPES
-from snakefuse.frontends.torch.trace import Call, branch_key, calls_on_values, expect, filled, leaves, pick
-from snakefuse.frontends.torch.views import Complex, Stacked, View, axes_of
+from snakefuse.frontends.torch.trace import Call, Ref, branch_key, calls_on_values, expect, filled, leaves, pick
+from snakefuse.frontends.torch.views import Complex, Stacked, View, Zeros, axes_of
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import FRAMES, ONE, Condition, Length
 from snakefuse.ir.ops.sources import Input
@@ -27,6 +27,7 @@ from snakefuse.ir.types import Type, UnsupportedError
 from snakefuse.passes.fold import Builder
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.bool)
+_CONCATENATIONS = ("cat", "concat", "concatenate")
 _LONGEST_REGION = 64  # calls after its telltale one
 
 
@@ -144,6 +145,9 @@ class _Lowering:
                     self._arithmetic.add(index, call, ChainMap({index: number}, self._values))
                 return number
 
+        if call.name in _CONCATENATIONS and type(call.args[0]) in (list, tuple):
+            args = ([self._zeros(each) or value for each, value in zip(call.args[0], args[0], strict=True)], *args[1:])
+            given = leaves((args, kwargs))
         for each in given:
             if isinstance(each, _Foreign):
                 raise UnsupportedError(each.reason)
@@ -158,6 +162,14 @@ class _Lowering:
         ):
             raise UnsupportedError(f"it works on {seen.dtype}")
         return result if isinstance(result, list) else self._viewed(index, result)
+
+    def _zeros(self, joined: Any) -> Zeros | None:
+        """If this argument of a call is zeros that were made to the batch's size."""
+        call = self._capture.trace.calls.get(joined.index) if isinstance(joined, Ref) else None
+        if call is None or call.name not in ("zeros", "new_zeros"):
+            return None
+        is_fixed = not any(isinstance(self._values[ref], (Length, _Foreign, View)) for ref in call.refs)
+        return Zeros(self._capture.seen[joined.index].shapes[0]) if is_fixed else None
 
     def _viewed(self, index: int, value: Value | Complex) -> View:
         """Checks a rule's result against what the call really returned."""

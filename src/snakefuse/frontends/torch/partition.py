@@ -16,6 +16,8 @@ from snakefuse.frontends.torch.views import View
 from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, ancestry, rewrite
 from snakefuse.ir.ops.sources import Input
 
+DRAWS = ("randn", "rand", "randn_like", "rand_like")
+
 
 class Partition(NamedTuple):
     """Each by the trace's index."""
@@ -28,6 +30,7 @@ class Partition(NamedTuple):
     stages: dict[int, int]  # of each value that torch has
     graph: Graph  # whose ports are those indices
     in_torch: list[str]  # for the report
+    misses: list[str]  # those of them that are no plain random draws, which stay torch's so that a seed means the same
 
 
 def partition(capture: Capture, lowered: Lowered) -> Partition:
@@ -82,13 +85,14 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     graph = rewrite(lowered.build.finish({port: each.signal for port, each in exports.items()}), staged)
     imports = {index: views[index] for index in sorted(imported)}
     with_tensors = capture.seen.keys() | {call.refs[0] for call in calls.values() if call.function is pick}
-    in_torch = [
-        f"{call.scope + ': ' if call.scope else ''}{call.name.strip('_')}: "
+    lines = {
+        index: f"{call.scope + ': ' if call.scope else ''}{call.name.strip('_')}: "
         + lowered.reasons.get(index, "its result goes to torch, and no convolution comes before it")
         for index, call in calls.items()
         if call.function is not pick and index in with_tensors
-    ]
-    return Partition(calls, imports, exports, sizes, guesses, stages, graph, in_torch)
+    }
+    misses = [line for index, line in lines.items() if calls[index].name not in DRAWS]
+    return Partition(calls, imports, exports, sizes, guesses, stages, graph, [*lines.values()], misses)
 
 
 def _imports(view: View) -> list[int]:

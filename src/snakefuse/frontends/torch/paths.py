@@ -88,7 +88,7 @@ def _are_alike(path: Analysis, longest: Analysis, frames: int) -> bool:
     """At lengths up to this."""
 
     def outline(each: Analysis) -> object:
-        trace, (_, _, exports, *_, graph, _) = each.capture.trace, each.partition
+        trace, exports, graph = each.capture.trace, each.partition.exports, each.partition.graph
         numbers = {node: number for number, node in enumerate(graph.nodes)}
 
         def place(value: Value) -> tuple[int, int]:

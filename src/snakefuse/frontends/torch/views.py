@@ -27,6 +27,13 @@ class Stacked:
 
 
 @dataclass(frozen=True)
+class Zeros:
+    """A tensor of zeros, whose sizes are all fixed but perhaps the batch. Joined to a signal, it is padding."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class View:
     """`axes` has a letter for each of the tensor's: b, c and t for the signal's three, and 1 for any of size one."""
 

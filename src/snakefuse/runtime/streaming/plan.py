@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, NoReturn
 
+from snakefuse.frontends.torch.partition import DRAWS
 from snakefuse.frontends.torch.trace import Call, expect, pick, refs_in
 from snakefuse.ir.graph import Graph
 from snakefuse.ir.length import FRAMES, ONE, Condition, Length
@@ -11,7 +12,6 @@ from snakefuse.passes.timing import Timing, reaches_of, refuse, timing_of
 from snakefuse.runtime.plan import ModelPlan
 from snakefuse.runtime.ports import Port
 
-_NOISES = ("randn", "rand", "randn_like", "rand_like")
 _ENDINGS = ("squeeze", "unsqueeze", "cpu", "to", "contiguous", "double")  # which may as well be done piece by piece
 _ROUNDING_TRIALS = range(1, 200)  # floats that round the wrong way do so often
 
@@ -36,7 +36,7 @@ def plan_stream(plan: ModelPlan) -> StreamPlan:
         port.index: calls[port.index].name for stage in plan.stages for port in stage.imports if port.index in calls
     }
     for index, call in calls.items():
-        if (index in noises and call.name not in _NOISES) or call.function is expect:
+        if (index in noises and call.name not in DRAWS) or call.function is expect:
             _refuse_call(call, calls)
 
     result = plan.graph.outputs[output.index]

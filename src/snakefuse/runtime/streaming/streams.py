@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from snakefuse.frontends.torch.trace import OtherPathError
 from snakefuse.ir.length import Size
 from snakefuse.runtime.calling import checked_arguments, plain_torch
 from snakefuse.runtime.streaming.streamer import Streamer, StreamState
+
+Flatten: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]  # see Nesting
 
 
 class Source(Protocol):
@@ -40,9 +42,9 @@ class Streams:
     leaves every stream as it was.
     """
 
-    def __init__(self, current: Callable[[], Source]) -> None:
+    def __init__(self, current: Callable[[], Source], flatten: Flatten) -> None:
         """`current` gives the capture for a stream that begins now."""
-        self._current, self._latest = current, current()
+        self._current, self._latest, self._flatten = current, current(), flatten
         self._latest.streamer  # noqa: B018 - which raises if the model cannot stream
         self._open: dict[Hashable, _Open] = {}
 
@@ -57,7 +59,7 @@ class Streams:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._open
 
-    def push(self, chunks: Mapping[Any, Tensor | tuple[Any, ...]]) -> dict[Any, Tensor]:
+    def push(self, chunks: Mapping[Any, Any]) -> dict[Any, Tensor]:
         """For each key, the audio that its chunk determines. A new key starts a stream, and one left out waits.
 
         A chunk is the model's argument, or a tuple of them, with any number of frames. If one is wrong, none is taken.
@@ -72,7 +74,8 @@ class Streams:
         checked: dict[Hashable, tuple[Sequence[Any], Size]] = {}
         for key, chunk in chunks.items():
             source, state = self._open.get(key) or (self._latest, None)
-            _, size = checked[key] = _checked(source.streamer, state, chunk)
+            args = self._flatten(chunk if isinstance(chunk, tuple) else (chunk,))
+            _, size = checked[key] = _checked(source.streamer, state, args)
             streams[key] = _Open(source, state.copy() if state else source.streamer.begin(size.batch))
 
         pieces: dict[Any, list[Tensor]] = {key: [] for key in streams}
@@ -111,8 +114,8 @@ class Streams:
 class Stream:
     """Decodes chunk by chunk. The pieces joined equal the full decode."""
 
-    def __init__(self, current: Callable[[], Source]) -> None:
-        self._current = current
+    def __init__(self, current: Callable[[], Source], flatten: Flatten) -> None:
+        self._current, self._flatten = current, flatten
         self.reset()
 
     @property
@@ -139,7 +142,7 @@ class Stream:
     def reset(self) -> None:
         """Forget all that was pushed, and start again on the model as it is now."""
         source = self._current()
-        self._source, self._streams, self._is_flushed = source, Streams(lambda: source), False
+        self._source, self._streams, self._is_flushed = source, Streams(lambda: source, self._flatten), False
 
     def _check_open(self) -> None:
         if self._is_flushed:
@@ -148,7 +151,7 @@ class Stream:
 
 def decode_in_pieces(source: Source, args: Sequence[Any], frames: int) -> Tensor:
     """Straight into the result, so that the audio is never held twice."""
-    stream, streamer = Stream(lambda: source), source.streamer
+    stream, streamer = Stream(lambda: source, tuple), source.streamer
     axis, done, result = streamer.time_axis, 0, None
     for start in range(0, frames + streamer.piece, streamer.piece):
         count = min(streamer.piece, frames - start)
@@ -200,12 +203,10 @@ def _by_source(streams: Mapping[Hashable, _Open]) -> dict[Source, list[Hashable]
     return keys
 
 
-def _checked(
-    streamer: Streamer, state: StreamState | None, chunk: Tensor | tuple[Any, ...]
-) -> tuple[Sequence[Any], Size]:
+def _checked(streamer: Streamer, state: StreamState | None, chunk: Sequence[Any]) -> tuple[Sequence[Any], Size]:
     arguments = streamer.arguments
     try:
-        args, size = checked_arguments(arguments, chunk if isinstance(chunk, tuple) else (chunk,))
+        args, size = checked_arguments(arguments, chunk)
     except OtherPathError as error:
         raise ValueError(f"this model's chunks must have the example's batch size, because {error}") from None
     batch = state.batch if state else max(1, size.batch)

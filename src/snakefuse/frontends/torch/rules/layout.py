@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snakefuse.frontends.torch.rules.table import fixed, rule
-from snakefuse.frontends.torch.views import Complex, Stacked, View
+from snakefuse.frontends.torch.views import Complex, Stacked, View, Zeros
 from snakefuse.geometry import ceil_div
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import Length
@@ -125,7 +125,13 @@ def chunk(build: Builder, input: View, chunks: int, dim: int = 0) -> list[Value]
 
 
 @rule("cat", "concat", "concatenate")
-def cat(build: Builder, tensors: Sequence[View], dim: int = 0) -> Value:
+def cat(build: Builder, tensors: Sequence[Any], dim: int = 0) -> Value:
+    signals = [place for place, each in enumerate(tensors) if not isinstance(each, Zeros)]
+    if len(signals) == 1 and (view := tensors[signals[0]]).axis(dim) == "t":
+        left, right = (
+            sum(each.shape[dim] for each in side) for side in (tensors[: signals[0]], tensors[signals[0] + 1 :])
+        )
+        return build.pad(view.signal, left, view.signal.length + left + right)
     if any(each.axis(dim) != "c" and (each.axis(dim) != "1" or "c" in each.axes) for each in tensors):
         raise UnsupportedError("only channels can be joined")
     return build.add(Concat(), *(each.signal for each in tensors))
