@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from engines import accelerate, assert_agrees, assert_close, moved, no_warnings, ops_of, poison, seeded
-from harness import REFERENCE
+from harness import INTERPRETER, REFERENCE
 from torch import nn
 
 pytestmark = no_warnings
@@ -99,9 +99,7 @@ FOUND = {
 
 @pytest.mark.parametrize("line", FOUND)
 def test_it_runs_whole_ragged_and_streamed(on, line):
-    if on.is_spared and line not in list(FOUND)[:4:3] and dict(on.options) != {"adapter": "0"}:
-        pytest.skip("the emulated back ends take the first and the fourth; set SNAKEFUSE_TEST_ALL=1")
-    model, (x,) = FOUND[line](), moved(on, torch.randn(2, 8, 20 if on.backend == "triton" and on.is_spared else 150))
+    model, (x,) = FOUND[line](), moved(on, torch.randn(2, 8, 45 if on == INTERPRETER else 150))
     fast, rows = accelerate(on, model, x[:1, :, :20], strict=True), x.shape[2]
     precision = fast.report().precision
     assert line_of(fast) == line
@@ -163,6 +161,12 @@ LEFT_TO_TORCH = {
     "queries that are clamped": partial(Model, windowed, lambda x: x.clamp(-60, 60)),
     "queries that are squared": partial(Model, windowed, lambda x: x * x / 8),
     "positions that are not relative": partial(Model, lambda q, k, v: windowed(rotate_halves(q), k, v)),
+    "queries that grow from a late row on": partial(
+        Model, windowed, lambda x: x * (torch.arange(x.shape[2])[:, None] / 250).clamp(min=1)
+    ),
+    "scores that grow from a late row on": partial(
+        Model, lambda q, k, v: (q @ k.mT / 3 * (torch.arange(q.shape[2])[:, None] / 250).clamp(min=1)).softmax(-1) @ v
+    ),
     "capped scores": partial(Model, lambda q, k, v: (50 * torch.tanh(q @ k.mT / 150)).softmax(-1) @ v),
     "only the latest keys": partial(
         Model, lambda q, k, v: F.scaled_dot_product_attention(q, k[:, :, -280:], v[:, :, -280:])

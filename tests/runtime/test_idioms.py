@@ -16,9 +16,9 @@ import snakefuse as sf
 pytestmark = no_warnings
 
 
-def written_istft(x, window=None, limit=None):
-    window = torch.hann_window(8) + 0.1 if window is None else window
-    frames = torch.fft.irfft(torch.complex(x[:, :5], x[:, 3:]), 8, dim=1) * window[:, None]
+def written_istft(x, limit=None):
+    window = torch.hann_window(8) + 0.1
+    frames = torch.fft.irfft(torch.complex(x[:, :5], x[:, 3:]).mT, 8).mT * window[:, None]
     fold = {"output_size": (1, (x.shape[2] - 1) * 2 + 8), "kernel_size": (1, 8), "stride": (1, 2)}
     envelope = F.fold(window.square().expand(1, x.shape[2], -1).mT, **fold)[:, 0, :, 3:-3]
     return F.fold(frames if limit is None else frames.clamp(-limit, limit), **fold)[:, 0, :, 3:-3] / envelope

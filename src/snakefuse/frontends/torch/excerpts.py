@@ -51,6 +51,14 @@ class Excerpt:
         return values
 
     @property
+    def varying_calls(self) -> list[Call]:
+        """Those that follow from a given value or from the length."""
+        fixed = {index for index, each in self._sizes.items() if not isinstance(each, Length)}
+        for index, call in self.calls.items():
+            fixed.update([index] if fixed.issuperset(call.refs) else ())
+        return [call for index, call in self.calls.items() if index not in fixed]
+
+    @property
     def counts_items(self) -> bool:
         """Whether the batch size is more to it than the size of an axis."""
         batches = {index for index, each in self._sizes.items() if each is BATCH}

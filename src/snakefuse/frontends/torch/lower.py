@@ -108,9 +108,11 @@ class _Lowering:
                 return None
             view = self._viewed(index, value)
             result.checked_sizes.update(region.checked_sizes)
-        except UnsupportedError as error:
+        except (UnsupportedError, RuntimeError, TypeError, ValueError, LookupError) as error:
+            # Like a rule, a recogniser counts on the usual types and shapes.
+            reason = str(error) if isinstance(error, UnsupportedError) else "there is no kernel for it in this form"
             view = None
-            result.reasons.update({core: str(error)} if core < index else {})
+            result.reasons.update({core: reason} if core < index else {})
         finally:
             self._build.label = call.scope
         self._regions = {each: its_core for each, its_core in self._regions.items() if its_core != core}

@@ -24,6 +24,7 @@ from snakefuse.passes.fold import Builder
 
 _SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 _MASKING = ("masked_fill", "where")
+_TURNING = ("arange", "cos", "sin", "polar", "ones_like", "outer", "einsum", "matmul", "new_empty")
 _CHECKED_ROWS = 150  # at least: enough for rotary positions that are slightly off to show
 
 
@@ -31,6 +32,7 @@ class _Core(NamedTuple):
     """The calls that make the queries, the keys and the values, each (batch, heads, time, width)."""
 
     heads: Sequence[int]
+    mixed: int  # the call that gives the heads' results
     scores: int | None = None  # if it is written by hand, the first product, whose keys come transposed
 
 
@@ -57,6 +59,7 @@ def recognise(build: Builder, region: Region) -> Value | None:
     operands = [each for each in (rotary and rotary.frequencies, mask.slopes) if each is not None]
 
     whole = region.excerpt([region.end], sources, also=(region.call(region.core).name, "matmul", *_MASKING))
+    region.require_no_thresholds(region.excerpt([region.end], [core.mixed]), ())
     cuts = whole.whole_numbers(["__getitem__", "narrow"])  # such as a cache that keeps the latest keys
     require(max(cuts, default=0) <= 1024, "it cuts its keys too far out to check")
     size = Size(2, frames_for(length, max(_CHECKED_ROWS, max(cuts, default=0) + 9)))
@@ -73,13 +76,13 @@ def _core_of(region: Region) -> _Core | None:
     call = region.call(region.core)
     if call.name != "softmax":
         given = dict(zip(_SDPA_PARAMETERS, call.args, strict=False)) | call.kwargs
-        core = _Core(refs_in([given["query"], given["key"], given["value"]]))
+        core = _Core(refs_in([given["query"], given["key"], given["value"]]), region.core)
     else:
         scores, mixed = _last_product(region, region.core), _last_product(region, region.end)
         require(scores is not None, "there is no kernel for it")
         if scores is None or mixed is None or mixed == scores:
             return None
-        core = _Core([*region.call(scores).refs, *region.call(mixed).refs[1:]], scores)
+        core = _Core([*region.call(scores).refs, *region.call(mixed).refs[1:]], mixed, scores)
     require(len(core.heads) == 3 and all(len(region.shape(each)) == 4 for each in core.heads), "its heads are no axis")
     return core
 
@@ -101,7 +104,9 @@ def _linear_maps(region: Region, heads: int, source: int, is_transposed: bool) -
     channels, frames = view.signal.channels, frames_for(view.signal.length, 2)
     rows = view.signal.length.at(frames)
     impulses = torch.eye(channels, device="cpu")[:, :, None].expand(-1, -1, rows)  # one to an item
-    found = region.excerpt([heads], [source])(Size(channels, frames), {source: as_tensor(impulses, view.axes)})[heads]
+    excerpt = region.excerpt([heads], [source])
+    region.require_no_thresholds(excerpt, _TURNING)
+    found = excerpt(Size(channels, frames), {source: as_tensor(impulses, view.axes)})[heads]
     found = found.mT if is_transposed else found
     require((len(found), found.shape[2]) == (channels, rows), "its axes are not batch, heads, time and width")
     return [found[:, :, row].permute(1, 2, 0) for row in (0, 1)]
@@ -148,7 +153,14 @@ def _written_settings(region: Region, core: _Core, length: Length, heads: int, w
         return found
 
     scale = (logits_at(2, 1.0) - logits_at(2))[0, 0, 0, 0].item()
-    return scale, read_mask(logits_at, excerpt.whole_numbers(), heads)
+
+    def bias_at(rows: int) -> Tensor:
+        bias = logits_at(rows)
+        scales = (logits_at(rows, 1.0) - bias).diagonal(dim1=2, dim2=3)
+        require(bool(((scales - scale).abs() <= 1e-3 * abs(scale)).all()), "its scale changes from row to row")
+        return bias
+
+    return scale, read_mask(bias_at, excerpt.whole_numbers(), heads)
 
 
 def _projected(build: Builder, signals: Sequence[Value], maps: Sequence[Tensor]) -> Value:

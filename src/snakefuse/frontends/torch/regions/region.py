@@ -60,6 +60,11 @@ class Region:
                 raise UnsupportedError(f"no kernel has `{name}` in that place")
         return excerpt
 
+    def require_no_thresholds(self, excerpt: Excerpt, also: Collection[str]) -> None:
+        """That it treats late rows as it does the early ones that probes see, also in what it makes from sizes."""
+        for name in {call.name.strip("_") for call in excerpt.varying_calls} - LINEAR - {"floordiv", *also}:
+            raise UnsupportedError(f"with `{name}`, it may treat a long input otherwise")
+
     def check(self, excerpt: Excerpt, size: Size, signals: Mapping[int, Tensor], expected: Tensor, axes: str) -> None:
         """That from these (B, C, T) signals the region makes the expected one. `axes` are those of its end."""
         values = excerpt(size, {index: as_tensor(each, self.views[index].axes) for index, each in signals.items()})

@@ -29,10 +29,12 @@ def recognise(build: Builder, region: Region) -> Value | None:
     require(isinstance(spectrum.value, Complex) and bool(folds), "there is no kernel for it")
     assert isinstance(spectrum.value, Complex)
     n_fft, hop = (leaves(folds[0].kwargs.get(name) or folds[0].args[2])[-1] for name in ("kernel_size", "stride"))
-    scaled = (call for index, call in whole.calls.items() if "mul" in call.name and region.core in call.refs)
+    scaled = (call for index, call in whole.calls.items() if "mul" in call.name and index in region.on_values)
     window = next((each.flatten() for call in scaled for each in call.args if isinstance(each, Tensor)), None)
     bins, length = spectrum.value.real.channels, spectrum.value.real.length
     require(type(n_fft) is type(hop) is int and bins == n_fft // 2 + 1, "its frames are not the transform's")
+    region.require_no_thresholds(whole, _CALLS)
+    require(max(whole.whole_numbers(["__getitem__", "narrow"]), default=0) <= n_fft, "it is cut to a fixed length")
     require(window is not None and len(window) == n_fft, "it has no window of that size")
     assert window is not None
 
