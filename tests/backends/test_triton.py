@@ -24,7 +24,7 @@ def cross_compile(*arguments, cache):
 GPUS = ["sm_80", "sm_90", "gfx942"]
 ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue", "attention"]
 WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad", "moments", "merging", "one row"]
-ON_EVERY_GPU = ["snake", "matmul", "snake alone", "one row", "depthwise", "narrow", "tf32", "attention"]
+ON_EVERY_GPU = ["snake", "matmul", "snake alone", "one row", "depthwise", "narrow", "float32", "tf32", "attention"]
 
 
 @pytest.mark.parametrize("gpu", GPUS)

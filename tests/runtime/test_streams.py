@@ -1,17 +1,16 @@
 """Streams against the full decode."""
 
 import gc
-import itertools
 from unittest import mock
 
 import pytest
 import torch
 from engines import WITHOUT_INTERPRETER, accelerate, assert_close, moved, no_warnings, poison, seeded, snr
-from harness import CPU, CRAMPED, IS_EXHAUSTIVE, REFERENCE, live_storages
+from harness import CPU, IS_EXHAUSTIVE, REFERENCE, WEBGPU, live_storages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.networks import C, networks
-from runtime.zoo_builds import build
+from runtime.zoo_builds import build, check_streams, streamed
 from torch import nn
 from zoo import ZOO
 
@@ -20,26 +19,6 @@ from snakefuse.runtime import model as captured_model
 from snakefuse.runtime.streaming import streamer
 
 pytestmark = no_warnings
-STREAMABLE = ["dac", "dac_encoder", "dac_descript", "bigvgan", "bigvgan_qwen", "oobleck", "hifigan"]
-STREAMABLE += ["hifigan_speecht5", "vocos_center", "vocos_same", "code2wav"]
-
-
-def chunks_of(x, sizes, axis=-1):
-    """In these sizes over and over."""
-    start = 0
-    for size in itertools.cycle(sizes):
-        if start >= x.shape[axis]:
-            return
-        yield x.narrow(axis, start, min(size, x.shape[axis] - start))
-        start += size
-
-
-def streamed(fast, x, sizes, axis=-1):
-    stream = fast.stream()
-    with sf.record() as launches:
-        pieces = [*map(stream.push, chunks_of(x, sizes, axis)), stream.flush()]
-    assert {each.backend for each in launches} == {each.backend for each in fast.report().launches}
-    return pieces
 
 
 def upsampler():
@@ -72,17 +51,9 @@ def test_random_networks_on_the_kernels(on_kernels, model, sizes, frames):
     check_random_network(on_kernels, wide, [*sizes, 40], frames)
 
 
-@pytest.mark.parametrize("target", WITHOUT_INTERPRETER[:-1])
-@pytest.mark.parametrize("name", STREAMABLE)
-def test_other_peoples_models(target, name):
-    on = target.or_skip(is_heavy=name != "bigvgan_qwen" or target == CRAMPED)
-    if on == REFERENCE and name not in ("dac", "vocos_center") and not IS_EXHAUSTIVE:
-        pytest.skip("the cpu back end streams this model; set SNAKEFUSE_TEST_ALL=1")
-    entry, model, fast = build(on, name)
-    for batch, frames, sizes in [(1, 61, (1, 0, 27, 4) if on.is_spared else (1, 0, 7, 4)), (2, 3, (1,))]:
-        (x,) = moved(on, entry.inputs(batch, frames * entry.hop + entry.hop // 3))
-        pieces = streamed(fast, x, [size * entry.hop + entry.hop // 7 for size in sizes], entry.time_dim)
-        assert_close(torch.cat(pieces, -1), seeded(model, x), fast.report().precision)
+def test_the_anti_aliased_vocoder_on_an_adapter():
+    """test_zoo_models.py streams the other models."""
+    check_streams(WEBGPU.or_skip(), "bigvgan_qwen")
 
 
 @pytest.mark.parametrize(("name", "lookahead"), [("dac", 10), ("code2wav_stack", 1)])

@@ -13,7 +13,7 @@ from engines import (
     seeded,
 )
 from harness import CPU, CRAMPED, IS_EXHAUSTIVE, REFERENCE
-from runtime.zoo_builds import build
+from runtime.zoo_builds import build, check_streams
 from zoo import ZOO, module_of
 
 pytestmark = no_warnings
@@ -26,6 +26,8 @@ IN_TORCH = {
     "encodec": ("layers.1.lstm",),
     "encodec_encoder": ("layers.13.lstm",),
 }
+STREAMABLE = ["dac", "dac_encoder", "dac_descript", "bigvgan", "bigvgan_qwen", "code2wav", "code2wav_stack", "oobleck"]
+STREAMABLE += ["hifigan", "hifigan_speecht5", "vocos_center", "vocos_same"]
 
 
 def cut(entry, args, item, frames):
@@ -36,7 +38,7 @@ def cut(entry, args, item, frames):
 
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER)
 @pytest.mark.parametrize("name", ZOO)
-def test_any_length_any_batch_and_ragged(target, name):
+def test_any_length_any_batch_ragged_and_streamed(target, name):
     on = target.or_skip(is_heavy=name != "dac_44k" or target == CRAMPED)
     if on == REFERENCE and name not in ("dac", "vocos_center") and not IS_EXHAUSTIVE:
         pytest.skip("the cpu back end runs this model; set SNAKEFUSE_TEST_ALL=1")
@@ -64,6 +66,8 @@ def test_any_length_any_batch_and_ragged(target, name):
         assert_close(item[..., :count].reshape(expected.shape), expected, report.precision)
         assert not item[..., count:].any()
 
+    if name in STREAMABLE:  # in the same test, so that one process builds the model
+        check_streams(on, name)
     assert all(torch.equal(value, state[key]) for key, value in module_of(model).state_dict().items())
 
 
