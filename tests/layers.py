@@ -6,9 +6,12 @@ from harness import BFLOAT, FLOAT, HALF, problem_of
 
 import snakefuse as sf
 from snakefuse.backends.hopper.units import ResidualUnit
+from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.phase import Phase
+from snakefuse.ir.ops.recurrence import GATES, Recurrence
 from snakefuse.ir.problem import Problem, TensorInfo
 
 
@@ -106,7 +109,12 @@ SEQUENCES = {
     "attention": (Attention(16, 16, 64, 0.125, 71, 0, has_rotary=True), HALF),
     "attention, float32": (Attention(8, 8, 64, 0.125, 249, 0, has_rotary=True), FLOAT),
     "attention, wide heads": (Attention(8, 2, 128, 0.1, has_rotary=True, has_slopes=True), BFLOAT),
+    "attention, blocks": (Attention(24, 24, 64, 0.125, 0, 0, has_rotary=True, block=32), HALF),
     "lookup": (Lookup(HALF), FLOAT),
+    "argmax": (Argmax(), FLOAT),
+    "phase": (Phase(), FLOAT),
+    "lstm": (Recurrence("lstm"), HALF),
+    "gru": (Recurrence("gru", is_reversed=True), FLOAT),
 }
 
 
@@ -117,6 +125,14 @@ def sequence_problem(op, dtype):
             _last(1024, 125),
             [_empty(99, 1024, dtype=FLOAT).T, _empty(16, 4, dtype=FLOAT).T],
         )
+    elif isinstance(op, Recurrence):
+        gates = GATES[op.name] * 512
+        x, y = _last(gates, 750, dtype), _last(512, 750, dtype)
+        operands = [_empty(gates, 512, dtype=FLOAT), *[_empty(1, 512, 1, dtype=FLOAT)] * (op.name == "gru")]
+    elif isinstance(op, Argmax):
+        x, y, operands = _last(2048, 125, dtype), _empty(2, 125, 1, dtype=dtype).mT, []
+    elif isinstance(op, Phase):
+        x, y, operands = _last(9, 240000, dtype), _last(9, 240000, dtype), []
     else:
         x, y = (_last(heads * op.width, 125, dtype) for heads in (op.heads + 2 * op.key_heads, op.heads))
         operands = [_empty(1, 64, 1, dtype=FLOAT)] * (op.has_rotary + op.has_slopes)

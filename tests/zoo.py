@@ -27,7 +27,11 @@ Model = Callable[..., Tensor]  # a module, or a method of one
 UNUSED_IMPORTS = {
     "vocos": ["encodec", "torchaudio", "torchaudio.functional", "torchaudio.functional.functional"],
     "dac": ["argbind", "audiotools", "audiotools.ml"],
+    "moshi": ["sentencepiece"],
+    "vllm_omni": ["vllm", "vllm.logger"],
 }
+# Their __init__ files import a whole pipeline, and are not run.
+PIPELINES = ("kokoro", "chatterbox", "infer_rvc_python", "voxcpm", "vllm_omni")
 WEIGHTED_LAYERS = (nn.Conv1d, nn.ConvTranspose1d, nn.Linear)
 # The RMS of a layer's output. Quieter layers inside residual blocks keep a deep model from amplifying rounding errors.
 TRUNK_LEVEL, BRANCH_LEVEL = 1.0, 0.3
@@ -50,7 +54,7 @@ class Entry:
         """A new model in eval mode, in fp32 on the CPU, with the same weights every time."""
         if full and not self.has_full_size:
             raise ValueError(f"only these come at full size: {', '.join(FULL_SIZE)}")
-        with _seed(0), old_weight_norm():
+        with seed_of(0), old_weight_norm():
             model = self.construct(full)
             _randomise_the_rest(randomise(module_of(model).eval()))
             _set_levels(model, self.inputs(2, 8 * self.hop, full), self.last_level)
@@ -58,7 +62,7 @@ class Entry:
 
     def inputs(self, batch: int, frames: int, full: bool = False, *, seed: int = 0) -> tuple[Tensor, ...]:
         """The model's arguments. They depend on `seed` alone, and torch's generator is left as it was."""
-        with _seed(1000 + seed):
+        with seed_of(1000 + seed):
             return self.draw(batch, frames, full)
 
 
@@ -69,13 +73,12 @@ def module_of(model: Model) -> nn.Module:
 
 def peer(name):
     """A module of a package that we compare with. CI must have it."""
-    package = name.partition(".")[0]
-    if package not in sys.modules:
-        spec = importlib.util.find_spec(package)
-        if spec is None:
-            (pytest.fail if "CI" in os.environ else pytest.skip)(f"needs {package}; .ci/run shows how to install it")
-        if package == "kokoro":  # its __init__ imports a whole text front end
-            sys.modules[package] = importlib.util.module_from_spec(spec)
+    package, *inner = name.split(".")
+    if package not in sys.modules and importlib.util.find_spec(package) is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)(f"needs {package}; .ci/run shows how to install it")
+    for depth in range(len(inner) if package in PIPELINES else 0):
+        if (parent := ".".join([package, *inner[:depth]])) not in sys.modules:
+            sys.modules[parent] = importlib.util.module_from_spec(importlib.util.find_spec(parent))
     with _stubs_for(UNUSED_IMPORTS.get(package, [])), tolerating_scripts():
         return importlib.import_module(name)
 
@@ -102,7 +105,7 @@ def old_weight_norm():
 
 
 @contextmanager
-def _seed(seed):
+def seed_of(seed):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

@@ -35,6 +35,20 @@ def rotate_some(x):
     return torch.cat([rotate_halves(x[..., :4]), x[..., 4:]], -1)
 
 
+TABLE = angles_of(torch.empty(1, 1, 4096), 8).repeat(1, 2)
+
+
+def rotate_from_table(x, table=TABLE):
+    cos, sin = (each.to(x.device)[: x.shape[2]] for each in (table.cos(), table.sin()))
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def in_chunks(q, k, v):
+    chunks = torch.arange(q.shape[2], device=q.device) // 5
+    return F.scaled_dot_product_attention(q, k, v, (chunks <= chunks[:, None]) & (chunks >= chunks[:, None] - 2))
+
+
 def distances(q):
     rows = torch.arange(q.shape[2], device=q.device)
     return rows - rows[:, None]
@@ -91,6 +105,7 @@ FOUND = {
     "2x6, 3 back and 2 ahead, rotary": partial(Model, partial(windowed, past=3, future=2), rotate_neighbours, 2, 2, 6),
     "4x8, 6 back and 0 ahead, ALiBi": partial(Model, by_hand_with_alibi, key_heads=1),
     "3x5, all back and all ahead": partial(Model, F.scaled_dot_product_attention, heads=3, key_heads=3, width=5),
+    "2x8, blocks of 5, 10 back and 0 ahead, rotary": partial(Model, in_chunks, rotate_from_table, 2, 2),
     "2x64, all back and 0 ahead, rotary": partial(
         Model, partial(F.scaled_dot_product_attention, is_causal=True), rotate_some, 2, 2, 64
     ),
@@ -113,8 +128,8 @@ def test_it_runs_whole_ragged_and_streamed(on, line):
     assert_close(audio[:1], seeded(model, x[:1]), precision)
     assert_close(audio[1:, :, :7], seeded(model, x[1:, :, :7]), precision)
 
-    if "all" in line:
-        with pytest.raises(RuntimeError, match=r"attention .*: it attends to the whole (past|future)"):
+    if "all" in line or "blocks" in line:
+        with pytest.raises(RuntimeError, match=r"attention .*: it attends (to the whole (past|future)|in blocks)"):
             fast.stream()
     else:
         stream = fast.stream()
@@ -166,6 +181,9 @@ LEFT_TO_TORCH = {
     ),
     "scores that grow from a late row on": partial(
         Model, lambda q, k, v: (q @ k.mT / 3 * (torch.arange(q.shape[2])[:, None] / 250).clamp(min=1)).softmax(-1) @ v
+    ),
+    "a table that changes its rate, far out": partial(
+        Model, windowed, partial(rotate_from_table, table=torch.cat([TABLE[:280], TABLE[280::2]]))
     ),
     "capped scores": partial(Model, lambda q, k, v: (50 * torch.tanh(q @ k.mT / 150)).softmax(-1) @ v),
     "only the latest keys": partial(

@@ -111,11 +111,14 @@ def test_the_range_is_the_originals():
                 each(codes)
 
 
-def test_other_arithmetic_on_codes_stays_in_torch():
-    model = Quantiser(lambda m, codes: m.tables[0](codes[:, 0] % SIZE).mT)
+@pytest.mark.parametrize(
+    "code", [lambda codes: codes[:, 0] * codes[:, 1] % SIZE, lambda codes: (codes[:, 0] + codes[:, 1]) % SIZE]
+)
+def test_a_code_that_is_computed_from_several_stays_in_torch(code):
+    model = Quantiser(lambda m, codes: m.tables[0](code(codes)).mT)
     fast = accelerate(REFERENCE, model, codes_of(1, 20))
     assert "lookup" not in ops_of(fast)
-    assert_agrees(fast, model, codes_of(2, 9) + 2**40 + 1)
+    assert_agrees(fast, model, codes_of(2, 9) + 2**30 + 1)
 
 
 def test_codes_that_are_returned_keep_every_bit():
@@ -138,3 +141,56 @@ def test_a_speakers_number_is_looked_up_once(on):
 
     model, args = Voiced(), moved(on, (torch.randn(3, 16, 20), torch.tensor([4, 0, 2])))
     assert_agrees(accelerate(on, model, args, time_dim=(-1, None), strict=True), model, *args)
+
+
+LEVELS = torch.tensor([8, 5, 5, 6])
+BASIS = torch.tensor([1, 8, 40, 200])
+
+
+class Computed(nn.Module):
+    """`features` takes the codes, (batch, time), and a table with 100 rows."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.features, self.table, self.conv = features, nn.Embedding(100, 4), nn.Conv1d(4, 8, 3)
+
+    def forward(self, codes):
+        return self.conv(self.features(codes, self.table).mT)
+
+
+def digits(codes, table):
+    levels, basis = LEVELS.to(codes.device), BASIS.to(codes.device)
+    return (codes[..., None] // basis % levels - levels // 2) / (levels // 2)
+
+
+def test_a_scalar_quantisers_digits_are_exact(on):
+    model, (codes,) = Computed(digits), moved(on, torch.arange(-100, 1300).view(2, -1))
+    codes[1] += 2**20 - 1300
+    assert_agrees(accelerate(on, model, codes[:1, :20], strict=True), model, codes)
+
+
+def test_an_integer_too_large_for_fp32_goes_to_the_original():
+    model, codes = Computed(digits), torch.arange(2**24, 2**24 + 30)[None]
+    with pytest.warns(UserWarning, match="kernels compute only with -1048576 to 1048576"):
+        assert torch.equal(accelerate(REFERENCE, model, codes % 999, strict=True)(codes), seeded(model, codes))
+    assert_agrees(accelerate(REFERENCE, model, codes), model, codes)
+
+
+# Each with the least and the greatest code that it takes.
+ARITHMETIC = {
+    "an offset taken off": (lambda codes, table: table(codes - 128266), 128266, 128365),
+    "two books in one code": (lambda codes, table: table(codes // 100) + table(codes % 100), 0, 9999),
+    "padding clamped": (lambda codes, table: table(codes.clamp(min=0)), -500, 99),
+    "bits": (lambda codes, table: table(codes >> 2) * ((codes[..., None] & 2 ** torch.arange(4)) != 0), 0, 399),
+}
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_before_a_table(name):
+    features, least, most = ARITHMETIC[name]
+    model, codes = Computed(features), torch.linspace(least, most, 90).round().long().view(2, -1)
+    fast = accelerate(REFERENCE, model, codes[:1, :20], strict=True)
+    assert_agrees(fast, model, codes)
+    codes[1, 7] = most + 1
+    with pytest.raises(ValueError, match=rf"the code {most + 1} at \(1, 7\), but its codebook takes only .* to {most}"):
+        fast(codes)

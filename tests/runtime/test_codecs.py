@@ -1,70 +1,124 @@
-"""Other people's whole codecs, from codes, through their public `decode`, with nothing left in torch."""
+"""Other people's whole codecs, through their public methods, with nothing but random draws left in torch."""
 
 import pytest
 import torch
-from engines import accelerate, assert_agrees, assert_close, moved, no_warnings, ops_of, seeded
-from harness import CPU, GPU_BACKENDS
-from whole_codecs import CODECS
-from zoo import peer, randomise
+from engines import assert_close, no_warnings, poison, seeded
+from harness import CPU, GPU_BACKENDS, REFERENCE
+from torch.utils._pytree import tree_map_only
+from whole_codecs import DECODERS, ENCODERS
+from zoo import module_of
 
 import snakefuse as sf
+from snakefuse.frontends.torch.results import flatten
 
 pytestmark = no_warnings
-ATTENTION_LAYERS = {"dac": 0, "mimi": 1, "xcodec2": 1}
+# ir/ tests each operator on every back end, so what differs here is the spelling. The zoo has Code2Wav and Vocos.
+ON_THE_CPU = ("qwen_tts", "encodec", "hift")
+OPERATORS = {
+    "qwen_tts": {"lookup", "attention"},
+    "mimi": {"lookup", "attention"},
+    "moshi": {"lookup", "attention"},
+    "encodec": {"lookup", "lstm"},
+    "dac": {"lookup"},
+    "snac_24k": {"lookup"},
+    "snac_44k": {"lookup", "attention"},
+    "xcodec2": {"lookup", "attention"},
+    "neucodec": {"lookup", "attention"},
+    "vibevoice": set(),
+    "voxcpm": set(),
+    "hift": {"phase"},
+    "rvc": {"phase"},
+}
+STREAMABLE = ("qwen_tts", "mimi", "moshi", "dac", "vibevoice", "voxcpm")
+TARGETS = [pytest.param(None, id="host"), *GPU_BACKENDS]
 
 
-@pytest.mark.parametrize("target", [pytest.param(CPU, id="cpu"), *GPU_BACKENDS])
-@pytest.mark.parametrize("name", ATTENTION_LAYERS)
-def test_from_codes(name, target):
-    on, codec = target.or_skip(), CODECS[name]
-    model, (codes,) = codec.build(), moved(on, codec.codes(2, 21))
-    fast = accelerate(on, model, codec.codes(1, 12), strict=True)
-    precision = fast.report().precision
-    assert ops_of(fast).count("attention") == ATTENTION_LAYERS[name]
-    assert_agrees(fast, model, codes)
-    assert_agrees(fast, model, codes[:1, :, :2])
+def built(codec, on, frames):
+    """The model, its accelerated form, and a function that draws arguments."""
 
-    audio, counts = fast(codes, lengths=[21, 4])
-    assert_close(audio[1:, ..., : counts[1]], seeded(model, codes[1:, :, :4]), precision)
-    if name == "mimi":
-        stream = fast.stream()
-        pieces = [*map(stream.push, codes.split([14, 1, 1, 5], -1)), stream.flush()]
-        assert_close(torch.cat(pieces, -1), seeded(model, codes), precision)
+    def draw(batch, frames):
+        return tree_map_only(torch.Tensor, lambda each: each.to(on.device), codec.draw(batch, frames))
+
+    model = codec.build()
+    module_of(model).to(on.device)
+    with on.forced():
+        fast = sf.accelerate(model, draw(1, frames), time_dim=codec.time_dim, strict=True)
+    assert {each.backend for each in fast.report().launches} <= {on.backend, on.backend.replace("hopper", "triton")}
+    return model, fast, draw
 
 
-def small_snac():
-    codec = peer("snac").SNAC(
-        encoder_dim=4, encoder_rates=[2, 4], decoder_dim=32, decoder_rates=[4, 2], attn_window_size=None,
-        codebook_size=64, vq_strides=[4, 2, 1], noise=False,
-    )  # fmt: skip
-    return randomise(codec.eval())
+def tensors_of(result):
+    return [each for each in flatten(result)[0] if isinstance(each, torch.Tensor)]
 
 
-def snac_codes(batch, frames):
-    return [torch.randint(64, (batch, frames * rate)) for rate in (1, 2, 4)]
+def window(codec, args, frames, items, start, stop):
+    """Of arguments that have so many frames."""
+
+    def cut(each):
+        rate = each.shape[codec.time_dim] // frames
+        if rate:
+            each = each.narrow(codec.time_dim, start * rate, (stop - start) * rate)
+        return each[items] if each.numel() else each
+
+    return tree_map_only(torch.Tensor, cut, args)
 
 
-@pytest.mark.parametrize("target", [pytest.param(CPU, id="cpu"), GPU_BACKENDS[0]])
-def test_codes_at_three_rates_in_a_list(target):
-    on, codec = target.or_skip(), small_snac()
-    example, codes = ([*moved(on, snac_codes(*size))] for size in [(1, 12), (2, 19)])
-    fast = sf.accelerate(codec.to(on.device).decode, (example,), backend=on.backend, strict=True)
-    precision = fast.report().precision
-    assert [each.backend for each in fast.report().launches if each.op == "lookup"] == [
-        on.backend.replace("hopper", "triton")
-    ] * 3
-    assert_agrees(fast, codec.decode, codes)
+def assert_all_close(got, expected, precision):
+    assert type(got) is type(expected)
+    for ours, theirs in zip(tensors_of(got), tensors_of(expected), strict=True):
+        assert_close(ours, theirs, precision)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", OPERATORS)
+def test_decode(name, target):
+    codec, on = DECODERS[name], (target or (CPU if name in ON_THE_CPU else REFERENCE)).or_skip()
+    model, fast, draw = built(codec, on, 12)
+    precision, args = fast.report().precision, draw(2, 28)
+    assert {each.op for each in fast.report().launches} & set().union(*OPERATORS.values()) == OPERATORS[name]
+    for each in (args, draw(1, 8)):
+        poison(fast)
+        assert_all_close(seeded(fast, *each), seeded(model, *each), precision)
+
+    result, counts = seeded(fast, *args, lengths=[8, 28])
+    alone = seeded(lambda: [model(*window(codec, args, 28, [item], 0, stop)) for item, stop in enumerate([8, 28])])
+    for got, count, expected in zip(tensors_of(result)[0], counts, alone, strict=True):
+        assert_close(got[None, ..., :count], tensors_of(expected)[0], precision)
+
+    if name in STREAMABLE:
+        stream, chunks = fast.stream(), [(0, 14), (14, 15), (15, 16), (16, 28)]
+        pieces = [*(stream.push(*window(codec, args, 28, slice(None), *each)) for each in chunks), stream.flush()]
+        assert_close(torch.cat(pieces, -1), tensors_of(seeded(model, *args))[0], precision)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ENCODERS)
+def test_encode(name, target):
+    codec, on = ENCODERS[name], (target or (CPU if name == "snac_24k" else REFERENCE)).or_skip()
+    model, fast, draw = built(codec, on, 320)
+    (audio,) = draw(2, 700 // codec.step * codec.step)
+    got, expected = fast(audio), seeded(model, audio)
+    assert type(got) is type(expected)
+    for ours, theirs in zip(tensors_of(got), tensors_of(expected), strict=True):
+        if theirs.is_floating_point():
+            assert_close(ours, theirs, fast.report().precision)
+        else:
+            assert theirs.unique().numel() > 3
+            assert torch.equal(ours, theirs)
+
+
+def test_codes_at_three_rates_in_a_list():
+    codec = DECODERS["snac_24k"]
+    model = codec.build()
+    for block in module_of(model).modules():
+        if type(block).__name__ == "NoiseBlock":
+            block.linear.parametrizations.weight.original0.zero_()
+    fast, (codes,) = sf.accelerate(model, codec.draw(1, 12), backend="reference", strict=True), codec.draw(2, 19)
     assert torch.equal(fast(codes=codes), fast(codes))
 
-    audio, counts = fast(codes, lengths=[19, 5])
-    alone = [each[1:, : 5 * rate] for each, rate in zip(codes, (1, 2, 4), strict=True)]
-    assert_close(audio[1:, :, : counts[1]], seeded(codec.decode, alone), precision)
-
-    stream, chunks = (
-        fast.stream(),
-        zip(*(each.split(4 * rate, 1) for each, rate in zip(codes, (1, 2, 4), strict=True)), strict=True),
-    )
-    pieces = [*(stream.push(list(chunk)) for chunk in chunks), stream.flush()]
-    assert_close(torch.cat(pieces, -1), seeded(codec.decode, codes), precision)
+    stream = fast.stream()
+    chunks = (window(codec, [codes], 19, slice(None), start, min(start + 4, 19)) for start in range(0, 19, 4))
+    pieces = [*(stream.push(*chunk) for chunk in chunks), stream.flush()]
+    assert_close(torch.cat(pieces, -1), seeded(model, codes), "fp32")
     with pytest.raises(ValueError, match=r"argument 0 must be like the example's, \[_, _, _\], got \[_, _\]"):
         fast(codes[:2])

@@ -23,8 +23,6 @@ IN_TORCH = {
     "bigvgan_qwen": ("squeeze", "cpu"),
     "snac": tuple(f"model.{stage}.block.2: randn" for stage in range(2, 6)),
     "kokoro": ("getitem", "f0_upsamp", "transpose", "m_source", "squeeze", "stft", "abs", "angle"),
-    "encodec": ("layers.1.lstm",),
-    "encodec_encoder": ("layers.13.lstm",),
 }
 STREAMABLE = ["dac", "dac_encoder", "dac_descript", "bigvgan", "bigvgan_qwen", "code2wav", "code2wav_stack", "oobleck"]
 STREAMABLE += ["hifigan", "hifigan_speecht5", "vocos_center", "vocos_same"]

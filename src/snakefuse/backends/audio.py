@@ -1,26 +1,32 @@
 """What the back ends share of the operators with no weight: what no kernel takes, and the DFT's matrix."""
 
 import math
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import HALVES
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.spectral import Framing, Istft, Stft
 from snakefuse.ir.problem import Problem
+
+SequenceOperator: TypeAlias = Lookup | Argmax | Attention | Phase | Recurrence  # only an accelerated model runs them
 
 
 def unsupported_audio(problem: Problem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:
     """Each back end has a longest anti-aliasing filter, and one that multiplies by the DFT's matrix a longest frame."""
     operation, dtypes = problem.operation, [info.dtype for info in (problem.x, *problem.outputs)]
     if not isinstance(
-        operation, (Pointwise, Moments, Pad, Antialias, AntialiasBackward, Stft, Istft, Lookup, Attention)
+        operation, (Pointwise, Moments, Pad, Antialias, AntialiasBackward, Stft, Istft, SequenceOperator)
     ):
         return f"it has no kernel for {operation.keyword}"
     if torch.float64 in dtypes or torch.complex128 in dtypes:

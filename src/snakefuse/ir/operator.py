@@ -48,6 +48,7 @@ class Operator(ABC):
     name: str  # what `record()`, `report()` and errors call it
     keyword: ClassVar[str]
     weight_count: ClassVar[int] = 0  # the inputs after x that a kernel may pack
+    needs_exact_input: ClassVar[bool] = False  # it magnifies small errors, so all that leads to it runs in fp32
 
     def __init_subclass__(cls) -> None:
         cls.keyword = re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()

@@ -1,7 +1,8 @@
 """From a front end's graph to one whose nodes are kernels. Passes ask the operators, and know of no back end.
 
 While a front end builds:
-    fold       simplifies as nodes are added, with antialias, which finds that activation by its structure
+    fold       simplifies as nodes are added, with antialias, which finds that activation by its structure,
+               and phases, which finds oscillators
 For each precision, in the order that `pipeline` has:
     prepare    decomposes operators, copies inputs and shares sums
     lookups    merges a sum of code lookups into one

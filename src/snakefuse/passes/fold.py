@@ -1,6 +1,7 @@
 """What front ends build a graph with. It simplifies as it goes: equal pointwise work is done once, and padding and
 crops move into convolutions. That has to happen early, since only then are two lengths seen to be equal."""
 
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from snakefuse.ir.ops.sources import RowCount, Scalar
 from snakefuse.ir.ops.sum import Sum
 from snakefuse.ir.types import UnsupportedError, require
 from snakefuse.passes.antialias import as_antialias
+from snakefuse.passes.phases import modulo
 
 
 class Builder(GraphBuilder):
@@ -31,6 +33,11 @@ class Builder(GraphBuilder):
         # The graph is the model only at lengths that meet these. Each condition has what it means if it is not met.
         self.conditions: dict[Condition, str] = {}
         self.roundings: list[Rounding] = []
+        # For an argument's port and channel, the least and the greatest code that a table has a row for.
+        self.code_limits: list[tuple[int, int, int, int]] = []
+        self.magnitudes: dict[Value, float] = {}  # that integers stay within
+        self.running_sums: dict[Value, Value] = {}  # inputs that are known to be one, with what they sum
+        self.first_rows: dict[Value, Value] = {}  # values that are a signal's first row, with that signal
         self._made: dict[Hashable, list[Value]] = {}
 
     def assume_not_negative(self, amount: Length) -> None:
@@ -39,7 +46,7 @@ class Builder(GraphBuilder):
             self.conditions.setdefault(Condition(amount, operator.ge), reason)
 
     def scalar(self, value: float) -> Value:
-        return self._once(Scalar(float(value)))[0]
+        return self.once(Scalar(float(value)))[0]
 
     def constant(self, values: Tensor) -> Value:
         if values.numel() != max(values.shape, default=1) or values.is_complex():
@@ -49,12 +56,13 @@ class Builder(GraphBuilder):
         return self.column("constant", values.to(self.device, torch.float32, copy=True))
 
     def count(self, length: Length) -> Value:
-        return self._once(RowCount(length))[0]
+        return self.once(RowCount(length))[0]
 
     def apply(self, primitive: str, *args: Value | float) -> Value:
-        return self._once(Primitive(primitive), *(arg if isinstance(arg, Value) else self.scalar(arg) for arg in args))[
-            0
-        ]
+        values = [arg if isinstance(arg, Value) else self.scalar(arg) for arg in args]
+        if primitive in ("sin", "cos"):
+            values = [modulo(self, values[0], 2 * math.pi)]
+        return self.once(Primitive(primitive), *values)[0]
 
     def inline(self, program: Program, x: Value, operands: Sequence[Value]) -> list[Value]:
         """The program's outputs."""
@@ -113,11 +121,11 @@ class Builder(GraphBuilder):
         return x if channels == x.channels else self.add(ChannelSlice(start, channels), x)
 
     def sum(self, x: Value) -> Value:
-        return self._once(Sum(), x)[0]
+        return self.once(Sum(), x)[0]
 
     def squared_deviations(self, x: Value) -> Value:
         """From x's mean, summed over time."""
-        return self._once(Moments(), x, self.count(x.length))[1]
+        return self.once(Moments(), x, self.count(x.length))[1]
 
     def _crop_at_source(self, x: Value, start: int, length: Length) -> Value | None:
         """Transposed convolutions crop for nothing, also through pointwise work on their results."""
@@ -136,7 +144,8 @@ class Builder(GraphBuilder):
                 cropped[Value(node)] = self.apply(node.op.name, *(cropped.get(each, each) for each in node.inputs))
         return cropped[x]
 
-    def _once(self, op: Operator, *inputs: Value) -> list[Value]:
+    def once(self, op: Operator, *inputs: Value) -> list[Value]:
+        """The node's outputs. If it is there already, it is not added again."""
         key = repr(op), inputs  # as text, 0.0 is not -0.0 and NaN is NaN
         if key not in self._made:
             self._made[key] = self.add_node(op, inputs)

@@ -11,12 +11,13 @@ to last.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from snakefuse.expr.program import Program
-from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value
+from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, ancestry
 from snakefuse.ir.operator import Assembly, Operator, Programmed, View
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -58,6 +59,8 @@ class _Fuser:
         self._drafts: list[_Draft] = []  # last to first
         self._build, self._built = GraphBuilder(), dict[_Stored, Value]()
         self._measured = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Moments)}
+        delicate = (node.inputs[0] for node in graph.nodes if node.op.needs_exact_input)
+        self._exact = set(ancestry(delicate))
 
         self._followers: dict[Node, list[Value]] = {}  # of each anchor
         self._hosts: dict[Value, Node] = {}  # the anchor whose epilogue a primitive is in
@@ -103,7 +106,9 @@ class _Fuser:
         """Those that it is stored in."""
         wanted = self._wanted[value]
         is_cheap = not value.type.is_timed or value.channels == 1
-        return [each for each in wanted if each] or [FP32 if is_cheap else self._dtype][: len(wanted)]
+        return [each for each in wanted if each] or [FP32 if is_cheap or value.node in self._exact else self._dtype][
+            : len(wanted)
+        ]
 
     def _draft_with_epilogue(self, anchor: Node) -> None:
         op, result = anchor.op, Value(anchor)
@@ -121,6 +126,7 @@ class _Fuser:
             hosted = []
 
         program, operands = program_of(stretch, result, outputs)
+        op = replace(op, is_exact=True) if anchor in self._exact else op  # type: ignore[type-var]
         dtype, split = FP32 if op.is_exact else self._dtype, op.first_operand
         inputs = [self._want(each, dtype) for each in anchor.inputs[:split]]
         inputs += [self._want(each, None) for each in (*operands, *anchor.inputs[split:])]

@@ -18,7 +18,7 @@ from snakefuse.frontends.torch.trace import autocast_now, mapped
 from snakefuse.ir.operator import UnstreamableError
 from snakefuse.ops.context import check_backend_name, with_options
 from snakefuse.runtime.building import Recipe
-from snakefuse.runtime.calling import as_positional
+from snakefuse.runtime.calling import as_positional, from_keywords
 from snakefuse.runtime.following import Follower
 from snakefuse.runtime.model import CapturedModel
 from snakefuse.runtime.nesting import Nesting
@@ -41,7 +41,7 @@ _entered = _Entered()
 
 def accelerate(
     model: Callable[..., Any],
-    example: Tensor | tuple[Any, ...],
+    example: Tensor | tuple[Any, ...] | dict[str, Any],
     *,
     precision: str | None = None,
     backend: str | None = None,
@@ -50,7 +50,7 @@ def accelerate(
 ) -> "Accelerated":
     """Rebuild a module or a bound method from fused kernels, for any length and batch size. The model is not changed.
 
-    example    an input, or a tuple of arguments, on the model's device. Axis 0 is the batch.
+    example    an input, a tuple of arguments or a dict of keywords, on the model's device. Axis 0 is the batch.
                Tensors may lie inside lists, tuples and dicts.
     precision  "fp16" (a GPU's default), "bf16", "tf32" or "fp32" (a CPU's). Inputs and outputs keep the model's dtypes.
     backend    the back end to use, and not the fastest for each layer
@@ -62,15 +62,20 @@ def accelerate(
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a bound method, got {model!r:.60}")
-    if not isinstance(example, (Tensor, tuple, list)):
-        raise TypeError(f"example must be a tensor or a tuple of arguments, got {type(example).__name__}")
+    if not isinstance(example, (Tensor, tuple, list, dict)):
+        raise TypeError(
+            f"example must be a tensor, a tuple of arguments or a dict of keywords, got {type(example).__name__}"
+        )
     if precision is not None and precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)} or None, got {precision!r}")
     if backend is not None:
         check_backend_name(backend)
+    original = model._unaccelerated if isinstance(model, Accelerated) else model
+    if isinstance(example, dict):
+        example = from_keywords(original.forward if isinstance(original, nn.Module) else original, example)
     example = (example,) if isinstance(example, Tensor) else example
     copies = mapped(lambda each: each.detach().clone() if isinstance(each, Tensor) else each, list(example))
-    original, nesting = model._unaccelerated if isinstance(model, Accelerated) else model, Nesting.of(copies)
+    nesting = Nesting.of(copies)
     flat = Example(nesting.taking_items(original), nesting.flatten(copies), nesting.time_dims(time_dim), autocast_now())
     fast = Accelerated(original, nesting, Recipe(flat, precision, with_options(backend), strict))
     fast.refresh()

@@ -69,6 +69,18 @@ def as_positional(function: Callable[..., Any], count: int, args: Any, kwargs: A
     return given.args[:count]
 
 
+def from_keywords(function: Callable[..., Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """The same call by position, with the defaults of the parameters that it passes over."""
+    given = inspect.signature(function).bind(**keywords)
+    given.apply_defaults()
+    names = [*given.arguments][: len(given.args)]
+    if misplaced := keywords.keys() - set(names):
+        raise TypeError(
+            f"the example can hold only arguments that may be given by position too, got {min(misplaced)!r}"
+        )
+    return given.args[: max((names.index(name) + 1 for name in keywords), default=0)]
+
+
 def plain_torch(device: torch.device) -> AbstractContextManager[None]:
     """On this device, with no gradients and no autocast. The GPU waits meanwhile, so what already holds is left."""
     is_elsewhere = device.index is not None and device.index != torch._C._accelerator_getDeviceIndex()

@@ -37,7 +37,7 @@ class RangeError(OtherPathError):
 class Checks:
     def __init__(self, snapshot: Snapshot, runner: Runner, floors: Floors) -> None:
         self.snapshot, self.floors, self._device = snapshot, floors, runner.plan.arguments.device
-        self.codes = code_ranges(runner.plan)
+        self.codes = list(code_ranges(runner.plan))
         candidates = backends.available(self._device, runner.workspace.executable.forced)
         self._kernels = next((each.alarms for each in candidates if each.alarms), None)
         # An opaque module runs the user's code, which may have come to keep state, and then must not run twice.

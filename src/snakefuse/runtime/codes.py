@@ -1,15 +1,20 @@
 """Whether a model's codes name rows of its tables. Kernels pass over one that does not, so it is reported here."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snakefuse.ir.ops.lookup import Book, Lookup, books_in
-from snakefuse.ir.ops.sources import Input, Weight
+from snakefuse.frontends.torch.rules.codes import CODE_DTYPES
+from snakefuse.frontends.torch.trace import OtherPathError
+from snakefuse.ir.ops.lookup import LARGEST_CODE, Lookup
+from snakefuse.ir.ops.sources import Input
 from snakefuse.runtime.plan import ModelPlan
+
+
+class LargeCodeError(OtherPathError, ValueError):
+    """The original can take it. A stream cannot."""
 
 
 class CodeRange(NamedTuple):
@@ -18,6 +23,7 @@ class CodeRange(NamedTuple):
     argument: int
     least: Tensor
     most: Tensor
+    is_the_models: bool = True  # or else it is only what arithmetic in fp32 can take
 
     def strays(self, args: Sequence[Any]) -> Tensor:
         codes: Tensor = args[self.argument]
@@ -30,23 +36,27 @@ class CodeRange(NamedTuple):
             least, most = (int(each.expand_as(codes)[place]) for each in (self.least, self.most))
             where = (place[0] + item, *place[1:]) if place else ()
             found = f"argument {self.argument} has the code {int(codes[place])} at {where}"
+            if not self.is_the_models:
+                raise LargeCodeError(f"{found}, and kernels compute only with {least} to {most}")
             raise ValueError(f"{found}, but its codebook takes only {least} to {most}")
 
 
-def code_ranges(plan: ModelPlan) -> list[CodeRange]:
-    books: dict[int, list[Book]] = defaultdict(list)  # by the argument that they read
-    for node in (each for each in plan.graph.nodes if isinstance(each.op, Lookup)):
-        codes, _, its_books = (each.op for each in node.inputs)
-        assert isinstance(codes, Input)
-        assert isinstance(its_books, Weight)
-        books[codes.port] += books_in(plan.graph.weights[its_books.key])
-
-    ranges = []
-    for port in (each for each in plan.stages[0].imports if each.index in books):
+def code_ranges(plan: ModelPlan) -> Iterator[CodeRange]:
+    """Those of the tables first."""
+    computed = {
+        each.base.op.port
+        for node in plan.graph.nodes
+        for each in (node.inputs if node.is_kernel and not isinstance(node.op, Lookup) else ())
+        if isinstance(each.base.op, Input)
+    }
+    ports = [each for each in plan.stages[0].imports if each.dtype in CODE_DTYPES]
+    for port in ports:
         limits = torch.iinfo(port.dtype)
         least, most = [limits.min] * port.channels, [limits.max] * port.channels
-        for channel, low, high, _ in books[port.index]:
-            least[channel], most[channel] = max(least[channel], low), min(most[channel], high - 1)
+        for _, channel, low, high in (found := [each for each in plan.code_limits if each[0] == port.index]):
+            least[channel], most[channel] = max(least[channel], low), min(most[channel], high)
         bounds = torch.tensor([least, most], dtype=port.dtype, device=plan.arguments.device)
-        ranges.append(CodeRange(port.index, *bounds.view(2, *port.arranged(1, port.channels, 1))))
-    return ranges
+        yield from [CodeRange(port.index, *bounds.view(2, *port.arranged(1, port.channels, 1)))] * bool(found)
+    for port in (each for each in ports if each.index in computed):
+        bounds = torch.tensor([-LARGEST_CODE, LARGEST_CODE], dtype=port.dtype, device=plan.arguments.device)
+        yield CodeRange(port.index, *bounds, is_the_models=False)

@@ -12,6 +12,7 @@ from snakefuse.backends.alarm import STALE_WEIGHTS, STRAY_CODE
 from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.backends.torch_device import upload
 from snakefuse.forks import cached_property
+from snakefuse.frontends.torch.results import flatten
 from snakefuse.frontends.torch.trace import OtherPathError, refs_in, tensors_in
 from snakefuse.ir.length import Size
 from snakefuse.ir.operator import UnstreamableError
@@ -121,10 +122,10 @@ class CapturedModel:
     def decode_short_stream(self, args: Sequence[Any]) -> Tensor:
         """One that has ended at a length that the plan does not take."""
         self._require_unchanged("is so short that it needs the original model")
-        return next(each for each in pytree.tree_leaves(self(args)) if isinstance(each, Tensor))
+        return next(each for each in flatten(self(args))[0] if isinstance(each, Tensor))
 
     def _name_stray_code(self, args: Sequence[Any], lengths: Lengths) -> None:
-        """Raises ValueError. Past its length an item may hold anything."""
+        """Raises as `CodeRange.check` does. Past its length an item may hold anything."""
         arguments = self._plan.arguments
         args, size = checked_arguments(arguments, args)
         for item, frames in enumerate(() if lengths is None else ragged.checked_lengths(lengths, size)):
@@ -159,7 +160,8 @@ class CapturedModel:
         plan = self._plan
         exports = {port.index: port for stage in plan.stages for port in stage.exports}
         timed = plan.results[ragged.timed_result(plan.result_axes)]
-        if not self.runner.has_calls and (port := exports.get(timed.index)):
+        are_apart = self.runner.has_calls or any(each.is_pooled for each in exports.values())
+        if not are_apart and (port := exports.get(timed.index)):
             longest = Size(len(frames), max(frames))
             leaves = self.runner.run_batch(plan.arguments.cut(args, longest.frames), longest, frames, made)
             return leaves, [port.length.at(each) for each in frames]
@@ -175,7 +177,7 @@ class CapturedModel:
                 arguments, axes = arguments.for_any_batch, ragged.with_batch(axes)
             args, size = checked_arguments(arguments, args)
             frames = ragged.checked_lengths(lengths, size)
-            items = [pytree.tree_leaves(decode(arguments.item(args, *each))) for each in enumerate(frames)]
+            items = [flatten(decode(arguments.item(args, *each)))[0] for each in enumerate(frames)]
             return self._ragged_result(*ragged.stacked(axes, items))
         if isinstance(failure, _TooLongError):
             audio = decode_in_pieces(self, args, checked_arguments(arguments, args)[1].frames)

@@ -38,6 +38,7 @@ class ModelPlan(NamedTuple):
     guesses: dict[int, Any]
     conditions: dict[Condition, str]
     roundings: list[Rounding]
+    code_limits: list[tuple[int, int, int, int]]  # see passes.fold.Builder
     results: list[Any]
     structure: TreeSpec
     effects: list[Effect]
@@ -50,9 +51,9 @@ def make_plan(analysis: Analysis, precision: str) -> ModelPlan:
 
     def ports(views: dict[int, View], stage: int) -> list[Port]:
         return [
-            Port(index, view.signal.channels, view.signal.length, view.axes, view.dtype, view.seen.order)
+            Port(index, signal.channels, signal.length, view.axes, view.dtype, view.seen.order, signal != view.value)
             for index, view in views.items()
-            if parts.stages[index] == stage
+            if parts.stages[index] == stage and (signal := view.exported)
         ]
 
     in_order = dict(sorted(parts.calls.items(), key=lambda item: parts.stages[item[0]]))
@@ -69,7 +70,8 @@ def make_plan(analysis: Analysis, precision: str) -> ModelPlan:
     result_axes = [_axes_of(capture, each) for each in trace.results]
     return ModelPlan(
         *(precision, capture.arguments, graph, stages, parts.sizes, parts.guesses, lowered.build.conditions),
-        *(lowered.build.roundings, trace.results, trace.structure, trace.effects, result_axes, parts.in_torch),
+        *(lowered.build.roundings, lowered.build.code_limits, trace.results, trace.structure, trace.effects),
+        *(result_axes, parts.in_torch),
     )
 
 

@@ -20,6 +20,7 @@ class Port:
     axes: str  # see frontends.torch.views.View
     dtype: torch.dtype
     order: tuple[int, ...]  # of its axes in memory
+    is_pooled: bool = False  # the tensor has the mean of the items' values
 
     def arranged(self, batch: int, channels: int, time: int) -> tuple[int, ...]:
         """These sizes or strides, in the order of the tensor's axes."""
@@ -38,7 +39,7 @@ class Port:
         """A fresh tensor, laid out as the model's own was, since `randn_like` fills in the order of memory."""
         source = self._view(replay, item, *size)
         fresh = torch.empty_permuted(source.shape, self.order, dtype=dtype or self.dtype, device=source.device)
-        return fresh.copy_(source)
+        return fresh.copy_(replay.tensor(self.index, item, *size).mean() if self.is_pooled else source)
 
     def _view(self, replay: Replay, item: int, count: int, frames: int) -> Tensor:
         view = replay.views.get(key := (self, item, count, frames))

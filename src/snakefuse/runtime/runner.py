@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from snakefuse.backends.alarm import Alarm
-from snakefuse.frontends.torch.sizes import BATCH
+from snakefuse.frontends.torch.partition import Hollow
+from snakefuse.frontends.torch.sizes import size_at
 from snakefuse.frontends.torch.trace import OtherPathError, filled
-from snakefuse.ir.length import Length, Size
+from snakefuse.ir.length import Size
 from snakefuse.runtime.executable import Executable
 from snakefuse.runtime.plan import ModelPlan
 from snakefuse.runtime.repeats import Calls, runs_of
@@ -73,7 +74,7 @@ class Runner:
     def _group(self, args: Sequence[Any], item: int, size: Size) -> _Group:
         values = dict(enumerate(args))
         for index, value in self.plan.sizes.items():
-            values[index] = _at(value, size)
+            values[index] = value.at(size) if isinstance(value, Hollow) else size_at(value, size)
         return _Group(item, size, values)
 
     def _results(self, group: _Group) -> list[Any]:
@@ -84,7 +85,7 @@ class Runner:
         guesses = self.plan.guesses
         for index, call, dropped in calls:
             values[index] = call.run(values)
-            if index in guesses and values[index] != _at(guesses[index], size):
+            if index in guesses and values[index] != size_at(guesses[index], size):
                 raise OtherPathError(f"a size in `{call.scope or 'forward'}` is not the one that was expected")
             for each in dropped:
                 del values[each]
@@ -123,7 +124,3 @@ def _obstacle(plan: ModelPlan, frames: int) -> str:
     """Why the plan is not the model at this length, if it is not."""
     unmet = (reason for condition, reason in plan.conditions.items() if not condition.is_met(frames))
     return next(unmet, "") or next((reason for agrees, reason in plan.roundings if not agrees(frames)), "")
-
-
-def _at(value: Any, size: Size) -> Any:
-    return size.batch if value is BATCH else value.at(size.frames) if isinstance(value, Length) else value

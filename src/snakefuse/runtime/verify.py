@@ -5,16 +5,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.capture import Example
 from snakefuse.frontends.torch.paths import Analysis
+from snakefuse.frontends.torch.results import flatten
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
 from snakefuse.ir.length import Size
@@ -56,6 +56,9 @@ class _Case(NamedTuple):
         return all(each.isfinite().all() for each in self.expected if isinstance(each, Tensor))
 
 
+_Check: TypeAlias = tuple[_Case, _Agreement]
+
+
 def verified_runner(example: Example, analysis: Analysis, precision: str, backend: str | None) -> Verified:
     """It checks at the example's size and at one that the capture has not seen, or where those go another way, at
     sizes that it has."""
@@ -72,7 +75,7 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
             raise ValueError(f"the model itself gives NaN or infinity for the example at {size.frames} frames")
         return case
 
-    def checks(runner: Runner) -> Iterator[tuple[_Case, _Agreement]]:
+    def checks(runner: Runner) -> Iterator[_Check]:
         for case in map(case_at, usable):
             with suppress(OtherPathError):
                 yield case, _agreement(runner, case)
@@ -80,11 +83,13 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
     for size in usable[:2]:
         case_at(size)
     judge = min((_JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
+    is_delicate = any(node.op.needs_exact_input for node in runner.plan.graph.nodes)
     while True:
-        checked = list(islice(checks(runner), 2))
+        least = min(_LEAST_SNR[precision], judge)
+        checked = _two_of(checks(runner), least, may_pass_over=is_delicate)
         if not checked:
             raise RuntimeError("the model cannot be captured: at each length that was tried it goes another way")
-        found, least = _worst([agreement for _, agreement in checked]), min(_LEAST_SNR[precision], judge)
+        found = _worst([agreement for _, agreement in checked])
         if found.reaches(least):
             case = next((case for case, _ in checked if not _has_silence(case.args)), checked[0][0])
             agrees = partial(_agrees, example, runner, case.size, least)
@@ -102,6 +107,14 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
         precision, runner = safer, _compiling(analysis, safer, backend)
 
 
+def _two_of(checks: Iterator[_Check], snr: float, may_pass_over: bool) -> list[_Check]:
+    """The first two. But a search may settle a tie otherwise than the original, and over a long input the original's
+    own running sum loses its precision. With either in the graph, any two that agree will do."""
+    first = list(islice(checks, 2))
+    good = list(islice((each for each in chain(first, checks) if each[1].reaches(snr)), 2)) if may_pass_over else []
+    return good if len(good) == 2 else first
+
+
 def _compiling(analysis: Analysis, precision: str, backend: str | None) -> Runner:
     runner = Runner(make_plan(analysis, precision), backend)
     runner.workspace.binding(runner.plan.arguments.size).compile_ahead()
@@ -113,7 +126,7 @@ def _case(example: Example, size: Size, args: Sequence[Any]) -> _Case:
     # Operators of ours in the original would follow torch's TF32 switches. As compositions they follow the sandbox.
     judge = Context("reference" if tensors_in(copies)[0].is_cuda else None, ())
     with example.autocast.entered(), Sandbox(), switched_to(judge):
-        return _Case(size, args, pytree.tree_leaves(example.model(*copies)))
+        return _Case(size, args, flatten(example.model(*copies))[0])
 
 
 def _agrees(example: Example, runner: Runner, size: Size, snr: float, args: Sequence[Any]) -> bool:

@@ -11,23 +11,23 @@ code/                    the kernels themselves
 
 import torch
 
+from snakefuse.backends.audio import SequenceOperator
 from snakefuse.backends.cpu import compiler, machine, scope
 from snakefuse.backends.cpu.antialias import Resampler
 from snakefuse.backends.cpu.convolution import Convolution
 from snakefuse.backends.cpu.elementwise import Elementwise
 from snakefuse.backends.cpu.moments import TwoPasses
-from snakefuse.backends.cpu.sequence import ItemByItem
+from snakefuse.backends.cpu.sequence import AllItems, ItemByItem
 from snakefuse.backends.cpu.spectral import Analysis, Synthesis
 from snakefuse.backends.device import Device
 from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.backends.torch_device import torch_device
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
-from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.conv import Conv
-from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.spectral import Istft, Stft
 from snakefuse.ir.problem import Problem
 
@@ -63,7 +63,9 @@ class CpuBackend(Backend):
                 return TwoPasses(problem, machine.host())
             case Antialias() | AntialiasBackward():
                 return Resampler(operation, problem, machine.host())
-            case Lookup() | Attention():
+            case Recurrence():
+                return AllItems(problem)
+            case _ if isinstance(operation, SequenceOperator):
                 return ItemByItem(problem)
             case Stft():
                 return Analysis(operation, problem, machine.host())

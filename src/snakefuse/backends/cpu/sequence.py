@@ -1,4 +1,4 @@
-"""Code lookup and attention, through torch's own CPU kernels for a gather and for flash attention."""
+"""The operators that only an accelerated model has, through torch's own CPU kernels, such as flash attention."""
 
 from collections.abc import Sequence
 
@@ -20,4 +20,14 @@ class ItemByItem(Kernel):
         for item, (rows, input_rows) in enumerate(zip(lengths, ragged.input_lengths.tolist()[1:], strict=True)):
             y[item, :, :rows] = self._operation.compose(x[item : item + 1, :, :input_rows], operands)[0][0]
             y[item, :, rows:extent] = 0
+        return [y]
+
+
+class AllItems(ItemByItem):
+    """Up to the longest. A recurrence is bound by reading its weight, which then serves every item."""
+
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        assert ragged
+        (y,), extent, ends = ragged.outputs, int(ragged.lengths[0]), ragged.lengths[1:]
+        y[..., :extent] = self._operation.compose_ragged(x[..., :extent], operands, ends, ends)[0]
         return [y]

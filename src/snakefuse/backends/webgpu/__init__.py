@@ -13,7 +13,7 @@ source, wgsl/            the shaders
 import torch
 
 from snakefuse import forks
-from snakefuse.backends.audio import unsupported_audio
+from snakefuse.backends.audio import SequenceOperator, unsupported_audio
 from snakefuse.backends.contraction import is_conv, lower, unsupported_by_kernels
 from snakefuse.backends.device import Device
 from snakefuse.backends.protocol import Backend, Kernel
@@ -29,7 +29,6 @@ from snakefuse.backends.webgpu.spectral import MAX_N_FFT, Analysis, Synthesis
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.conv import Conv
-from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -70,7 +69,7 @@ class WebGpuBackend(Backend):
             return unsupported_by_kernels(problem) or self.toolchain_fault() or self._declines_layer(problem)
         if (
             isinstance(op := problem.operation, Attention)
-            and min(problem.x.shape[2], op.past + op.future) > self.gpu.most_iterations // 2
+            and min(problem.x.shape[2], op.past + op.block + op.future) > self.gpu.most_iterations // 2
         ):
             return f"it has too many keys for {self.gpu.adapter}, which may cut a loop short"
         return unsupported_audio(problem, MAX_FILTER_TAPS, MAX_N_FFT) or _declines_activation(problem)
@@ -95,7 +94,7 @@ class WebGpuBackend(Backend):
                 return Product(self.gpu, problem)
             case Pointwise() | Moments() | Pad() | Antialias() | AntialiasBackward():
                 return SignalKernel(self.gpu, operation, problem)
-            case Lookup() | Attention():
+            case _ if isinstance(operation, SequenceOperator):
                 return SequenceKernel(operation)
             case Stft():
                 return Analysis(self.gpu, operation, problem)

@@ -41,7 +41,7 @@ class Arguments:
         self.size = Size(leader.shape[0] if self.is_batched else 1, leader.shape[leading_axis])
 
         def describe(value: Any, axis: int | None) -> Argument:
-            if not isinstance(value, Tensor):
+            if not isinstance(value, Tensor) or not value.numel():
                 return Argument(value)
             has_batch = self.is_batched and axis != 0 and value.shape[:1] == leader.shape[:1]
             return Argument(value, has_batch, axis, None if axis is None else self._length(value.shape[axis]))
@@ -67,7 +67,7 @@ class Arguments:
         for argument in self.each:
             value = argument.example
             if isinstance(value, Tensor):
-                for axis, count in enumerate(argument.shape_at(size)):
+                for axis, count in enumerate(argument.shape_at(size) if value.numel() else ()):
                     value = value.index_select(axis, torch.arange(count, device=value.device) % value.shape[axis])
                 value = value.clone()
             resized.append(value)
@@ -76,6 +76,8 @@ class Arguments:
     def size_of(self, args: Sequence[Any]) -> Size:
         """Raises unless the arguments are like the example."""
         for index, (value, argument) in enumerate(zip(args, self.each, strict=True)):
+            if _is_empty(argument.example) and isinstance(value, Tensor) and value.shape != argument.example.shape:
+                raise OtherPathError(f"argument {index} was empty in the example")
             _check_kind(index, value, argument.example)
         leader = args[self._leader]
         if self.has_fixed_batch and len(leader) != len(self.each[self._leader].example):
@@ -117,6 +119,10 @@ class Arguments:
 
 
 def _time_axes(example: Sequence[Any], time_dim: int | Sequence[int | None]) -> list[int | None]:
+    """An empty tensor, such as a cache with nothing in it yet, has none."""
+    tensors = [(index, each) for index, each in enumerate(example) if isinstance(each, Tensor)]
+    if tensors and _is_empty(tensors[0][1]):
+        raise ValueError(f"argument {tensors[0][0]} of the example is empty: its shape is {tuple(tensors[0][1].shape)}")
     if isinstance(time_dim, int):
         extents = [each.shape[time_dim:][:1] if isinstance(each, Tensor) and each.dim() else None for each in example]
         is_long = any(each and each > (1,) for each in extents)  # then one of a single frame is a condition
@@ -125,20 +131,21 @@ def _time_axes(example: Sequence[Any], time_dim: int | Sequence[int | None]) -> 
         raise ValueError(f"time_dim must be an axis, or a tuple with one for each of the {len(example)} argument(s)")
     axes: list[int | None] = []
     for index, (value, axis) in enumerate(zip(example, time_dim, strict=True)):
-        if isinstance(value, Tensor):
-            if value.numel() == 0:
-                raise ValueError(f"argument {index} of the example is empty: its shape is {tuple(value.shape)}")
-        elif not all(isinstance(each, (int, float, str, type(None))) for each in leaves(value)):
+        if not all(isinstance(each, (Tensor, int, float, str, type(None))) for each in leaves(value)):
             raise TypeError(
                 f"the example holds tensors, or constants made of numbers, strings and None, got {value!r:.60}"
             )
         rank = value.dim() if isinstance(value, Tensor) else 0
         if axis is not None and not -rank <= axis < rank:
             raise ValueError(f"time_dim is {axis}, but argument {index} of the example has {rank} axes")
-        axes.append(None if axis is None else axis % rank)
+        axes.append(None if axis is None or _is_empty(value) else axis % rank)
     if all(axis is None for axis in axes):
         raise ValueError("at least one argument of the example must be a tensor with a time axis")
     return axes
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.numel()
 
 
 def _check_kind(index: int, value: Any, example: Any) -> None:

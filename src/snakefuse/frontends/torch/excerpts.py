@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.sizes import BATCH
+from snakefuse.frontends.torch.sizes import Items, size_at
 from snakefuse.frontends.torch.trace import NO_AUTOCAST, Call, leaves, mapped
 from snakefuse.ir.length import Length, Size
 from snakefuse.ir.types import UnsupportedError
@@ -53,7 +53,7 @@ class Excerpt:
     @property
     def varying_calls(self) -> list[Call]:
         """Those that follow from a given value or from the length."""
-        fixed = {index for index, each in self._sizes.items() if not isinstance(each, Length)}
+        fixed = {index for index, each in self._sizes.items() if not (isinstance(each, Length) or _is_timed(each))}
         for index, call in self.calls.items():
             fixed.update([index] if fixed.issuperset(call.refs) else ())
         return [call for index, call in self.calls.items() if index not in fixed]
@@ -61,14 +61,21 @@ class Excerpt:
     @property
     def counts_items(self) -> bool:
         """Whether the batch size is more to it than the size of an axis."""
-        batches = {index for index, each in self._sizes.items() if each is BATCH}
+        batches = {index for index, each in self._sizes.items() if isinstance(each, Items)}
         return any(batches.intersection(call.refs) and call.name not in _SHAPING for call in self.calls.values())
 
+    @property
+    def sliced_tables(self) -> list[Tensor]:
+        """The constants of which it takes a part that follows from the length."""
+        calls = (call for call in self.varying_calls if call.name in ("__getitem__", "narrow"))
+        return [call.args[0] for call in calls if isinstance(call.args[0], Tensor)]
+
     def whole_numbers(self, names: Collection[str] | None = None) -> list[int]:
-        """The magnitudes of its calls' constants, or of those so named. Any may be a length at which it changes."""
+        """The magnitudes of its calls' constants. Any may be a length at which it changes. With `names`, only of those
+        calls, and not of the tensor that they work on."""
         found: list[float] = []
         for call in (each for each in self.calls.values() if names is None or each.name in names):
-            for leaf in leaves((call.args, call.kwargs)):
+            for leaf in leaves((call.args[names is not None :], call.kwargs)):
                 if isinstance(leaf, Tensor):
                     found += [leaf.item()] if leaf.numel() == 1 else leaf.shape
                 elif isinstance(leaf, (int, float)):
@@ -77,16 +84,19 @@ class Excerpt:
         return [int(abs(each)) for each in found if isinstance(each, int) or (abs(each) < 1e4 and each % 1 == 0)]
 
 
-def size_at(known: Any, size: Size) -> Any:
-    return size.batch if known is BATCH else known.at(size.frames) if isinstance(known, Length) else known
-
-
-def frames_for(length: Length, rows: int) -> int:
-    """The fewest at which a signal has at least so many rows."""
+def frames_for(length: Length, rows: int, block: int = 1) -> int:
+    """The fewest at which a signal has at least so many rows, and whole blocks of them."""
     frames = max(1, (rows * length.divisor - max(length.offsets)) // length.slope)
     while length.at(frames) < rows:
         frames += 1
-    return frames
+    for each in range(frames, frames + block * len(length.offsets)):
+        if length.at(each) % block == 0:
+            return each
+    raise UnsupportedError(f"its rows are never whole blocks of {block}")
+
+
+def _is_timed(size: Any) -> bool:
+    return isinstance(size, Items) and size.each.slope > 0
 
 
 def _plain_call(call: Call) -> Call:

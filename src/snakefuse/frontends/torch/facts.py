@@ -10,7 +10,8 @@ from math import prod
 from typing import Any
 
 from snakefuse.frontends.torch.capture import Capture
-from snakefuse.frontends.torch.excerpts import Excerpt, size_at
+from snakefuse.frontends.torch.excerpts import Excerpt
+from snakefuse.frontends.torch.sizes import size_at
 from snakefuse.ir.length import Rounding, Size
 from snakefuse.ir.types import UnsupportedError
 

@@ -5,18 +5,39 @@ convolution: that costs little, and leaves the input of a delicate call, such as
 Each call runs as early as it can, so noise is drawn before the first kernel. Draws keep their order.
 """
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
-from snakefuse.frontends.torch.capture import Capture
+import torch
+from torch import Tensor
+
+from snakefuse.frontends.torch.capture import Capture, Seen
 from snakefuse.frontends.torch.lower import Lowered
 from snakefuse.frontends.torch.rules.codes import CODE_DTYPES
-from snakefuse.frontends.torch.trace import READ_NO_VALUES, Call, Trace, expect, pick
-from snakefuse.frontends.torch.views import View
+from snakefuse.frontends.torch.sizes import BATCH, size_at
+from snakefuse.frontends.torch.trace import DRAWS, READ_NO_VALUES, Call, Ref, Trace, expect, pick
+from snakefuse.frontends.torch.views import View, first_signal
 from snakefuse.ir.graph import Graph, GraphBuilder, Node, Value, ancestry, rewrite
-from snakefuse.ir.ops.sources import Input
+from snakefuse.ir.length import Size
+from snakefuse.ir.ops.argmax import Argmax
+from snakefuse.ir.ops.channel_slice import ChannelSlice
+from snakefuse.ir.ops.concat import Concat
+from snakefuse.ir.ops.primitive import Primitive
+from snakefuse.ir.ops.sources import Constant, Input
 
-DRAWS = ("randn", "rand", "randn_like", "rand_like")
+
+@dataclass(frozen=True)
+class Hollow:
+    """A tensor of which only the shape and the layout are read, as by `randn_like`."""
+
+    shape: tuple[Any, ...]  # as in `Partition.sizes`
+    seen: Seen
+
+    def at(self, size: Size) -> Tensor:
+        shape = [size_at(each, size) for each in self.shape]
+        return torch.empty_permuted(shape, self.seen.order, dtype=self.seen.dtype, device=self.seen.device)
 
 
 class Partition(NamedTuple):
@@ -25,7 +46,7 @@ class Partition(NamedTuple):
     calls: dict[int, Call]  # that run in torch, in order
     imports: dict[int, View]  # what torch hands to the graph
     exports: dict[int, View]  # what torch takes from it
-    sizes: dict[int, Any]  # those of signals that torch asks for: an int, a Length or the batch
+    sizes: dict[int, Any]  # those of signals that torch asks for: an int, a Length, Items or a Hollow
     guesses: dict[int, Any]  # sizes of torch's tensors that the signals count on, to be checked
     stages: dict[int, int]  # of each value that torch has
     graph: Graph  # whose ports are those indices
@@ -34,19 +55,33 @@ class Partition(NamedTuple):
 
 
 def partition(capture: Capture, lowered: Lowered) -> Partition:
-    trace = capture.trace
-    views = {index: view for index, view in lowered.views.items() if isinstance(view.value, Value)}
-    after_heavy = _after_heavy_work(views)
-    results = trace.outputs
-
-    def is_ours(index: int) -> bool:
-        if index not in views or views[index].dtype in CODE_DTYPES:  # fp32 holds only the codes that are in range
-            return False
-        return bool(views[index].signal.inputs) if index in results else views[index].signal.node in after_heavy
-
+    signals = {index: signal for index, view in lowered.views.items() if (signal := view.exported)}
+    views, results = lowered.views, capture.trace.outputs
+    after_heavy = _after_heavy_work(signals.values())
     needed: set[int] = set()
     exports: dict[int, View] = {}
     sizes: dict[int, Any] = {}
+
+    def is_ours(index: int) -> bool:
+        if index not in signals or (views[index].dtype in CODE_DTYPES and not _are_found_codes(signals[index])):
+            return False
+        return bool(signals[index].inputs) if index in results else signals[index].node in after_heavy
+
+    @cache
+    def guessed_sources(tensor: int) -> list[int]:
+        sources = _imports(views[tensor]) if tensor in views else [tensor]
+        return [each for each in sources if each in lowered.reasons and each not in lowered.certain]
+
+    def hollowed(index: int, call: Call) -> Call:
+        """Noise need not wait for the signal whose shape it has."""
+        like = call.args[0].index if call.name in DRAWS and call.args and type(call.args[0]) is Ref else -1
+        if not call.name.endswith("_like") or like not in signals or guessed_sources(like):
+            return call
+        extents = {"b": BATCH, "c": signals[like].channels, "t": signals[like].length, "1": 1}
+        sizes[-index] = Hollow(tuple(map(extents.__getitem__, views[like].axes)), views[like].seen)
+        return call._replace(args=(Ref(-index), *call.args[1:]))
+
+    trace = capture.trace._replace(calls={index: hollowed(index, call) for index, call in capture.trace.calls.items()})
 
     def need(*pending: int) -> None:
         for index in (queue := [*pending]):
@@ -57,7 +92,8 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
                 exports[index] = views[index]
                 queue += _imports(views[index])
             elif call := trace.calls.get(index):
-                if call.function in READ_NO_VALUES and index in lowered.numbers and is_ours(call.refs[0]):
+                is_size = call.function in READ_NO_VALUES and index in lowered.numbers
+                if is_size and (is_ours(call.refs[0]) or (call.refs[0] in views and not guessed_sources(call.refs[0]))):
                     sizes[index] = lowered.numbers[index]
                 else:
                     queue += call.refs
@@ -66,14 +102,12 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     need(*(index for index, call in trace.calls.items() if call.function is expect and index not in lowered.settled))
     imported = {index for view in exports.values() for index in _imports(view)}  # whose shapes are checked anyway
 
-    def is_guessed(tensor: int) -> bool:
-        if tensor not in views:
-            return tensor in lowered.reasons
-        sources = _imports(views[tensor])
-        return any(each in lowered.reasons and each not in imported for each in sources)
-
-    relied_on = _relied_on(trace, lowered) - lowered.checked_sizes
-    guesses = {i: each for i, each in lowered.numbers.items() if i in relied_on and is_guessed(trace.calls[i].refs[0])}
+    relied_on = _relied_on(capture.trace, lowered) - lowered.checked_sizes
+    guesses = {
+        index: number
+        for index, number in lowered.numbers.items()
+        if index in relied_on and not imported.issuperset(guessed_sources(trace.calls[index].refs[0]))
+    }
     need(*guesses)
 
     calls = {index: call for index, call in trace.calls.items() if index in needed - exports.keys() - sizes.keys()}
@@ -82,7 +116,7 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     def staged(build: GraphBuilder, node: Node, inputs: list[Value]) -> list[Value] | None:
         return [build.add(replace(node.op, stage=stages[node.op.port]))] if isinstance(node.op, Input) else None
 
-    graph = rewrite(lowered.build.finish({port: each.signal for port, each in exports.items()}), staged)
+    graph = rewrite(lowered.build.finish({port: signals[port] for port in exports}), staged)
     imports = {index: views[index] for index in sorted(imported)}
     with_tensors = capture.seen.keys() | {call.refs[0] for call in calls.values() if call.function is pick}
     lines = {
@@ -96,7 +130,13 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
 
 
 def _imports(view: View) -> list[int]:
-    return [node.op.port for node in ancestry([view.signal]) if isinstance(node.op, Input)]
+    return [node.op.port for node in ancestry([first_signal(view.value)]) if isinstance(node.op, Input)]
+
+
+def _are_found_codes(value: Value) -> bool:
+    """By a search. Of an argument's codes, fp32 holds only those that are in range."""
+    is_passed_on = isinstance(value.op, (Primitive, ChannelSlice, Concat))
+    return all(map(_are_found_codes, value.inputs)) if is_passed_on else isinstance(value.op, (Argmax, Constant))
 
 
 def _relied_on(trace: Trace, lowered: Lowered) -> set[int]:
@@ -108,10 +148,10 @@ def _relied_on(trace: Trace, lowered: Lowered) -> set[int]:
     return found
 
 
-def _after_heavy_work(views: dict[int, View]) -> set[Node]:
+def _after_heavy_work(signals: Iterable[Value]) -> set[Node]:
     """The nodes that are a convolution or its like, or follow one."""
     found: set[Node] = set()
-    for node in ancestry(view.signal for view in views.values()):
+    for node in ancestry(signals):
         if node.op.is_heavy(node.input_types) or any(each.node in found for each in node.inputs):
             found.add(node)
     return found

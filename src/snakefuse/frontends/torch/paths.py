@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from snakefuse.frontends.torch.capture import Capture
+from snakefuse.frontends.torch.excerpts import frames_for
 from snakefuse.frontends.torch.lower import Lowered
 from snakefuse.frontends.torch.partition import Partition
 from snakefuse.frontends.torch.trace import Answers, Ref
@@ -37,9 +38,11 @@ class Analysis(NamedTuple):
 def joined(first: Analysis, trace_with: Callable[[Answers], Analysis | None]) -> Analysis | None:
     """`first`, made to hold on every path, or None. `trace_with` follows the path that has these answers."""
     paths = [first]
-    # One frame may have a path to itself. That is left to the original, rather than traced for.
+    # One row may have a path to itself. That is left to the original, rather than traced for.
+    attending = (node for node in first.partition.graph.nodes if isinstance(node.op, Attention))
+    least = max([2, *(frames_for(node.length, 2) for node in attending)])
     while missing := next(
-        (size for size in _sizes(paths) if size.frames > 1 and not any(p.takes(size) for p in paths)), None
+        (size for size in _sizes(paths) if size.frames >= least and not any(p.takes(size) for p in paths)), None
     ):
         if len(paths) == _MOST_PATHS or not all(map(_is_whole, paths)):
             return None
@@ -62,7 +65,7 @@ def joined(first: Analysis, trace_with: Callable[[Answers], Analysis | None]) ->
         build.roundings += [each for each in path.lowered.build.roundings if each.reason not in known]
         first.capture.snapshot.include(path.capture.snapshot)
     if not all(any(path.takes(size) for path in paths) for size in sizes):
-        build.conditions[Condition(FRAMES - 2, operator.ge)] = "its attention has a path of its own for one frame"
+        build.conditions[Condition(FRAMES - least, operator.ge)] = "its attention has a path of its own for one row"
     ops = dict(zip(first.partition.graph.nodes, (node.op for node in longest.partition.graph.nodes), strict=True))
     graph = rewrite(
         first.partition.graph,

@@ -202,7 +202,8 @@ class Reads:
             self.note_tensor(value, label)
             yield from self._attributes(value, label, is_outside) if vars(value) else ()
         elif isinstance(value, dict):
-            yield from self._place(Entries, value, label, is_outside).before.values()
+            entries = self._place(Entries, value, label, is_outside).before
+            yield from (*entries.values(), *(key for key in entries if isinstance(key, (tuple, torch.SymInt))))
             yield from self._attributes(value, label, is_outside) if _may_hold_state(type(value)) else ()
         elif isinstance(value, GENERATORS):
             self.generators.add(value)

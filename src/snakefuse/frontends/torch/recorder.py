@@ -7,9 +7,11 @@ module that took it is then recorded as one opaque call, which runs whole.
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -18,6 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from snakefuse.frontends.torch.bytecode import guards_a_raise
+from snakefuse.frontends.torch.memos import Hashing, containers_in_sight, is_memo
 from snakefuse.frontends.torch.reads import Reads
 from snakefuse.frontends.torch.replayable import is_replayable
 from snakefuse.frontends.torch.sandbox import Interceptor, default_generator, may_draw
@@ -103,7 +107,11 @@ class Recorder(TorchFunctionMode):
         self.calls: dict[int, Call] = {}
         self.modules: dict[int, nn.Module | None] = {}  # that made each call
         self.printing: UnrecordableError | None = None  # a fault if it does so every time, and no mere warning
+        self.guards: set[int] = set()  # the expectations at which the model would raise, were they not met
+        self.unwrapped: dict[int, CodeType] = {}  # those that `int` or `len` has made, with the code that called it
+        self.hashings: list[Hashing] = []
         self.storages = Storages()
+        self._is_over = False
         self._bindings = WeakIdKeyDictionary()
         self._after_squeeze: set[int] = set()  # the calls whose results' ranks may depend on the input
         self._stack: tuple[nn.Module, ...] = ()
@@ -132,8 +140,12 @@ class Recorder(TorchFunctionMode):
                     self._check_other_generators(())
             except Exception as error:
                 raise self._failure or error from None
+            finally:
+                self._is_over = True
         if self._failure:  # the model caught it
             raise self._failure
+        for hashing in (each for each in self.hashings if not is_memo(each, self.calls)):
+            raise UnrecordableError(hashing.module, f"the code at {hashing.where} looks a size up")
         return returned
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -217,8 +229,21 @@ class Recorder(TorchFunctionMode):
     def settle(self, function: Callable[..., Any], *args: Any) -> Any:
         symbol, where = self.compute(function, *args), _source_line()
         answer = self._answers.get(branch_key(self.calls[symbol.ref.index], where), symbol.value)
-        self._append(expect, "expect", (symbol.ref, answer, where))
+        index, frame = self._append(expect, "expect", (symbol.ref, answer, where)).index, _models_frame()
+        if function in (int, Tensor.size):
+            self.unwrapped[index] = frame.f_code
+        elif type(answer) is bool and frame is sys._getframe(2) and guards_a_raise(frame, answer):
+            self.guards.add(index)
         return answer
+
+    def note_key(self, symbol: Symbol) -> None:
+        frame = sys._getframe(2)
+        if self._is_over or frame.f_globals.get("__package__") == __package__:
+            return
+        # torch's own symbols cannot be hashed, and libraries that expect them then go without their caches.
+        if frame is not _models_frame() or frame.f_globals.get("__package__") == "einops":
+            raise TypeError("a size that is being recorded cannot be hashed")
+        self.hashings.append(Hashing(symbol, containers_in_sight(frame), self._module, _source_line()))
 
     def referenced(self, nest: Any) -> Any:
         """With a Ref for whatever depends on the input."""
@@ -364,7 +389,7 @@ class Recorder(TorchFunctionMode):
         self._bindings[tensor] = _Binding(ref, self.storages.count_writes(tensor), self._stack)
 
     def _symbol(self, ref: Ref, value: Any) -> Symbol:
-        return (FloatSymbol if isinstance(value, float) else IntSymbol)(self, ref, value)
+        return (FloatSymbol if isinstance(value, float) else IntSymbol)(weakref.proxy(self), ref, value)
 
     def _append(self, function: Any, name: str, args: Any, kwargs: Any = None, **traits: Any) -> Ref:
         index, scope = len(self._args) + len(self.calls), self._reads.paths.get(self._module, "")
@@ -412,8 +437,13 @@ def _name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name
 
 
-def _source_line() -> str:
+def _models_frame() -> FrameType:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
+    return frame
+
+
+def _source_line() -> str:
+    frame = _models_frame()
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

@@ -6,18 +6,19 @@ may keep state, and then no trace can stand for it.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from snakefuse.frontends.torch.interception import intercepting
 from snakefuse.frontends.torch.places import MISSING, Entries, Place
 from snakefuse.frontends.torch.reads import Change, Reads, reachable
 from snakefuse.frontends.torch.recorder import WHOLE_MODEL, Recorder, StatefulError
+from snakefuse.frontends.torch.results import LEAVES, flatten
 from snakefuse.frontends.torch.sandbox import Sandbox
-from snakefuse.frontends.torch.symbols import Symbol, plain
+from snakefuse.frontends.torch.symbols import plain
 from snakefuse.frontends.torch.trace import Answers, Autocast, Effect, Trace, calls_on_values, expect, leaves
 
 
@@ -29,6 +30,8 @@ class Recording(NamedTuple):
     trace: Trace
     modules: dict[int, nn.Module | None]  # that made each call
     reads: Reads
+    guards: set[int]  # see Recorder
+    unwrapped: dict[int, CodeType]
     touched: set[tuple[Place, Any]]  # what it changed, but for constant tensors such as weight norm's hook stores
 
     def undo(self) -> None:
@@ -124,11 +127,11 @@ def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashabl
     recorder = Recorder(model, args, opaque, reads, answers)
     try:
         with intercepting(reads, recorder):
-            results, structure = pytree.tree_flatten(recorder.run())
+            results, structure = flatten(recorder.run())
         for each in results:
-            if not isinstance(each, (Tensor, Symbol, int, float, str, type(None))):
+            if not isinstance(each, LEAVES):
                 kind = type(each).__name__
-                raise ResultError(f"it returns a {kind}, not tensors in tuples, lists, dicts or model outputs")
+                raise ResultError(f"it returns a {kind}, not tensors in tuples, lists, dicts or plain objects")
         changes = reads.changes()
         effects, kept = _effects(recorder, reads, changes, args)
         trace = Trace(dict(recorder.calls), recorder.referenced(results), structure, effects)
@@ -147,9 +150,9 @@ def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashabl
         place: any(ref is None or ref.index in on_values for ref in map(recorder.ref_of, found))
         for place, change in enumerate(changes)
         if not reads.is_for_opaque_calls(change)
-        and (found := [*filter(recorder.depends_on_input, reachable(change.value))])
+        and (found := [*filter(recorder.depends_on_input, reachable((change.key, change.value)))])
     }
-    recording = Recording(trace, recorder.modules, reads, touched)
+    recording = Recording(trace, recorder.modules, reads, recorder.guards, recorder.unwrapped, touched)
     return _Run(recording, list(map(plain, results)), changes, dependent, recorder.printing)
 
 

@@ -3,14 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from snakefuse.ir.length import FRAMES, Condition, Length, Size
-
-BATCH = object()  # stands for the batch size, which can only be compared
+from snakefuse.ir.length import FRAMES, ONE, Condition, Length, Size
 
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _ARITHMETIC: dict[str, Callable[..., Length]] = {
@@ -23,6 +23,16 @@ _ARITHMETIC: dict[str, Callable[..., Length]] = {
 }
 _UNCHANGED = ("pos", "item", "float", "double", "clone", "detach", "cpu", "tensor", "as_tensor", "to")
 _TRUNCATING = ("int", "long", "index", "trunc")
+
+
+@dataclass(frozen=True)
+class Items:
+    """The batch size times `each`."""
+
+    each: Length
+
+
+BATCH = Items(ONE)
 
 
 class OnBatch(NamedTuple):
@@ -59,11 +69,8 @@ def evaluate(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: to
     name = name.strip("_")
     if name[:1] == "r" and name[1:] in _ARITHMETIC:
         name, args = name[1:], args[::-1]
-    if args and all(each is BATCH for each in args) and name in _COMPARISONS:
-        return getattr(operator, name)(0, 0)
-    if name in _COMPARISONS and {BATCH if each is BATCH else type(each) for each in args} == {BATCH, int}:
-        first, second = (FRAMES if each is BATCH else Length.of(each) for each in args)
-        return OnBatch(Condition(first - second, getattr(operator, name)))
+    if any(isinstance(each, Items) for each in args):
+        return None if kwargs or dtype is not None else _on_items(name, *args)
     if args and isinstance(args[0], (Condition, bool)) and name in ("bool", "item"):
         return args[0]
     count = 1 if name in _UNCHANGED else len(args)
@@ -77,6 +84,33 @@ def evaluate(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: to
     except ArithmeticError:
         return None
     return simplest(result) if isinstance(result, Length) else result
+
+
+def size_at(known: Any, size: Size) -> Any:
+    if isinstance(known, Items):
+        return size.batch * known.each.at(size.frames)
+    return known.at(size.frames) if isinstance(known, Length) else known
+
+
+def _on_items(name: str, first: Any, second: Any = None, *others: Any) -> Any:
+    if name in ("int", "pos") and second is None:
+        return first
+    if name in _COMPARISONS and first == second:
+        return getattr(operator, name)(0, 0)
+    if name in _COMPARISONS and BATCH in (first, second) and int in (type(first), type(second)):
+        amounts = [FRAMES if each == BATCH else Length.of(each) for each in (first, second)]
+        return OnBatch(Condition(amounts[0] - amounts[1], getattr(operator, name)))
+    one, other = (each.each if isinstance(each, Items) else each for each in (first, second))
+    if others or not all(isinstance(each, (int, Length)) for each in (one, other)):
+        return None
+    with suppress(ArithmeticError):
+        if name == "mul" and isinstance(first, Items) != isinstance(second, Items):
+            return Items(Length.of(one) * other)
+        if name == "floordiv" and isinstance(first, Items):
+            quotient = ONE if one == Length.of(other) else one / other
+            if quotient == math.floor(quotient):
+                return simplest(quotient) if isinstance(second, Items) else Items(quotient)
+    return None
 
 
 def simplest(length: Length) -> Length | int | float:

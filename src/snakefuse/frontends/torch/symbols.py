@@ -8,17 +8,29 @@ expectation.
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
+import numpy
 import torch
 
 from snakefuse.frontends.torch.trace import Ref
+
+_UFUNCS: dict[str, Any] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "ceil": math.ceil}
+_UFUNCS |= {
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "floor": math.floor,
+}
 
 
 class Notebook(Protocol):
     def compute(self, function: Callable[..., Any], *args: Any) -> Any: ...
 
     def settle(self, function: Callable[..., Any], *args: Any) -> Any: ...
+
+    def note_key(self, symbol: "Symbol") -> None: ...
 
 
 class Symbol:
@@ -37,12 +49,28 @@ class Symbol:
         return format(self.notebook.settle(item, self), spec)
 
     def __hash__(self) -> int:
-        # As torch's own do. It keeps them out of caches, such as einops'.
-        raise TypeError("a size that is being recorded cannot be hashed")
+        """Unlike any number's, so it finds no entry but its own: see memos.py."""
+        with suppress(ReferenceError):  # it has outlived its recording in some cache
+            self.notebook.note_key(self)
+        return id(self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        """numpy's arithmetic on single numbers, which its own scalars call too."""
+        function = _UFUNCS.get(ufunc.__name__) if method == "__call__" and not kwargs else None
+        args = tuple(map(from_numpy, args))
+        if function and all(isinstance(each, (int, float, Symbol)) for each in args):
+            result = function(*args)
+            return result * 1.0 if function in (math.ceil, math.floor) else result
+        settled = (self.notebook.settle(item, each) if isinstance(each, Symbol) else each for each in args)
+        return getattr(ufunc, method)(*settled, **kwargs)
 
 
 def plain(leaf: Any) -> Any:
     return leaf.value if isinstance(leaf, Symbol) else leaf
+
+
+def from_numpy(value: Any) -> Any:
+    return value.item() if isinstance(value, numpy.number) else value
 
 
 def item(number: Any) -> Any:
@@ -52,6 +80,7 @@ def item(number: Any) -> Any:
 
 def _method(function: Callable[..., Any], settles: bool = False, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Symbol, *others: Any) -> Any:
+        others = tuple(map(from_numpy, others))
         if not all(isinstance(other, (int, float, Symbol)) for other in others):
             return NotImplemented if isinstance(others[0], torch.Tensor) else _plainly(function, self, others)
         args = (*others, self) if is_reflected else (self, *others)

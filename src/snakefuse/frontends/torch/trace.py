@@ -19,6 +19,7 @@ class Ref:
     index: int
 
 
+DRAWS = ("randn", "rand", "randn_like", "rand_like")  # the plain ones
 READ_NO_VALUES = (Tensor.size, Tensor.dim)  # calls that tell a number about a tensor's shape
 # What to tell the model's code at some of its comparisons of sizes, whatever the sizes are. See `branch_key`.
 Answers: TypeAlias = Mapping[Hashable, bool]

@@ -1,6 +1,8 @@
 """Self-attention over time, with its rotary positions and ALiBi. For query row i and key row j of one head:
 
-    score = scale * rotated(q[i]) . rotated(k[j]) - slope * |i - j|       where  i - past <= j <= i + future
+    score = scale * rotated(q[i]) . rotated(k[j]) - slope * |i - j|       where  first - past <= j <= last + future
+
+`first` and `last` are the ends of the block of rows that i lies in. In most models a block is one row, so both are i.
 
 `rotated` turns channel c and channel c + width / 2 together, by the row times `frequencies[c]`. Only the distance
 between two rows has any bearing, so kernels count rows from wherever suits them, and a stream needs no position.
@@ -37,6 +39,7 @@ class Attention(Operator):
     future: int = UNBOUNDED
     has_rotary: bool = False
     has_slopes: bool = False
+    block: int = 1
     is_unpadded: bool = False  # x's first `past` rows and its last `future` are keys only, as in a stream's step
     name = "attention"
 
@@ -52,7 +55,8 @@ class Attention(Operator):
     def types(self, inputs: Sequence[Type]) -> Sequence[Type]:
         x, *operands = inputs
         require(self.width <= MAX_WIDTH, f"its heads have {self.width} channels, and kernels take {MAX_WIDTH}")
-        require(min(self.past, self.future) >= 0 and self.heads % self.key_heads == 0, "its window or heads are odd")
+        require(min(self.past, self.future, self.block - 1) >= 0, "its window is empty")
+        require(self.heads % self.key_heads == 0, "its keys do not serve equal groups of heads")
         require(x.channels == (self.heads + 2 * self.key_heads) * self.width, "x is not its queries, keys and values")
         expected = [self.width / 2] * self.has_rotary + [self.heads] * self.has_slopes
         require([each.channels for each in operands] == expected, "its frequencies or slopes do not fit its heads")
@@ -61,7 +65,8 @@ class Attention(Operator):
     def describe(self, inputs: Sequence[Type]) -> str:
         past, future = ("all" if each == UNBOUNDED else each for each in (self.past, self.future))
         extras = ", rotary" * self.has_rotary + ", ALiBi" * self.has_slopes
-        return f"attention {self.heads}x{self.width}, {past} back and {future} ahead{extras}"
+        blocks = f" blocks of {self.block}," * (self.block > 1)
+        return f"attention {self.heads}x{self.width},{blocks} {past} back and {future} ahead{extras}"
 
     def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
         return [self.apply(x, operands, None)]
@@ -74,13 +79,14 @@ class Attention(Operator):
         (frequencies, slopes), rows = self.split(operands), x.shape[2]
         heads = x.float().unflatten(1, (-1, self.width)).mT
         queries, keys, values = heads.split([self.heads, self.key_heads, self.key_heads], 1)
-        end, results = rows - self.future * self.is_unpadded, []
+        end, margin, results = rows - self.future * self.is_unpadded, self.block - 1, []
         for first in range(self.first_query, end, _QUERIES):
             asking = slice(first, min(first + _QUERIES, end))
-            asked = slice(max(0, first - self.past), min(asking.stop + self.future, rows))
+            asked = slice(max(0, first - self.past - margin), min(asking.stop + margin + self.future, rows))
             i, j = (torch.arange(each.start - first, each.stop - first, device=x.device) for each in (asking, asked))
             ahead = j - i[:, None]
-            is_seen = (ahead >= -self.past) & (ahead <= self.future)
+            in_block = ahead + (i[:, None] + first - self.first_query) % self.block
+            is_seen = (in_block >= -self.past) & (in_block <= margin + self.future)
             if ends is not None:
                 is_seen = is_seen & (j + first < ends[:, None, None, None])
             bias = torch.where(is_seen, 0.0 if slopes is None else -slopes.view(1, -1, 1, 1) * ahead.abs(), -math.inf)
@@ -91,7 +97,7 @@ class Attention(Operator):
         return torch.cat(results, 2).mT.flatten(1, 2).to(x.dtype)
 
     def cost(self, problem: Problem) -> int:
-        return 4 * math.prod(problem.shape) * min(problem.x.shape[2], self.past + 1 + self.future)
+        return 4 * math.prod(problem.shape) * min(problem.x.shape[2], self.past + self.block + self.future)
 
     def is_heavy(self, inputs: Sequence[Type]) -> bool:
         return True
@@ -99,6 +105,8 @@ class Attention(Operator):
     def reach(self, inputs: Sequence[Type]) -> Sequence[Reach]:
         if UNBOUNDED in (self.past, self.future):
             raise UnstreamableError(f"it attends to the whole {'future' if self.future == UNBOUNDED else 'past'}")
+        if self.block > 1:
+            raise UnstreamableError("it attends in blocks")
         return [Reach(self.past, self.future), *[Reach()] * (len(inputs) - 1)]
 
     def unpadded(self, inputs: Sequence[Type], skipped: int) -> "Attention":

@@ -12,6 +12,7 @@ from snakefuse.ir.problem import Problem
 from snakefuse.ir.types import Type, require
 
 MAX_TABLE_BYTES = 2**27  # what WebGPU can bind. It also keeps the number of a row exact in fp32.
+LARGEST_CODE = 2**20  # in either direction, that arithmetic in a graph may be given
 
 
 class Book(NamedTuple):

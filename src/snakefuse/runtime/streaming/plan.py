@@ -2,8 +2,7 @@
 
 from typing import NamedTuple, NoReturn
 
-from snakefuse.frontends.torch.partition import DRAWS
-from snakefuse.frontends.torch.trace import Call, expect, pick, refs_in
+from snakefuse.frontends.torch.trace import DRAWS, Call, expect, pick, refs_in
 from snakefuse.ir.graph import Graph
 from snakefuse.ir.length import FRAMES, ONE, Condition, Length
 from snakefuse.passes.pipeline import run_pass

@@ -12,17 +12,26 @@ from snakefuse.backends.triton.audio.moments import plan_merging, plan_moments
 from snakefuse.backends.triton.audio.padding import plan_padding
 from snakefuse.backends.triton.audio.plan import AudioPlan
 from snakefuse.backends.triton.audio.pointwise import plan_adding_up, plan_pointwise
-from snakefuse.backends.triton.audio.sequence import plan_attention, plan_lookup
+from snakefuse.backends.triton.audio.sequence import (
+    plan_argmax,
+    plan_attention,
+    plan_lookup,
+    plan_phase,
+    plan_recurrence,
+)
 from snakefuse.backends.triton.audio.spectral import plan_spectral
 from snakefuse.backends.triton.audio.spectral_kernel import SpectralKernel
 from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.launcher import Launcher, target_of
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
+from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.spectral import Istft, IstftBackward, Stft, StftBackward
 from snakefuse.ir.problem import Problem
 
@@ -33,6 +42,9 @@ _PLANNERS: dict[type, Callable[[Any, Problem, Target], AudioPlan]] = {
     Pad: plan_padding,
     Lookup: plan_lookup,
     Attention: plan_attention,
+    Argmax: plan_argmax,
+    Phase: plan_phase,
+    Recurrence: plan_recurrence,
     Antialias: plan_antialias,
     AntialiasBackward: plan_antialias,
     **dict.fromkeys((Stft, Istft, StftBackward, IstftBackward), plan_spectral),
@@ -49,6 +61,8 @@ def bind(problem: Problem) -> Kernel:
         return SpectralKernel(problem.operation, plan, problem.device)
     if isinstance(problem.operation, Moments):
         return MomentsKernel(plan, plan_merging(problem), problem.device)
+    if isinstance(problem.operation, Recurrence):
+        return RecurrentKernel(plan, problem.device)
     return (RaggedAudioKernel if problem.is_ragged else TritonAudioKernel)(plan, problem.device)
 
 
@@ -98,6 +112,16 @@ class MomentsKernel(TritonAudioKernel):
         self._launch(x, *operands, *partials, ragged.lengths, ragged.input_lengths, *self._plan.scalars)
         self._merge(*partials, *ragged.outputs, ragged.lengths, *self._merging.scalars)
         return [*ragged.outputs]
+
+
+class RecurrentKernel(TritonAudioKernel):
+    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
+        assert ragged
+        (y,), (result, state) = ragged.outputs, self._plan.buffers
+        tensors = x, *operands, y, state.info.allocate(self._device), ragged.lengths, ragged.input_lengths
+        for step in range(result.info.shape[2]):
+            self._launch(*tensors, *self._plan.scalars[:-1], step)
+        return [y]
 
 
 def _launcher(plan: AudioPlan, device: torch.device) -> Launcher:

@@ -1,4 +1,4 @@
-"""Code lookup and attention. Only an accelerated model runs them, so they are always ragged and channels-last."""
+"""The operators that only an accelerated model runs. They are always ragged and channels-last."""
 
 import torch
 
@@ -6,11 +6,15 @@ from snakefuse.backends.triton.audio.plan import AudioPlan, Buffer, needs_64_bit
 from snakefuse.backends.triton.blocks import Target, cover
 from snakefuse.backends.triton.source import Signature
 from snakefuse.geometry import ceil_div
+from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import MAX_WIDTH, Attention
 from snakefuse.ir.ops.lookup import Lookup
+from snakefuse.ir.ops.phase import RESULT_BITS, SUM_BITS, Phase
+from snakefuse.ir.ops.recurrence import MAX_UNITS, Recurrence
 from snakefuse.ir.problem import Problem, TensorInfo
 
-_LOOKUP_ELEMENTS = 1024
+_BLOCK_ELEMENTS = 1024
+_RECURRENT_ITEMS = 4  # that a block takes in turn, with the same weights
 _QUERIES = 32  # few, since a codec's ten seconds are only some hundred rows
 
 
@@ -18,12 +22,11 @@ def plan_lookup(op: Lookup, problem: Problem, target: Target) -> AudioPlan:
     (batch, channels, rows), (y,), signature = problem.shape, problem.outputs, _signature(problem)
     assert all(each.strides[0] == 1 or each.shape[0] == 1 for each in problem.operands), "each entry is dense"
     width = cover(channels, 256)
-    height = _LOOKUP_ELEMENTS // width
+    height = _BLOCK_ELEMENTS // width
     row_blocks = ceil_div(rows, height)
     arguments = [_view("x", problem.x, signature), *map(signature.tensor, ("table", "books")), _view("y", y, signature)]
     arguments += [signature.lengths(True)[0], *map(signature.integer, (row_blocks, problem.operands[1].shape[1]))]
-    body = [f"lookup.look_up({', '.join(arguments)}, {channels}, {height}, {width})"]
-    text = signature.module("fused_lookup", ["from snakefuse.backends.triton.device import lookup"], body)
+    text = _module(signature, "lookup.look_up", *arguments, channels, height, width)
     return AudioPlan(text, batch * row_blocks * ceil_div(channels, width), signature.values, [Buffer(y)])
 
 
@@ -38,10 +41,47 @@ def plan_attention(op: Attention, problem: Problem, target: Target) -> AudioPlan
     ]
     arguments += [_view("y", y, signature), *signature.lengths(True)]
     arguments += [*map(signature.integer, (row_blocks, op.first_query, op.past, op.future)), signature.real(op.scale)]
-    arguments += map(repr, (op.heads, op.key_heads, op.width, half, _QUERIES, 16 if is_single else 32))
-    body = [f"attention.attend({', '.join(arguments)}, 'ieee')"]
-    text = signature.module("fused_attention", ["from snakefuse.backends.triton.device import attention"], body)
+    arguments += map(repr, (op.heads, op.key_heads, op.block, op.width, half, _QUERIES, 16 if is_single else 32))
+    text = _module(signature, "attention.attend", *arguments, "'ieee'")
     return AudioPlan(text, batch * row_blocks * op.heads, signature.values, [Buffer(y)], warps=8 if is_single else 4)
+
+
+def plan_argmax(op: Argmax, problem: Problem, target: Target) -> AudioPlan:
+    (batch, channels, rows), (y,), signature = problem.x.shape, problem.outputs, _signature(problem)
+    width = cover(channels, 256)
+    height = _BLOCK_ELEMENTS // width
+    row_blocks = ceil_div(rows, height)
+    arguments = [_view("x", problem.x, signature), _view("y", y, signature), signature.lengths(True)[0]]
+    text = _module(signature, "argmax.search", *arguments, signature.integer(row_blocks), channels, height, width)
+    return AudioPlan(text, batch * row_blocks, signature.values, [Buffer(y)])
+
+
+def plan_phase(op: Phase, problem: Problem, target: Target) -> AudioPlan:
+    (batch, channels, _), (y,), signature = problem.shape, problem.outputs, _signature(problem)
+    arguments = [_view("x", problem.x, signature), _view("y", y, signature), signature.lengths(True)[0]]
+    text = _module(signature, "phase.accumulate", *arguments, channels, SUM_BITS, RESULT_BITS, 4 * _BLOCK_ELEMENTS)
+    return AudioPlan(text, batch * channels, signature.values, [Buffer(y)], warps=16)
+
+
+def plan_recurrence(op: Recurrence, problem: Problem, target: Target) -> AudioPlan:
+    """Of one step, whose number is the last scalar. The second buffer is the state."""
+    (batch, units, _), (y,), signature = problem.shape, problem.outputs, _signature(problem)
+    assert problem.operands[0].strides[1] == 1 or units == 1, "each unit's weights are dense"
+    width = cover(units, MAX_UNITS)
+    height = cover(units, MAX_UNITS // width)
+    arguments = [_view("x", problem.x, signature), signature.tensor("weight")]
+    arguments += [signature.tensor("bias") if op.name == "gru" else "None", _view("y", y, signature)]
+    arguments += [signature.tensor("state"), signature.lengths(True)[0], *map(signature.integer, (batch, 0))]
+    text = _module(signature, "recurrence.advance", *arguments, units, op.is_reversed, _RECURRENT_ITEMS, height, width)
+    state = TensorInfo((batch, 3, units), (3 * units, units, 1), torch.float32)
+    grid = ceil_div(batch, _RECURRENT_ITEMS) * ceil_div(units, height)
+    return AudioPlan(text, grid, signature.values, [Buffer(y), Buffer(state)], warps=8)
+
+
+def _module(signature: Signature, function: str, *arguments: object) -> str:
+    """Whose entry point only calls this function of device/."""
+    file, call = function.partition(".")[0], f"{function}({', '.join(map(str, arguments))})"
+    return signature.module(f"fused_{file}", [f"from snakefuse.backends.triton.device import {file}"], [call])
 
 
 def _signature(problem: Problem) -> Signature:

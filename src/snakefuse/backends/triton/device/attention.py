@@ -45,6 +45,7 @@ def attend(
     scale: tl.tensor,
     heads: tl.constexpr,
     key_heads: tl.constexpr,
+    block: tl.constexpr,
     width: tl.constexpr,
     half: tl.constexpr,
     queries: tl.constexpr,
@@ -59,8 +60,8 @@ def attend(
     key_head = heads + head // (heads // key_heads)
     q_first, q_second = _halves(rows + i * x.row + head * width, top + i < length, i, frequencies, width, half)
 
-    start = tl.maximum(-past, -origin)
-    end = tl.where(top < length, tl.minimum(queries + future, tl.load(input_lengths + 1 + item) - origin), start)
+    start, available = tl.maximum(-past - top % block, -origin), tl.load(input_lengths + 1 + item) - origin
+    end = tl.where(top < length, tl.minimum(queries + block - 1 + future, available), start)
     peak, total = tl.full((queries, 1), float("-inf"), tl.float32), tl.zeros((queries, 1), tl.float32)
     mixed = tl.zeros((queries, 2 * half), tl.float32)
     while start < end:
@@ -72,7 +73,8 @@ def attend(
         ahead = j[None, :] - i
         if slopes is not None:
             scores -= tl.load(slopes + head) * tl.abs(ahead).to(tl.float32)
-        scores = tl.where((ahead >= -past) & (ahead <= future) & (j[None, :] < end), scores, float("-inf"))
+        in_block = ahead + (top + i) % block
+        scores = tl.where((in_block >= -past) & (in_block < block + future) & (j[None, :] < end), scores, float("-inf"))
 
         highest = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         shift = tl.where(highest == float("-inf"), 0.0, highest)  # a query may have seen no key yet

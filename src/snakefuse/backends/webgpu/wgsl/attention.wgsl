@@ -50,8 +50,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 //% endfor
   var peak = -1e38;
   var total = 0.0;
-  let end = select(0, row + min(params.future, input_length_of(at.x) - 1 - row) + 1, exists);
-  for (var other = max(0, row - params.past); other < end; other++) {
+  let first = row - at.y % params.block;
+  let end = select(0, first + min(params.block + params.future, input_length_of(at.x) - first), exists);
+  for (var other = max(0, first - params.past); other < end; other++) {
     let key = vec3i(at.x, other, key_column);
     let ahead = f32(other - row);
     var score = 0.0;

@@ -5,9 +5,10 @@ as a whole: they are run on probes, an operator's settings are read off the resu
 against the calls on random input. Only calls that move, scale or add values may lie between, so none can hide a
 threshold that the probes miss.
 
-region     those calls, and how to run them
-attention  with masks, which finds what a mask means, and rotary, which finds how heads are turned
-spectral   an inverse STFT written with `irfft` and `fold`
+region         those calls, and how to run them
+attention      with masks, which finds what a mask means, and rotary, which finds how heads are turned
+rearrangement  calls that only move values, which are tried wherever no rule takes one of them
+spectral       an inverse STFT written with `irfft` and `fold`
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """Self-attention, through `scaled_dot_product_attention` or as two products around a softmax."""
 
 from collections.abc import Sequence
+from operator import eq
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +10,13 @@ from torch import Tensor
 from snakefuse.frontends.torch.excerpts import frames_for
 from snakefuse.frontends.torch.regions.masks import Mask, as_bias, read_mask
 from snakefuse.frontends.torch.regions.region import Region, as_tensor, noise
-from snakefuse.frontends.torch.regions.rotary import find_rotary
+from snakefuse.frontends.torch.regions.rotary import find_rotary, is_sinusoidal
 from snakefuse.frontends.torch.trace import Ref, filled, refs_in
 from snakefuse.frontends.torch.views import axes_of
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
-from snakefuse.ir.length import Length, Size
-from snakefuse.ir.ops.attention import Attention
+from snakefuse.ir.length import Condition, Length, Size
+from snakefuse.ir.ops.attention import UNBOUNDED, Attention
 from snakefuse.ir.ops.channel_slice import ChannelSlice
 from snakefuse.ir.ops.concat import Concat
 from snakefuse.ir.ops.conv import Conv
@@ -26,10 +27,14 @@ _SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causa
 _MASKING = ("masked_fill", "where")
 _TURNING = ("arange", "cos", "sin", "polar", "ones_like", "outer", "einsum", "matmul", "new_empty")
 _CHECKED_ROWS = 150  # at least: enough for rotary positions that are slightly off to show
+_PROBE_ELEMENTS = 2**21
 
 
 class _Core(NamedTuple):
-    """The calls that make the queries, the keys and the values, each (batch, heads, time, width)."""
+    """The calls that make the queries, the keys and the values, each (batch, heads, time, width).
+
+    Or time may be two axes, of blocks and of their rows. Then each block attends only to itself.
+    """
 
     heads: Sequence[int]
     mixed: int  # the call that gives the heads' results
@@ -44,8 +49,9 @@ def recognise(build: Builder, region: Region) -> Value | None:
     length, axes = signals[0].length, axes_of(region.capture.seen[region.end], region.capture.sizes)
     require(length.slope > 0 and all(each.length == length for each in signals), "it attends to another signal")
 
+    block = _block_of(region, core)
     (queries, next_queries), (keys, _), (values, _) = (
-        _linear_maps(region, head, source, is_transposed=head == core.heads[1] and core.scores is not None)
+        _linear_maps(region, head, source, block, is_transposed=head == core.heads[1] and core.scores is not None)
         for head, source in zip(core.heads, sources, strict=True)
     )
     (heads, width, _), rotary = queries.shape, find_rotary(queries[0], next_queries[0])
@@ -54,19 +60,27 @@ def recognise(build: Builder, region: Region) -> Value | None:
         queries, keys = queries[:, rotary.order], keys[:, rotary.order]
     keys, values = _without_repeats(keys, values)
     scale, mask = (_sdpa_settings if core.scores is None else _written_settings)(region, core, length, heads, width)
-    op = Attention(heads, len(keys), width, scale, mask.past, mask.future, rotary is not None, mask.slopes is not None)
+    if block > 1:
+        require((mask.past, mask.future, mask.block) == (UNBOUNDED, UNBOUNDED, 1), "its blocks have a mask")
+        mask = Mask(0, 0, mask.slopes, block)
+    extras = rotary is not None, mask.slopes is not None, mask.block
+    op = Attention(heads, len(keys), width, scale, mask.past, mask.future, *extras)
     maps = [each.flatten(0, 1) for each in (queries, keys, values)]
     operands = [each for each in (rotary and rotary.frequencies, mask.slopes) if each is not None]
 
     whole = region.excerpt([region.end], sources, also=(region.call(region.core).name, "matmul", *_MASKING))
     region.require_no_thresholds(region.excerpt([region.end], [core.mixed]), ())
-    cuts = whole.whole_numbers(["__getitem__", "narrow"])  # such as a cache that keeps the latest keys
+    cuts = whole.whole_numbers(["__getitem__", "narrow"])  # as of a cache that keeps the latest keys
+    for table in whole.sliced_tables:
+        require(is_sinusoidal(table), "its table of positions is not rotary throughout")
     require(max(cuts, default=0) <= 1024, "it cuts its keys too far out to check")
-    size = Size(2, frames_for(length, max(_CHECKED_ROWS, max(cuts, default=0) + 9)))
+    size = Size(2, frames_for(length, max(_CHECKED_ROWS, max(cuts, default=0) + 9), block))
     given = {each: noise(2, region.views[each].signal.channels, length.at(size.frames), seed=each) for each in sources}
     packed = torch.cat([matrix @ given[source] for matrix, source in zip(maps, sources, strict=True)], 1)
     require(heads % len(keys) == 0, "its keys do not serve equal groups of heads")
-    region.check(whole, size, given, op.compose(packed, operands)[0], axes)
+    region.check(whole, size, given, as_tensor(op.compose(packed, operands)[0], axes))
+    if block > 1:
+        build.conditions.setdefault(Condition(length % block, eq), f"it is no whole number of blocks of {block} rows")
     columns = [build.column("positions", each.to(build.device)) for each in operands]
     return build.add(op, _projected(build, signals, maps), *columns)
 
@@ -83,8 +97,15 @@ def _core_of(region: Region) -> _Core | None:
         if scores is None or mixed is None or mixed == scores:
             return None
         core = _Core([*region.call(scores).refs, *region.call(mixed).refs[1:]], mixed, scores)
-    require(len(core.heads) == 3 and all(len(region.shape(each)) == 4 for each in core.heads), "its heads are no axis")
+    ranks = {len(region.shape(each)) for each in core.heads}
+    require(len(core.heads) == 3 and ranks in ({4}, {5} if core.scores is None else {4}), "its heads are no axis")
     return core
+
+
+def _block_of(region: Region, core: _Core) -> int:
+    blocks = {shape[3] if len(shape) == 5 else 1 for shape in region.capture.seen[core.heads[0]].shapes}
+    require(len(blocks) == 1, "its blocks grow with the input")
+    return blocks.pop()
 
 
 def _last_product(region: Region, index: int) -> int | None:
@@ -97,19 +118,22 @@ def _last_product(region: Region, index: int) -> int | None:
     return index
 
 
-def _linear_maps(region: Region, heads: int, source: int, is_transposed: bool) -> Sequence[Tensor]:
+def _linear_maps(region: Region, heads: int, source: int, block: int, is_transposed: bool) -> Sequence[Tensor]:
     """(heads, width, channels), from the source's row 0 to that of the heads, and the same for row 1."""
     view = region.views[source]
     require("b" in view.axes, "it has no batch to probe it with")
-    channels, frames = view.signal.channels, frames_for(view.signal.length, 2)
+    channels, frames = view.signal.channels, frames_for(view.signal.length, 2, block)
     rows = view.signal.length.at(frames)
     impulses = torch.eye(channels, device="cpu")[:, :, None].expand(-1, -1, rows)  # one to an item
     excerpt = region.excerpt([heads], [source])
     region.require_no_thresholds(excerpt, _TURNING)
-    found = excerpt(Size(channels, frames), {source: as_tensor(impulses, view.axes)})[heads]
-    found = found.mT if is_transposed else found
-    require((len(found), found.shape[2]) == (channels, rows), "its axes are not batch, heads, time and width")
-    return [found[:, :, row].permute(1, 2, 0) for row in (0, 1)]
+    maps = []
+    for some in impulses.split(max(2, _PROBE_ELEMENTS // (channels * rows))):
+        found = excerpt(Size(len(some), frames), {source: as_tensor(some, view.axes)})[heads]
+        found = (found.mT if is_transposed else found).flatten(2, -2)
+        require((len(found), found.shape[2]) == (len(some), rows), "its axes are not batch, heads, time and width")
+        maps.append(found[:, :, :2].clone())
+    return torch.cat(maps).permute(2, 1, 3, 0).unbind()
 
 
 def _without_repeats(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,7 +152,7 @@ def _sdpa_settings(region: Region, core: _Core, length: Length, heads: int, widt
     excerpt = region.excerpt(refs_in(settings))
 
     def settings_at(rows: int) -> tuple[Any, ...]:
-        frames = frames_for(length, rows)
+        frames = frames_for(length, rows, _block_of(region, core))
         return *filled(settings, excerpt(Size(1, frames))), length.at(frames)
 
     def bias_at(rows: int) -> Tensor:

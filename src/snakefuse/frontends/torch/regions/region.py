@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from snakefuse.frontends.torch.capture import Capture
-from snakefuse.frontends.torch.excerpts import Excerpt, size_at
+from snakefuse.frontends.torch.excerpts import Excerpt
+from snakefuse.frontends.torch.sizes import size_at
 from snakefuse.frontends.torch.trace import Call
-from snakefuse.frontends.torch.views import View
+from snakefuse.frontends.torch.views import Folded, View
 from snakefuse.ir.length import Size
 from snakefuse.ir.types import UnsupportedError, require
 
@@ -43,14 +44,32 @@ class Region:
 
     def source_of(self, index: int) -> int:
         """The one signal that this tensor is made from."""
-        sources, queue = set(), [index]
+        sources = self.sources_of(index, LINEAR)
+        require(len(sources) == 1, "its arguments are not each made from one signal")
+        return sources[0]
+
+    def sources_of(self, index: int, through: Collection[str]) -> list[int]:
+        """The signals that this tensor is made from, by calls with these names."""
+        sources, queue = [], [index]
         for each in queue:
             if each in self.views:
-                sources.add(each)
-            elif each in self.capture.trace.calls:
-                queue += (ref for ref in self.call(each).refs if ref in self.on_values and ref not in queue)
-        require(len(sources) == 1, "its arguments are not each made from one signal")
-        return sources.pop()
+                sources.append(each)
+            else:
+                name = self.call(each).name.strip("_") if each in self.capture.trace.calls else "an argument"
+                require(name in through, f"no kernel has `{name}` in that place")
+                queue += dict.fromkeys(
+                    ref for ref in self.call(each).refs if ref in self.on_values and ref not in queue
+                )
+        return sources
+
+    def tensors(self, signals: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """These (B, C, T) signals as the model has them. A folded one has its parts side by side."""
+        tensors = {}
+        for index, signal in signals.items():
+            view = self.views[index]
+            folding = (len(view.value.parts), view.value.is_interleaved) if isinstance(view.value, Folded) else ()
+            tensors[index] = as_tensor(signal, view.axes, *folding)
+        return tensors
 
     def excerpt(self, wanted: Iterable[int], given: Collection[int] = (), also: Collection[str] = ()) -> Excerpt:
         """What it does to the given values must be LINEAR, or `also`."""
@@ -65,10 +84,10 @@ class Region:
         for name in {call.name.strip("_") for call in excerpt.varying_calls} - LINEAR - {"floordiv", *also}:
             raise UnsupportedError(f"with `{name}`, it may treat a long input otherwise")
 
-    def check(self, excerpt: Excerpt, size: Size, signals: Mapping[int, Tensor], expected: Tensor, axes: str) -> None:
-        """That from these (B, C, T) signals the region makes the expected one. `axes` are those of its end."""
-        values = excerpt(size, {index: as_tensor(each, self.views[index].axes) for index, each in signals.items()})
-        found, expected = values[self.end], as_tensor(expected, axes)
+    def check(self, excerpt: Excerpt, size: Size, signals: Mapping[int, Tensor], expected: Tensor) -> None:
+        """That from these (B, C, T) signals the region makes the expected tensor."""
+        values = excerpt(size, self.tensors(signals))
+        found = values[self.end]
         is_close = found.shape == expected.shape and (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
         require(bool(is_close), "it computes something other than the kernel would")
         for index, known in self.sizes.items():
@@ -78,8 +97,19 @@ class Region:
                 self.checked_sizes.add(index)
 
 
-def as_tensor(signal: Tensor, axes: str) -> Tensor:
-    """From (B, C, T) to the axes of a View."""
+def as_signal(tensor: Tensor, axes: str, folds: int = 1, is_interleaved: bool = True) -> Tensor:
+    """The inverse of `as_tensor`."""
+    order = [axes.index(axis) for axis in "bct" if axis in axes] + [n for n, axis in enumerate(axes) if axis == "1"]
+    signal = tensor.permute(order).reshape([tensor.shape[axes.index(axis)] if axis in axes else 1 for axis in "bct"])
+    parts = signal.unflatten(0, (-1, folds)) if is_interleaved else signal.unflatten(0, (folds, -1)).transpose(0, 1)
+    return parts.flatten(1, 2)
+
+
+def as_tensor(signal: Tensor, axes: str, folds: int = 1, is_interleaved: bool = True) -> Tensor:
+    """From (B, C, T) to the axes of a View. With `folds`, so many runs of its channels go into the batch."""
+    require("r" not in axes, "it takes the rows of all items at once")
+    parts = signal.unflatten(1, (folds, -1))
+    signal = (parts if is_interleaved else parts.transpose(0, 1)).flatten(0, 1)
     kept = [axis for axis in axes if axis != "1"]
     shape = [1 if axis == "1" else signal.shape["bct".index(axis)] for axis in axes]
     order = ["bct".index(axis) for axis in (*kept, *sorted(set("bct") - set(kept)))]

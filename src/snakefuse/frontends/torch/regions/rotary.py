@@ -26,3 +26,12 @@ def find_rotary(first: Tensor, second: Tensor) -> Rotary | None:
     pairs += zip(still[::2], still[1::2], strict=True)
     firsts, seconds = (list(each) for each in zip(*pairs, strict=True))
     return Rotary(firsts + seconds, torch.atan2(step[seconds, firsts], step[firsts, firsts]).float())
+
+
+def is_sinusoidal(table: Tensor) -> bool:
+    """Whether each column of a table turns at one rate to its end. Its rows lie along its longest axis."""
+    table = torch.view_as_real(table) if table.is_complex() else table
+    rows = table.movedim(max(range(table.dim()), key=table.size), 0).reshape(max(table.shape), -1).double()
+    middle, around = rows[1:-1], rows[2:] + rows[:-2]  # which for a sinusoid are in proportion
+    ratio = (middle * around).sum(0) / middle.square().sum(0).clamp(min=1e-30)
+    return len(rows) > 2 and bool((around - ratio * middle).abs().max() <= 1e-4 + 4e-7 * len(rows))

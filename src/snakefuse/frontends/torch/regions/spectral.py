@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from snakefuse.frontends.torch.excerpts import frames_for
-from snakefuse.frontends.torch.regions.region import Region, noise
+from snakefuse.frontends.torch.regions.region import Region, as_tensor, noise
 from snakefuse.frontends.torch.rules.spectral import inverse_stft
 from snakefuse.frontends.torch.trace import leaves
 from snakefuse.frontends.torch.views import Complex, axes_of
@@ -34,6 +34,7 @@ def recognise(build: Builder, region: Region) -> Value | None:
     bins, length = spectrum.value.real.channels, spectrum.value.real.length
     require(type(n_fft) is type(hop) is int and bins == n_fft // 2 + 1, "its frames are not the transform's")
     region.require_no_thresholds(whole, _CALLS)
+    require(not whole.sliced_tables, "it reads a table by the length")
     require(max(whole.whole_numbers(["__getitem__", "narrow"]), default=0) <= n_fft, "it is cut to a fixed length")
     require(window is not None and len(window) == n_fft, "it has no window of that size")
     assert window is not None
@@ -46,5 +47,5 @@ def recognise(build: Builder, region: Region) -> Value | None:
         size = Size(2 if "b" in spectrum.axes else 1, frames_for(length, rows))
         given = level * noise(size.batch, bins, length.at(size.frames), dtype=torch.complex64)
         (expected,) = Istft(framing, crop, None, onesided=True).compose(given, [window])
-        region.check(whole, size, {source: given}, expected[:, None], axes)
+        region.check(whole, size, {source: given}, as_tensor(expected[:, None], axes))
     return inverse_stft(build, replace(spectrum, axes="bct"), framing, window.to(build.device), crop)

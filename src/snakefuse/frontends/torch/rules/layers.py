@@ -1,16 +1,13 @@
-"""Convolutions, linear layers and nearest upsampling."""
+"""Convolutions and linear layers."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from snakefuse.frontends.torch.rounding import CHECKED_SAMPLES, picks_whole_frames
 from snakefuse.frontends.torch.rules.table import fixed, rule, single
 from snakefuse.frontends.torch.views import View
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
-from snakefuse.ir.length import Rounding
 from snakefuse.ir.ops.glu import Glu
 from snakefuse.ir.types import UnsupportedError
 from snakefuse.passes.fold import Builder
@@ -73,39 +70,3 @@ def glu(build: Builder, input: View, dim: int = -1) -> Value:
     if input.axis(dim) != "c":
         raise UnsupportedError("only the channels can be halved")
     return build.add(Glu(), input.signal)
-
-
-@rule("interpolate")
-def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size: Any = None, **options: Any) -> Value:
-    if mode not in ("nearest", "nearest-exact") or size is not None or len(input.axes) != 3:
-        raise UnsupportedError("only nearest upsampling by a factor has a kernel")
-    x, factor = input.shaped("ct"), single(scale_factor)
-    repeated, settings = _repeated(build, x, factor), {"scale_factor": factor, "mode": mode, **options}
-    reason = "torch's rounding takes some samples from the wrong frame"
-    checked, length = CHECKED_SAMPLES // int(factor), x.length
-    if not picks_whole_frames(checked, int(factor), settings):
-        raise UnsupportedError(reason)
-
-    def agrees(frames: int) -> bool:
-        return length.at(frames) <= checked or picks_whole_frames(length.at(frames), int(factor), settings)
-
-    build.roundings.append(Rounding(agrees, reason))
-    return repeated
-
-
-@rule("repeat_interleave")
-def repeat_interleave(build: Builder, input: View, repeats: int, dim: int) -> Value:
-    x = input.signal
-    if input.axis(dim) not in "ct" or not isinstance(repeats, int):
-        raise UnsupportedError("only whole frames or channels can be repeated")
-    if input.axis(dim) == "t":
-        return _repeated(build, x, repeats)
-    ones = torch.ones(x.channels * repeats, 1, 1, device=build.device)
-    return build.conv(x, ones, None, ConvSpec(groups=x.channels), is_exact=True)
-
-
-def _repeated(build: Builder, x: Value, factor: float) -> Value:
-    if factor != int(factor):
-        raise UnsupportedError(f"the factor {factor} is not whole")
-    ones = torch.ones(x.channels, 1, int(factor), device=build.device)
-    return build.conv(x, ones, None, ConvSpec(int(factor), groups=x.channels, transposed=True), is_exact=True)

@@ -11,11 +11,11 @@ from snakefuse.frontends.torch.rules.table import fixed, operand, rule, single
 from snakefuse.frontends.torch.views import Stacked, View
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
-from snakefuse.ir.types import UnsupportedError
+from snakefuse.ir.types import UnsupportedError, require
 from snakefuse.passes.fold import Builder
 
 
-def _sum(build: Builder, x: Value, axis: str) -> Value:
+def sum_along(build: Builder, x: Value, axis: str) -> Value:
     if axis == "t":
         return build.sum(x)
     if axis == "b":
@@ -28,17 +28,19 @@ def _count(build: Builder, x: Value, axis: str) -> Value:
     return build.count(x.length) if axis == "t" else build.scalar(x.channels if axis == "c" else 1)
 
 
-def _mean(build: Builder, x: Value, axis: str) -> Value:
-    return build.apply("div", _sum(build, x, axis), _count(build, x, axis))
+def mean_along(build: Builder, x: Value, axis: str) -> Value:
+    return build.apply("div", sum_along(build, x, axis), _count(build, x, axis))
 
 
 def _centred(build: Builder, x: Value, axis: str) -> Value:
-    return build.apply("sub", x, _mean(build, x, axis))
+    return build.apply("sub", x, mean_along(build, x, axis))
 
 
 def _variance(build: Builder, x: Value, axis: str, correction: float = 0) -> Value:
     centred, count = _centred(build, x, axis), _count(build, x, axis)
-    squares = build.squared_deviations(x) if axis == "t" else _sum(build, build.apply("mul", centred, centred), axis)
+    squares = (
+        build.squared_deviations(x) if axis == "t" else sum_along(build, build.apply("mul", centred, centred), axis)
+    )
     return build.apply("div", squares, build.apply("sub", count, correction) if correction else count)
 
 
@@ -52,12 +54,12 @@ def _scaled(build: Builder, centred: Value, variance: Value, eps: float, weight:
 
 @rule("sum")
 def total(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Value:
-    return _sum(build, input.signal, input.axis(dim))
+    return sum_along(build, input.signal, input.axis(dim))
 
 
 @rule("mean")
 def mean(build: Builder, input: View, dim: Any, keepdim: bool = False) -> Value:
-    return _mean(build, input.signal, input.axis(dim))
+    return mean_along(build, input.signal, input.axis(dim))
 
 
 def reduce_stack(build: Builder, name: str, input: Stacked, dim: Any = None, keepdim: bool = False) -> Value:
@@ -79,6 +81,19 @@ def variance(
 @rule("std")
 def deviation(build: Builder, input: View, *args: Any, **kwargs: Any) -> Value:
     return build.apply("sqrt", variance(build, input, *args, **kwargs))
+
+
+@rule("norm", "linalg_norm", "linalg_vector_norm")
+def norm(
+    build: Builder, input: View, p: Any = 2, dim: Any = None, keepdim: bool = False, ord: Any = 2, **unused: None
+) -> Value:
+    require(p in (2, "fro", None) and ord in (2, None) and not any(unused.values()), "it is no Euclidean norm")
+    return build.apply("sqrt", sum_along(build, build.apply("mul", input.signal, input.signal), input.axis(dim)))
+
+
+@rule("normalize")
+def normalize(build: Builder, input: View, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None) -> Value:
+    return build.apply("div", input.signal, build.apply("max", norm(build, input, p, dim), eps))
 
 
 @rule("instance_norm")
@@ -130,7 +145,7 @@ def group_norm(
         return build.conv(values, averaging, None, ConvSpec())
 
     # A channel varies about its own mean, and that about its group's.
-    means, variances = _mean(build, x, "t"), _variance(build, x, "t")
+    means, variances = mean_along(build, x, "t"), _variance(build, x, "t")
     centre = group_mean(means)
     offsets = build.apply("sub", means, centre)
     variances = group_mean(build.apply("add", variances, build.apply("mul", offsets, offsets)))
@@ -148,7 +163,7 @@ def layer_norm(
 @rule("rms_norm")
 def rms_norm(build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, eps: float | None) -> Value:
     x, eps = _by_channel(input, normalized_shape), torch.finfo(torch.float32).eps if eps is None else eps
-    return _scaled(build, x, _mean(build, build.apply("mul", x, x), "c"), eps, weight, None)
+    return _scaled(build, x, mean_along(build, build.apply("mul", x, x), "c"), eps, weight, None)
 
 
 def _by_channel(x: View, normalized_shape: Sequence[int]) -> Value:

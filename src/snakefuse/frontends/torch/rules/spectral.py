@@ -1,8 +1,9 @@
 """Complex numbers as pairs of signals, and the inverse STFT.
 
 The inverse STFT is a transposed convolution with the windowed inverse DFT, divided by one with the squared window.
-So it ends at each item's own length as any layer does. `stft` has no rule: models read the phase of empty bins, which
-is rounding noise, so it stays the call that they made.
+So it ends at each item's own length as any layer does. A short STFT is a convolution too, but only its real and
+imaginary parts have rules. The phase of an empty bin is rounding noise, so where a model reads that, the STFT and all
+before it stay the calls that it made.
 """
 
 import math
@@ -12,20 +13,36 @@ import torch
 from torch import Tensor
 
 from snakefuse.frontends.torch.rules.table import fixed, operand, rule
-from snakefuse.frontends.torch.views import Complex, View
+from snakefuse.frontends.torch.views import Complex, Stacked, View
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
 from snakefuse.ir.ops.concat import Concat
 from snakefuse.ir.ops.spectral import SMALLEST_ENVELOPE, Framing
-from snakefuse.ir.types import UnsupportedError
+from snakefuse.ir.types import UnsupportedError, require
 from snakefuse.passes.fold import Builder
 
 _LONG_HOP = 32
+_LONGEST_STFT = 64  # past which torch's FFT is quicker than a product
 
 
 @rule("complex")
 def from_parts(build: Builder, real: View, imag: View) -> Complex:
     return Complex(build.like(imag.signal, real.signal), build.like(real.signal, imag.signal))
+
+
+@rule("real")
+def real_part(build: Builder, input: View) -> Value:
+    return _as_complex(build, input).real
+
+
+@rule("imag")
+def imaginary_part(build: Builder, input: View) -> Value:
+    return _as_complex(build, input).imaginary
+
+
+@rule("view_as_real")
+def both_parts(build: Builder, input: View) -> Stacked:
+    return Stacked(_as_complex(build, input), len(input.axes), len(input.axes) + 1)
 
 
 @rule("polar")
@@ -61,6 +78,41 @@ def _as_complex(build: Builder, value: Any) -> Complex:
     return Complex(operand(build, value), build.scalar(0))
 
 
+@rule("stft")
+def stft(
+    build: Builder,
+    input: View,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: None = None,
+) -> Complex | Stacked:
+    fixed(n_fft, hop_length, win_length, window)
+    require(n_fft <= _LONGEST_STFT and onesided is not False and not align_to_window, "there is no kernel for it")
+    framing, x = Framing(n_fft, hop_length or n_fft // 4, win_length or n_fft, normalized), input.shaped("t")
+    require(x.channels == 1, "it transforms several channels")
+    margin, mode = n_fft // 2 * center, "zeros" if pad_mode == "constant" else pad_mode
+    weight = (_waves(build, framing, window) * framing.scale(is_inverse=False)).to(build.device, torch.float32)
+    spec = ConvSpec(framing.hop, margin, margin, padding_mode=mode)
+    both = build.conv(x, weight[:, None], None, spec, is_exact=True)
+    parts = Complex(*(build.slice(both, start, framing.bins) for start in (0, framing.bins)))
+    return parts if return_complex else Stacked(parts, len(input.axes) + 1, len(input.axes) + 2)
+
+
+def _waves(build: Builder, framing: Framing, window: Tensor | None) -> Tensor:
+    """(2 × bins, n_fft) in float64 on the CPU: the windowed DFT's real parts, and then its imaginary ones."""
+    full = framing.full_window([] if window is None else [window], torch.float64, build.device).cpu()
+    bins, samples = (torch.arange(each, dtype=torch.float64, device="cpu") for each in (framing.bins, framing.n_fft))
+    angles = bins[:, None] * samples * (2 * math.pi / framing.n_fft)
+    return torch.cat([angles.cos(), -angles.sin()]) * full
+
+
 @rule("istft")
 def istft(
     build: Builder,
@@ -86,12 +138,10 @@ def inverse_stft(build: Builder, spectrum: View, framing: Framing, window: Tenso
     parts = spectrum.value
     if not isinstance(parts, Complex) or not spectrum.axes.endswith("ct") or parts.real.channels != framing.bins:
         raise UnsupportedError("its spectrum is not a one-sided one over time")
-    full = framing.full_window([] if window is None else [window], torch.float64, build.device).cpu()
-    bins = torch.arange(framing.bins, dtype=torch.float64)[:, None]
-    angles = bins * torch.arange(framing.n_fft) * (2 * math.pi / framing.n_fft)
-    gains = torch.full_like(bins, framing.scale(is_inverse=True))
+    waves = _waves(build, framing, window)
+    gains = waves.new_full((framing.bins, 1), framing.scale(is_inverse=True))
     gains[framing.mirrored_bins] *= 2
-    basis = torch.cat([gains * angles.cos(), gains * -angles.sin()]) * full
+    basis, full = gains.repeat(2, 1) * waves, waves[0]
 
     def overlap_add(frames: Value, weight: Tensor) -> Value:
         hop, weight = framing.hop, weight.to(build.device, torch.float32)

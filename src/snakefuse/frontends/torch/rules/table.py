@@ -1,7 +1,7 @@
 """The table of rules, and what they share.
 
 A rule takes the builder and then torch's arguments. Among those, a tensor that depends on the input is a View, one
-that does not is a Tensor, and a size is an int or a Length.
+that does not is a Tensor, and a size is an int or a Length. A tensor that holds one value throughout may be a Fill.
 """
 
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from snakefuse.frontends.torch.views import Complex, Stacked, View
+from snakefuse.frontends.torch.views import Fill, Shown, Stacked, View
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import Length
 from snakefuse.ir.types import UnsupportedError
 from snakefuse.passes.fold import Builder
 
-Result: TypeAlias = Value | Complex | Stacked | list[Value]
+Result: TypeAlias = Shown | Stacked | list[Any]  # of a call's several results, None or missing are those with no kernel
 Rule = TypeVar("Rule", bound=Callable[..., Result])
 
 RULES: dict[str, Callable[..., Result]] = {}
@@ -42,7 +42,7 @@ def single(value: Any) -> Any:
     return value
 
 
-def operand(build: Builder, value: View | Tensor | Length | float) -> Value:
+def operand(build: Builder, value: View | Fill | Tensor | Length | float) -> Value:
     if isinstance(value, Length):
         if value.divisor > 64:
             raise UnsupportedError("it computes with a fraction of a length")
@@ -50,4 +50,6 @@ def operand(build: Builder, value: View | Tensor | Length | float) -> Value:
         return whole if value.divisor == 1 else build.apply("div", whole, value.divisor)
     if isinstance(value, View):
         return value.signal
+    if isinstance(value, Fill):
+        return build.scalar(value.number)
     return build.constant(value) if isinstance(value, Tensor) else build.scalar(value)
