@@ -10,6 +10,7 @@ from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.normalise import Normalise
 from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.recurrence import GATES, Recurrence
 from snakefuse.ir.problem import Problem, TensorInfo
@@ -112,6 +113,7 @@ SEQUENCES = {
     "attention, blocks": (Attention(24, 24, 64, 0.125, 0, 0, has_rotary=True, block=32), HALF),
     "lookup": (Lookup(HALF), FLOAT),
     "argmax": (Argmax(), FLOAT),
+    "layer norm": (Normalise(1e-5, True, HALF), FLOAT),
     "phase": (Phase(), FLOAT),
     "lstm": (Recurrence("lstm"), HALF),
     "gru": (Recurrence("gru", is_reversed=True), FLOAT),
@@ -131,6 +133,8 @@ def sequence_problem(op, dtype):
         operands = [_empty(gates, 512, dtype=FLOAT), *[_empty(1, 512, 1, dtype=FLOAT)] * (op.name == "gru")]
     elif isinstance(op, Argmax):
         x, y, operands = _last(2048, 125, dtype), _empty(2, 125, 1, dtype=dtype).mT, []
+    elif isinstance(op, Normalise):
+        x, y, operands = _last(1536, 125, dtype), _last(1536, 125), [_empty(1, 1536, 1, dtype=FLOAT)] * 2
     elif isinstance(op, Phase):
         x, y, operands = _last(9, 240000, dtype), _last(9, 240000, dtype), []
     else:

@@ -88,6 +88,8 @@ LOOKALIKES = {
     "zeros as long as the signal": lambda x: torch.cat([x.new_zeros(x.shape), x], -1),
     "the largest of a stack": lambda x: torch.stack([x.tanh(), x]).amax(0),
     "a stack summed over time": lambda x: torch.stack([x.tanh(), x], 1).sum(-1)[..., None].flatten(1, 2),
+    "the signal twice over": lambda x: x.repeat(1, 1, 2),
+    "the batch twice over": lambda x: x.repeat(2, 1, 1),
     "items in another order": lambda x: x.flip(0),
     "time reversed": lambda x: x.flip(2),
     "time and channels swapped": lambda x: x.reshape(x.shape[0], -1, C).mT,
@@ -198,6 +200,28 @@ def test_keywords_and_an_empty_tensor():
     assert_agrees(fast, model, x, empty)
     with pytest.warns(UserWarning, match="argument 1 was empty in the example"):
         assert torch.equal(fast(features=x, cache=torch.ones(1, 1, 7)), seeded(model, x, torch.ones(1, 1, 7)))
+
+
+class WithSpeaker(nn.Conv1d):
+    def forward(self, x, speaker):
+        return super().forward(torch.cat([x, speaker[:, :, None].repeat(1, 1, x.shape[2])], 1))
+
+
+def test_a_vector_that_is_repeated_over_time():
+    model = WithSpeaker(C + 3, C, 3, padding=1)
+    fast = accelerate(REFERENCE, model, (torch.randn(1, C, 20), torch.randn(1, 3)), time_dim=(-1, None), strict=True)
+    assert_agrees(fast, model, torch.randn(2, C, 31), torch.randn(2, 3))
+
+
+def test_it_says_which_module_keeps_most_of_the_work_in_torch():
+    class Sorting(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(torch.from_numpy(numpy.sort(x.numpy(), 1)))
+
+    model = nn.Sequential(nn.Conv1d(C, C, 3), Sorting(C, C, 9, padding=4))
+    with pytest.warns(UserWarning, match="75% of the work stays in torch, the most of it in `1`: `numpy` at"):
+        sf.accelerate(model, torch.randn(1, C, 20), backend="reference")
+    sf.accelerate(nn.Sequential(nn.Conv1d(C, C, 9), Sorting(C, C, 3)), torch.randn(1, C, 200), backend="reference")
 
 
 def test_strict_lets_random_draws_stay_in_torch():

@@ -1,10 +1,11 @@
-"""Norms over time: their moments, the style that scales them, and the memory of their branches."""
+"""Norms over time, with the style that scales them and the memory of their branches; and norms over channels."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from engines import accelerate, assert_agrees, moved, no_warnings, ops_of, poison
 from harness import FLOAT, REFERENCE
+from runtime.networks import Layer
 from torch import nn
 
 pytestmark = no_warnings
@@ -114,3 +115,45 @@ def test_branches_share_their_moments_and_take_no_more_memory_for_being_many():
         (padded,) = kernels[ops_of(fast).index("pad1d")].outputs
         assert sum(padded in node.inputs for node in kernels) == 1  # it is added once
     assert arenas[0] == arenas[1]
+
+
+def by_hand(x, eps=1e-3):
+    centred = x - x.mean(1, keepdim=True)
+    return 0.5 + 2 * (centred / (centred.pow(2).mean(1, keepdim=True) + eps).sqrt())
+
+
+@pytest.mark.parametrize("channels", [3, 100, 1030])
+@pytest.mark.parametrize("kind", ["layer", "RMS"])
+def test_a_norm_over_channels_is_one_kernel(audio, kind, channels):
+    norm = {"layer": nn.LayerNorm, "RMS": nn.RMSNorm}[kind](channels, eps=1e-5)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    (x,) = moved(audio, 30 + torch.randn(2, 19, channels))  # whose mean must not drown its variance
+    fast = accelerate(audio, norm, x[:1, :9], time_dim=1, strict=True)
+    assert fast.report().fused == (f"{kind} norm {channels}",)
+
+    x[0, 3, 1] = x[1, 5:] = torch.nan
+    poison(fast)
+    (got, _), expected = fast(x, lengths=[19, 5]), norm.double()(x.double()).detach()
+    expected[1, 5:] = 0
+    torch.testing.assert_close(
+        got.double(), expected, rtol=0, atol=3e-5 * expected.nan_to_num().abs().max(), equal_nan=True
+    )
+
+
+WRITTEN_OUT = {
+    "a layer norm": (by_hand, 1),
+    "an RMS norm": (lambda x: x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-6) * torch.arange(8.0)[:, None], 1),
+    "a norm that is used twice": (lambda x: by_hand(x) * by_hand(x).tanh(), 1),
+    "a sum for the mean": (lambda x: x * torch.rsqrt(x.square().sum(1, keepdim=True) + 1e-6), 0),
+    "another signal's spread": (lambda x: x.tanh() * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-6), 0),
+    "eps outside the root": (lambda x: x / (x.square().mean(1, keepdim=True).sqrt() + 0.1), 0),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_a_norm_is_known_by_its_arithmetic(name):
+    function, norms = WRITTEN_OUT[name]
+    fast = accelerate(REFERENCE, Layer(function), torch.randn(1, 8, 20), strict=True)
+    assert ops_of(fast).count("norm") == norms
+    assert_agrees(fast, function, torch.randn(2, 8, 9))

@@ -12,6 +12,7 @@ from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.normalise import Normalise
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -19,7 +20,8 @@ from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.spectral import Framing, Istft, Stft
 from snakefuse.ir.problem import Problem
 
-SequenceOperator: TypeAlias = Lookup | Argmax | Attention | Phase | Recurrence  # only an accelerated model runs them
+# Only an accelerated model runs these.
+SequenceOperator: TypeAlias = Lookup | Argmax | Attention | Normalise | Phase | Recurrence
 
 
 def unsupported_audio(problem: Problem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:

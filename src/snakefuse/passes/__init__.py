@@ -6,6 +6,8 @@ While a front end builds:
 For each precision, in the order that `pipeline` has:
     prepare    decomposes operators, copies inputs and shares sums
     lookups    merges a sum of code lookups into one
+    norms      makes one node of each layer norm or RMS norm
+    linear_maps  folds a linear layer into its neighbour
     siblings   merges the linear layers that read one vector
     fuse       gathers pointwise work into kernels, with programs, and picks each value's dtype
     schedule   orders the kernels so that fewer values are alive at once

@@ -123,6 +123,12 @@ class Builder(GraphBuilder):
     def sum(self, x: Value) -> Value:
         return self.once(Sum(), x)[0]
 
+    def sum_channels(self, x: Value) -> Value:
+        if (key := ("sum of channels", x)) not in self._made:
+            ones = torch.ones(1, x.channels, 1, device=self.device)
+            self._made[key] = [self.conv(x, ones, None, ConvSpec(), is_exact=True)]
+        return self._made[key][0]
+
     def squared_deviations(self, x: Value) -> Value:
         """From x's mean, summed over time."""
         return self.once(Moments(), x, self.count(x.length))[1]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from snakefuse.passes.fold import Builder
 
 _ROUNDING = 3e-7  # of a few constants in fp32, such as π
+_SUMS = [Primitive(each) for each in ("add", "sub", "neg", "detach")]
 _DEEPEST = 32  # steps between a running sum and its use
 
 
@@ -69,7 +70,7 @@ def increments(build: Builder, x: Value) -> Value | None:
 def _terms(build: Builder, value: Value) -> dict[int, float]:
     """The inputs, by their places, of which it is a sum of whole multiples, once each is scaled by its gain here."""
     op, inputs = value.op, value.inputs
-    if isinstance(op, (ChannelSlice, Concat, Pad)) or op in map(Primitive, ("add", "sub", "neg", "detach")):
+    if isinstance(op, (ChannelSlice, Concat, Pad)) or op in _SUMS:
         return dict.fromkeys(range(len(inputs)), 1.0)
     if isinstance(op, Conv):  # such as one that repeats rows
         return {0: 1.0} if op.is_exact and _has_whole_numbers(build, inputs[1]) else {}

@@ -77,6 +77,6 @@ def build(recipe: Recipe) -> CapturedModel:
                 captured.get_ready()
         finally:
             analysis.capture.undo()
-    if not analysis.partition.exports:
-        warnings.warn("snakefuse: the whole model stays in torch; report() says why", stacklevel=5)
+    if complaint := analysis.partition.complaint:
+        warnings.warn(f"snakefuse: {complaint}", stacklevel=5)
     return captured

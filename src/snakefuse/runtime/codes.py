@@ -59,4 +59,4 @@ def code_ranges(plan: ModelPlan) -> Iterator[CodeRange]:
         yield from [CodeRange(port.index, *bounds.view(2, *port.arranged(1, port.channels, 1)))] * bool(found)
     for port in (each for each in ports if each.index in computed):
         bounds = torch.tensor([-LARGEST_CODE, LARGEST_CODE], dtype=port.dtype, device=plan.arguments.device)
-        yield CodeRange(port.index, *bounds, is_the_models=False)
+        yield CodeRange(port.index, bounds[0], bounds[1], is_the_models=False)

@@ -17,7 +17,7 @@ from snakefuse.backends.cpu.antialias import Resampler
 from snakefuse.backends.cpu.convolution import Convolution
 from snakefuse.backends.cpu.elementwise import Elementwise
 from snakefuse.backends.cpu.moments import TwoPasses
-from snakefuse.backends.cpu.sequence import AllItems, ItemByItem
+from snakefuse.backends.cpu.sequence import AllItems, InverseFft, ItemByItem
 from snakefuse.backends.cpu.spectral import Analysis, Synthesis
 from snakefuse.backends.device import Device
 from snakefuse.backends.protocol import Backend, Kernel
@@ -55,6 +55,8 @@ class CpuBackend(Backend):
 
     def bind(self, problem: Problem) -> Kernel:
         match operation := problem.operation:
+            case Conv() if InverseFft.takes(operation, problem):
+                return InverseFft(problem)
             case Conv():
                 return Convolution(problem, machine.host(), self._allows_winograd)
             case Pointwise() | Pad():

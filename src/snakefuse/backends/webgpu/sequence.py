@@ -13,10 +13,11 @@ from snakefuse.geometry import ceil_div
 from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.lookup import Lookup
+from snakefuse.ir.ops.normalise import Normalise
 from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.recurrence import GATES, Recurrence
 
-_QUADS, _ROWS = 16, 8  # of a lookup's workgroup
+_QUADS, _ROWS = 16, 8  # of a lookup's or a norm's workgroup
 _QUERIES = _THREADS = 64
 _PHASE_RUN = 256  # rows of one thread
 
@@ -36,6 +37,8 @@ class SequenceKernel(Kernel):
                 launches = [_argmax(x, y, lengths)]
             case Attention():
                 launches = [_attention(op, x, operands, y, lengths)]
+            case Normalise():
+                launches = [_normalise(op, x, operands, y, lengths)]
             case Phase():
                 launches = [*_phase(commands.scratch, x, y, lengths)]
             case Recurrence():
@@ -95,6 +98,24 @@ def _argmax(x: Array, y: Array, lengths: Lengths) -> Launch:
     grid, settings = (items, ceil_div(rows, _THREADS), 1), {"threads": _THREADS}
     inputs, outputs = {"x": Access(x, reach)}, [Access(y, reach)]
     return Launch("argmax", settings, grid, {"columns": columns}, inputs, outputs, lengths=lengths, pace=Pace(_THREADS))
+
+
+def _normalise(op: Normalise, x: Array, operands: Sequence[Array], y: Array, lengths: Lengths) -> Launch:
+    (items, rows, columns), (gain, bias) = y.shape, map(Access.whole, operands)
+
+    def reach(box: Box) -> Box:
+        return box[0], scaled(box[1], _ROWS), range(columns)
+
+    return Launch(
+        "normalise",
+        {"threads": _QUADS, "rows": _ROWS, "is_centred": op.is_centred},
+        (items, ceil_div(rows, _ROWS), 1),
+        {"columns": columns, "eps": float(op.eps)},
+        {"x": Access(x, reach), "gain": gain, "bias": bias},
+        [Access(y, reach)],
+        lengths=lengths,
+        pace=Pace(_ROWS),
+    )
 
 
 def _phase(scratch: Scratch, x: Array, y: Array, lengths: Lengths) -> Iterator[Launch]:

@@ -12,5 +12,5 @@ lower       the trace  ->  nodes, by rules/, sizes and rounding; views says how 
             extents knows the tensors' sizes, and fills which of them hold one value throughout
             regions/ finds the operators that take many calls, and facts what holds of sizes, both with excerpts
 paths       joins the paths through a model that compute the same thing
-partition   which calls stay in torch, and the graph of the others
+partition   which calls stay in torch, and the graph of the others; work says how much that is
 """

@@ -6,16 +6,14 @@ one module stays in torch.
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from snakefuse.frontends.torch.arguments import Arguments
-from snakefuse.frontends.torch.bytecode import keeping_symbols
 from snakefuse.frontends.torch.recorder import WHOLE_MODEL, StatefulError, UnrecordableError, kind_of
 from snakefuse.frontends.torch.recording import Recording, ResultError, record
 from snakefuse.frontends.torch.sandbox import Sandbox
@@ -53,7 +51,6 @@ class Capture(NamedTuple):
     opaque: dict[Hashable, str]  # the modules that run whole, and why
     branches: set[int]  # the expectations that the sizes need not all meet: see paths.py
     guards: set[int]  # those at which the model would raise
-    symbolic: Sequence[FunctionType]  # the functions in which `int` and `len` were made to keep symbols
     snapshot: Snapshot
     undo: Callable[[], None]  # what later runs of the original do to it
 
@@ -69,10 +66,6 @@ class Example(NamedTuple):
 
 class _LoopError(UnrecordableError):
     """The model's own code loops over time."""
-
-
-class _UnwrappedError(UnrecordableError):
-    """`int` or `len` has made a plain number of a size that varies."""
 
 
 def capture(example: Example, opaque: dict[Hashable, str], tries_short: bool) -> Capture:
@@ -108,10 +101,10 @@ def capture_path(example: Example, first: Capture, answers: Answers) -> Capture:
     ]
     for sizes in (shorter, first.sizes):
         try:
-            make_args = partial(arguments.resized, sizes[0])
-            with keeping_symbols(first.symbolic):
-                recording = record(example.model, make_args, first.opaque, example.autocast, answers)
-            return _replayed(recording, arguments, sizes, first.opaque, first.symbolic)
+            recording = record(
+                example.model, partial(arguments.resized, sizes[0]), first.opaque, example.autocast, answers
+            )
+            return _replayed(recording, arguments, sizes, first.opaque)
         except Exception as error:  # the model's own, on a path that was not meant for these sizes
             failure = error
     raise RuntimeError("the path cannot be followed") from failure
@@ -133,24 +126,15 @@ def has_convolutions(module: nn.Module) -> bool:
 
 
 def _capture(
-    example: Example,
-    arguments: Arguments,
-    sizes: Sequence[Size],
-    opaque: dict[Hashable, str],
-    is_short: bool,
-    symbolic: Sequence[FunctionType] = (),
+    example: Example, arguments: Arguments, sizes: Sequence[Size], opaque: dict[Hashable, str], is_short: bool
 ) -> Capture:
     while True:
         recording = None
         try:
-            with keeping_symbols(symbolic):
-                recording = record(example.model, lambda: arguments.resized(sizes[0]), opaque, example.autocast, {})
-            captured = _replayed(recording, arguments, sizes, opaque, symbolic)
+            recording = record(example.model, lambda: arguments.resized(sizes[0]), opaque, example.autocast, {})
+            captured = _replayed(recording, arguments, sizes, opaque)
             break
         except UnrecordableError as error:
-            if isinstance(error, _UnwrappedError) and recording and not symbolic and (more := _unwrapping(recording)):
-                with suppress(UnrecordableError):
-                    return _capture(example, arguments, sizes, dict(opaque), is_short, more)
             if error.module is None or kind_of(error.module) in opaque:
                 raise
             if is_short and recording and has_convolutions(error.module):
@@ -163,17 +147,8 @@ def _capture(
     return captured
 
 
-def _unwrapping(recording: Recording) -> list[FunctionType]:
-    functions = (each for each in recording.reads.followed.values() if isinstance(each, FunctionType))
-    return [each for each in functions if each.__code__ in recording.unwrapped.values()]
-
-
 def _replayed(
-    recording: Recording,
-    arguments: Arguments,
-    sizes: Sequence[Size],
-    opaque: dict[Hashable, str],
-    symbolic: Sequence[FunctionType],
+    recording: Recording, arguments: Arguments, sizes: Sequence[Size], opaque: dict[Hashable, str]
 ) -> Capture:
     seen: dict[int, Seen] = {}
     draws, branches = any(call.is_random for call in recording.trace.calls.values()), _branches(recording, arguments)
@@ -184,9 +159,7 @@ def _replayed(
     finally:
         recording.undo()  # opaque modules have run
     trace, modules, reads, guards, *_ = recording
-    return Capture(
-        trace, arguments, sizes, seen, modules, opaque, branches, guards, symbolic, Snapshot(reads), recording.undo
-    )
+    return Capture(trace, arguments, sizes, seen, modules, opaque, branches, guards, Snapshot(reads), recording.undo)
 
 
 def _branches(recording: Recording, arguments: Arguments) -> set[int]:
@@ -221,8 +194,9 @@ def _replay(recording: Recording, args: Sequence[Any], seen: dict[int, Seen], br
             values[index] = None if index in branches else call.run(values)
         except OtherPathError as error:
             is_loop = call.function is expect and calls[call.refs[0]].function is operator.index
-            kind = _LoopError if is_loop else _UnwrappedError if index in recording.unwrapped else UnrecordableError
-            raise kind(recording.modules[index], str(error)) from None
+            raise (_LoopError if is_loop and not recording.keeps_symbols else UnrecordableError)(
+                recording.modules[index], str(error)
+            ) from None
         note(index, values[index])
         for each in dropped:
             del values[each]

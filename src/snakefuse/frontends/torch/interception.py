@@ -23,6 +23,7 @@ from snakefuse.frontends.torch.reads import Reads, is_library
 
 _DRAWING = ("random", "getrandbits")
 _RESEEDING = ("manual_seed", "seed", "set_state", "set_offset")
+_NOTABLE = {"print", "write", *_DRAWING, *_RESEEDING}
 
 
 class Listener(Protocol):
@@ -71,14 +72,14 @@ def intercepting(reads: Reads, listener: Listener | None = None) -> Iterator[Non
 
 
 def _profiler(reads: Reads, listener: Listener | None) -> Callable[[FrameType, str, Any], None]:
-    entered: set[Any] = set()
+    entered: dict[int, Any] = {}  # code objects, by their ids, since their hash is slow
 
     def on_event(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
-            if frame.f_code not in entered:
-                entered.add(frame.f_code)
+            if id(frame.f_code) not in entered:
+                entered[id(frame.f_code)] = frame.f_code
                 _unnoted(reads.note_code, frame.f_code, frame.f_globals)
-        elif event == "c_call":
+        elif event == "c_call" and function.__name__ in _NOTABLE:
             owner = function.__self__
             if function is print or (function.__name__ == "write" and issubclass(type(owner), io.IOBase)):
                 reads.output = "it prints or logs as it runs"

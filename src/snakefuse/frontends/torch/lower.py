@@ -33,6 +33,7 @@ from snakefuse.frontends.torch.trace import (
     pick,
 )
 from snakefuse.frontends.torch.views import Fill, Shown, Stacked, View, axes_of, first_signal, view_of
+from snakefuse.ir.graph import Value
 from snakefuse.ir.length import FRAMES, ONE, Condition, Length, Rounding
 from snakefuse.ir.ops.lookup import LARGEST_CODE
 from snakefuse.ir.ops.sources import Input
@@ -211,6 +212,8 @@ class _Lowering:
             if isinstance(each, _Foreign):
                 raise UnsupportedError(each.reason)
         result = apply_rule(self._build, call, args, kwargs, seen, self._capture.sizes)
+        if call.name in ("expand", "repeat") and isinstance(result, Value) and not result.type.is_timed:
+            result = self._over_time(result, given)
         if isinstance(result, Stacked):
             self._result.reasons[index] = "it has two axes of channels"
             self._extents.lengths[index] = result.parts[0].length
@@ -218,6 +221,13 @@ class _Lowering:
         if seen and seen.dtype in CODE_DTYPES and call.name not in _SEARCHES:
             require(any(each.dtype in CODE_DTYPES for each in given if isinstance(each, View)), "it makes integers")
         return result if isinstance(result, list) else self._viewed(index, result)
+
+    def _over_time(self, vector: Value, given: list[Any]) -> Value:
+        """At the length among these, if any. Only a signal can give a kernel a length, so the latest does."""
+        lengths = [each for each in given if isinstance(each, Length)]
+        signals = (first_signal(view.value) for view in reversed(self._result.views.values()))
+        timed = next((each for each in signals if each.type.is_timed and each.length in lengths), None)
+        return self._build.like(self._build.slice(timed, 0, 1), vector) if timed else vector
 
     def _viewed(self, index: int, value: Shown) -> View:
         self._check_kind(index)

@@ -52,6 +52,7 @@ class Partition(NamedTuple):
     graph: Graph  # whose ports are those indices
     in_torch: list[str]  # for the report
     misses: list[str]  # those of them that are no plain random draws, which stay torch's so that a seed means the same
+    complaint: str  # if most of the work stays in torch, what to tell the user
 
 
 def partition(capture: Capture, lowered: Lowered) -> Partition:
@@ -126,7 +127,18 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
         if call.function is not pick and index in with_tensors
     }
     misses = [line for index, line in lines.items() if calls[index].name not in DRAWS]
-    return Partition(calls, imports, exports, sizes, guesses, stages, graph, [*lines.values()], misses)
+    complaint = "the whole model stays in torch; report() says why"
+    complaint = _complaint(capture.trace, calls, lowered.reasons) if exports else complaint
+    return Partition(calls, imports, exports, sizes, guesses, stages, graph, [*lines.values()], misses, complaint)
+
+
+def _complaint(trace: Trace, in_torch: dict[int, Call], reasons: dict[int, str]) -> str:
+    share = sum(call.work for call in in_torch.values()) / max(1, sum(call.work for call in trace.calls.values()))
+    if share <= 0.5:
+        return ""
+    index = max(in_torch, key=lambda each: in_torch[each].work)
+    module, cause = in_torch[index].scope or "forward", reasons.get(index, "no convolution comes before it")
+    return f"{share:.0%} of the work stays in torch, the most of it in `{module}`: {cause}. report() has the rest"
 
 
 def _imports(view: View) -> list[int]:

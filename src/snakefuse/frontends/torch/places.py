@@ -147,7 +147,8 @@ class Fields(Place):
 
     def add(self, names: Iterable[str]) -> list[Any]:
         """Returns the values of those that are new here."""
-        new = [name for name in names if name not in self.before]
+        # A descriptor may make a new value for every read, which would pass for a change.
+        new = [name for name in names if name not in self.before and is_same(self._get(name), self._get(name))]
         self._names += new
         self.before |= {name: self._get(name) for name in new}
         return [self.before[name] for name in new]

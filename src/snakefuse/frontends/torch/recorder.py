@@ -43,6 +43,7 @@ from snakefuse.frontends.torch.trace import (
     refs_in,
     tensors_in,
 )
+from snakefuse.frontends.torch.work import work_of
 
 WHOLE_MODEL = None  # where a module is named, this stands for the model's own code
 
@@ -108,7 +109,7 @@ class Recorder(TorchFunctionMode):
         self.modules: dict[int, nn.Module | None] = {}  # that made each call
         self.printing: UnrecordableError | None = None  # a fault if it does so every time, and no mere warning
         self.guards: set[int] = set()  # the expectations at which the model would raise, were they not met
-        self.unwrapped: dict[int, CodeType] = {}  # those that `int` or `len` has made, with the code that called it
+        self.unwrapping: set[CodeType] = set()  # the code that has made a plain number of a size with `int` or `len`
         self.hashings: list[Hashing] = []
         self.storages = Storages()
         self._is_over = False
@@ -119,6 +120,7 @@ class Recorder(TorchFunctionMode):
 
         # Of the model's call to torch that is under way:
         self._is_busy = self._has_drawn = self._is_replayable = False
+        self._work = 0
         self._given: list[Memory | None] = []
         self._touched: list[Memory] = []  # made or written
 
@@ -211,6 +213,7 @@ class Recorder(TorchFunctionMode):
             for tensor in written_by(operator, args, kwargs):
                 self._note_write(tensor)
             result = operator(*args, **kwargs)
+            self._work += work_of(operator, args, result)
             self._is_replayable &= is_replayable(operator, (args, kwargs), result, self._device)
             # `torch.tensor` makes its result before any operator sees it.
             known = [] if "lift_fresh" in operator.__name__ else list(map(storage_of, given))
@@ -231,7 +234,7 @@ class Recorder(TorchFunctionMode):
         answer = self._answers.get(branch_key(self.calls[symbol.ref.index], where), symbol.value)
         index, frame = self._append(expect, "expect", (symbol.ref, answer, where)).index, _models_frame()
         if function in (int, Tensor.size):
-            self.unwrapped[index] = frame.f_code
+            self.unwrapping.update([frame.f_code] if {"int", "len"}.intersection(frame.f_code.co_names) else ())
         elif type(answer) is bool and frame is sys._getframe(2) and guards_a_raise(frame, answer):
             self.guards.add(index)
         return answer
@@ -302,7 +305,7 @@ class Recorder(TorchFunctionMode):
             first = [self.referenced(args[0]).clone()] if is_constant else args[:1]
             referenced = self.referenced(((*first, *args[1:]), kwargs))
             writes = list(map(self.storages.count_writes, given))
-            self._has_drawn, self._is_replayable = bool(opaque), not opaque
+            self._has_drawn, self._is_replayable, self._work = bool(opaque), not opaque, 0
             self._reads.is_in_opaque_call = bool(opaque)
             try:
                 result = func(*mapped(plain, args), **mapped(plain, kwargs))
@@ -332,7 +335,7 @@ class Recorder(TorchFunctionMode):
             for constant in filter(None, map(self.storages.of, tensors_in(referenced))):
                 constant.is_constant_of_a_call = True
             traits = {"is_random": self._has_drawn, "writes": is_in_place, "is_replayable": self._is_replayable}
-            ref = self._append(func, name, *referenced, autocast=autocast, opaque=opaque, **traits)
+            ref = self._append(func, name, *referenced, autocast=autocast, opaque=opaque, work=self._work, **traits)
             if is_in_place or isinstance(result, Tensor):
                 self._bind(args[0] if is_in_place else result, ref)
                 return result

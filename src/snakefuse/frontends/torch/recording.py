@@ -6,16 +6,18 @@ may keep state, and then no trace can stand for it.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import CodeType
+from contextlib import suppress
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from snakefuse.frontends.torch.bytecode import keeping_symbols
 from snakefuse.frontends.torch.interception import intercepting
 from snakefuse.frontends.torch.places import MISSING, Entries, Place
 from snakefuse.frontends.torch.reads import Change, Reads, reachable
-from snakefuse.frontends.torch.recorder import WHOLE_MODEL, Recorder, StatefulError
+from snakefuse.frontends.torch.recorder import WHOLE_MODEL, Recorder, StatefulError, UnrecordableError
 from snakefuse.frontends.torch.results import LEAVES, flatten
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.symbols import plain
@@ -31,7 +33,7 @@ class Recording(NamedTuple):
     modules: dict[int, nn.Module | None]  # that made each call
     reads: Reads
     guards: set[int]  # see Recorder
-    unwrapped: dict[int, CodeType]
+    keeps_symbols: bool  # see bytecode.keeping_symbols
     touched: set[tuple[Place, Any]]  # what it changed, but for constant tensors such as weight norm's hook stores
 
     def undo(self) -> None:
@@ -49,6 +51,7 @@ class _Run(NamedTuple):
     changes: list[Change]  # to what it had read
     dependent: dict[int, bool]  # by their places in that list, those that follow from the input: True if its values
     printing: Exception | None
+    unwrapping: list[FunctionType]  # see Recorder
 
 
 def record(
@@ -66,6 +69,16 @@ def record(
 
     first = run(opaque)
     first.recording.undo()
+    if first.unwrapping:
+        with suppress(UnrecordableError), keeping_symbols(first.unwrapping):
+            again = run(opaque)
+            again.recording.undo()
+            return _settled(again, run, opaque)._replace(keeps_symbols=True)
+    return _settled(first, run, opaque)
+
+
+def _settled(first: _Run, run: Callable[[Mapping[Hashable, str]], _Run], opaque: Mapping[Hashable, str]) -> Recording:
+    """The first run's recording, or if that changed the model, one for which the changes are accounted for."""
     if first.printing:  # a warning may come just once
         first = run(opaque)
         first.recording.undo()
@@ -152,8 +165,10 @@ def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashabl
         if not reads.is_for_opaque_calls(change)
         and (found := [*filter(recorder.depends_on_input, reachable((change.key, change.value)))])
     }
-    recording = Recording(trace, recorder.modules, reads, recorder.guards, recorder.unwrapped, touched)
-    return _Run(recording, list(map(plain, results)), changes, dependent, recorder.printing)
+    recording = Recording(trace, recorder.modules, reads, recorder.guards, False, touched)
+    functions = (each for each in reads.followed.values() if isinstance(each, FunctionType))
+    unwrapping = [each for each in functions if each.__code__ in recorder.unwrapping] if recorder.unwrapping else []
+    return _Run(recording, list(map(plain, results)), changes, dependent, recorder.printing, unwrapping)
 
 
 def _effects(

@@ -64,6 +64,7 @@ class Call(NamedTuple):
     is_replayable: bool = False  # a CUDA graph can hold it
     autocast: Autocast = NO_AUTOCAST
     opaque: str = ""  # if it is a module that runs whole, why
+    work: int = 0  # see work.py
 
     @property
     def refs(self) -> list[int]:

@@ -77,8 +77,16 @@ class Attention(Operator):
     def apply(self, x: Tensor, operands: Sequence[Tensor], ends: Tensor | None) -> Tensor:
         """With `ends`, an item's keys stop there."""
         (frequencies, slopes), rows = self.split(operands), x.shape[2]
-        heads = x.float().unflatten(1, (-1, self.width)).mT
+        heads = x.float().mT.unflatten(2, (-1, self.width)).transpose(1, 2)
         queries, keys, values = heads.split([self.heads, self.key_heads, self.key_heads], 1)
+        options: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.heads != self.key_heads}
+        is_plain = self.past == UNBOUNDED and self.future in (0, UNBOUNDED) and self.block == 1
+        if is_plain and slopes is None and ends is None:
+            q, k = (_rotated(each, torch.arange(rows, device=x.device), frequencies) for each in (queries, keys))
+            with without_autocast(x.device):  # with no mask to read, torch's kernel is twice as fast
+                whole = F.scaled_dot_product_attention(q, k, values, is_causal=self.future == 0, **options)
+            return whole.transpose(1, 2).flatten(2).mT.to(x.dtype)
+
         end, margin, results = rows - self.future * self.is_unpadded, self.block - 1, []
         for first in range(self.first_query, end, _QUERIES):
             asking = slice(first, min(first + _QUERIES, end))
@@ -92,9 +100,8 @@ class Attention(Operator):
             bias = torch.where(is_seen, 0.0 if slopes is None else -slopes.view(1, -1, 1, 1) * ahead.abs(), -math.inf)
             q, k = _rotated(queries[:, :, asking], i, frequencies), _rotated(keys[:, :, asked], j, frequencies)
             with without_autocast(x.device):
-                options: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.heads != self.key_heads}
                 results.append(F.scaled_dot_product_attention(q, k, values[:, :, asked], bias.float(), **options))
-        return torch.cat(results, 2).mT.flatten(1, 2).to(x.dtype)
+        return torch.cat([each.transpose(1, 2) for each in results], 1).flatten(2).mT.to(x.dtype)
 
     def cost(self, problem: Problem) -> int:
         return 4 * math.prod(problem.shape) * min(problem.x.shape[2], self.past + self.block + self.future)
@@ -118,4 +125,4 @@ def _rotated(heads: Tensor, rows: Tensor, frequencies: Tensor | None) -> Tensor:
         return heads
     angles, (first, second) = rows[:, None] * frequencies.flatten(), heads.chunk(2, -1)
     cos, sin = angles.cos(), angles.sin()
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    return torch.cat([(first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)], -1)

@@ -37,6 +37,9 @@ class Conv(Programmed, Resizing):
     has_bias: bool = False
     is_exact: bool = False  # fp32 at any precision
     extra_rows: Length = ZERO
+    # Its weight is a windowed inverse DFT, from the real and then the imaginary parts of a one-sided spectrum, and each
+    # tap gives one hop of the frame. So a back end may take an FFT instead.
+    is_inverse_dft: bool = False
     weight_count = 1
     takes_epilogue = True
 

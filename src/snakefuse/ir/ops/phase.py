@@ -4,7 +4,6 @@ In floats such a sum loses a bit each time that it doubles, and after minutes it
 point, where whole turns simply overflow. That is exact, in any order and at any length.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,9 +33,10 @@ class Phase(Operator):
         return Phase(dtype), torch.float32
 
     def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
-        steps = ((x - x.round()).nan_to_num(0) * 2.0**SUM_BITS).long()
-        turns = (steps.cumsum(2) >> (SUM_BITS - RESULT_BITS) & (2**RESULT_BITS - 1)) * 2.0**-RESULT_BITS
-        return [turns.masked_fill((~x.isfinite()).cumsum(2) > 0, math.nan).to(self.dtype)]
+        fractions = x.contiguous().frac()  # NaN for infinity
+        sums = fractions.mul(2.0**SUM_BITS).nan_to_num_(0).long().cumsum_(2)
+        turns = sums.bitwise_right_shift_(SUM_BITS - RESULT_BITS).bitwise_and_(2**RESULT_BITS - 1).float()
+        return [fractions.mul_(0).cumsum_(2).add_(turns, alpha=2.0**-RESULT_BITS).to(self.dtype)]
 
     def reach(self, inputs: Sequence[Type]) -> Sequence[Reach]:
         raise UnstreamableError("it sums up the whole past")

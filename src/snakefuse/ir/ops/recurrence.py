@@ -50,25 +50,28 @@ class Recurrence(Operator):
         return [zero_tails(self.apply(x, operands, ends), output_ends)]
 
     def apply(self, x: Tensor, operands: Sequence[Tensor], ends: Tensor | None) -> Tensor:
+        """Each step is a few calls on small tensors, so all their memory and views are made beforehand."""
         (weight, *bias), (batch, _, rows) = operands, x.shape
         units, transposed = weight.shape[1], weight.T.contiguous()
-        h = c = x.new_zeros(batch, units, dtype=torch.float32)
-        inputs, results = x.permute(2, 0, 1).float(), x.new_empty(rows, batch, units)
+        results, gates = weight.new_empty(rows, batch, units), weight.new_empty(batch, len(weight))
+        (h, c, spare), parts = weight.new_zeros(3, batch, units), gates.split(units, 1)
+        steps = list(enumerate(zip(x.permute(2, 0, 1).float(), results, strict=True)))
         with without_autocast(x.device):
-            for row in reversed(range(rows)) if self.is_reversed else range(rows):
+            for row, (given, result) in reversed(steps) if self.is_reversed else steps:
                 if self.name == "lstm":
-                    gates = torch.addmm(inputs[row], h, transposed)
-                    i, f, _, o = gates.sigmoid().chunk(4, 1)
-                    c = torch.addcmul(f * c, i, gates[:, 2 * units : 3 * units].tanh())
-                    h = o * c.tanh()
+                    torch.addmm(given, h, transposed, out=gates)
+                    torch.tanh(parts[2], out=spare)
+                    gates.sigmoid_()
+                    c.mul_(parts[1]).addcmul_(parts[0], spare)
+                    h = torch.mul(parts[3], torch.tanh(c, out=spare), out=result)
                 else:
-                    ours, theirs = (each.split(2 * units, 1) for each in (h @ transposed, inputs[row]))
-                    r, z = (ours[0] + theirs[0]).sigmoid().chunk(2, 1)
-                    h = torch.addcmul(theirs[1], r, ours[1] + bias[0].flatten()).tanh().lerp(h, z)
-                if self.is_reversed and ends is not None:
-                    h, c = (each.masked_fill(ends[:, None] <= row, 0) for each in (h, c))
-                results[row] = h
-        return results.permute(1, 2, 0)
+                    torch.mm(h, transposed, out=gates)
+                    gates[:, : 2 * units].add_(given[:, : 2 * units]).sigmoid_()
+                    torch.addcmul(given[:, 2 * units :], parts[0], parts[2].add_(bias[0].flatten()), out=spare)
+                    h = torch.lerp(spare.tanh_(), h, parts[1], out=result)
+                for each in (h, c) if self.is_reversed and ends is not None else ():
+                    each.masked_fill_(ends[:, None] <= row, 0)  # type: ignore[index]
+        return results.permute(1, 2, 0).to(x.dtype)
 
     def cost(self, problem: Problem) -> int:
         return 2 * math.prod(problem.shape) * problem.x.shape[1]

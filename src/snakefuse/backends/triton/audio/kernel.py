@@ -16,6 +16,7 @@ from snakefuse.backends.triton.audio.sequence import (
     plan_argmax,
     plan_attention,
     plan_lookup,
+    plan_normalise,
     plan_phase,
     plan_recurrence,
 )
@@ -28,6 +29,7 @@ from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.normalise import Normalise
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -43,6 +45,7 @@ _PLANNERS: dict[type, Callable[[Any, Problem, Target], AudioPlan]] = {
     Lookup: plan_lookup,
     Attention: plan_attention,
     Argmax: plan_argmax,
+    Normalise: plan_normalise,
     Phase: plan_phase,
     Recurrence: plan_recurrence,
     Antialias: plan_antialias,

@@ -9,6 +9,7 @@ from snakefuse.geometry import ceil_div
 from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import MAX_WIDTH, Attention
 from snakefuse.ir.ops.lookup import Lookup
+from snakefuse.ir.ops.normalise import MAX_CHANNELS, Normalise
 from snakefuse.ir.ops.phase import RESULT_BITS, SUM_BITS, Phase
 from snakefuse.ir.ops.recurrence import MAX_UNITS, Recurrence
 from snakefuse.ir.problem import Problem, TensorInfo
@@ -54,6 +55,17 @@ def plan_argmax(op: Argmax, problem: Problem, target: Target) -> AudioPlan:
     arguments = [_view("x", problem.x, signature), _view("y", y, signature), signature.lengths(True)[0]]
     text = _module(signature, "argmax.search", *arguments, signature.integer(row_blocks), channels, height, width)
     return AudioPlan(text, batch * row_blocks, signature.values, [Buffer(y)])
+
+
+def plan_normalise(op: Normalise, problem: Problem, target: Target) -> AudioPlan:
+    (batch, channels, rows), (y,), signature = problem.shape, problem.outputs, _signature(problem)
+    width = cover(channels, MAX_CHANNELS)
+    height = ceil_div(_BLOCK_ELEMENTS, width)
+    row_blocks = ceil_div(rows, height)
+    arguments = [_view("x", problem.x, signature), *map(signature.tensor, ("gain", "bias")), _view("y", y, signature)]
+    arguments += [signature.lengths(True)[0], signature.integer(row_blocks), signature.real(op.eps)]
+    text = _module(signature, "normalise.scale_rows", *arguments, op.is_centred, channels, height, width)
+    return AudioPlan(text, batch * row_blocks, signature.values, [Buffer(y)], warps=4 if width <= 2048 else 16)
 
 
 def plan_phase(op: Phase, problem: Problem, target: Target) -> AudioPlan:

@@ -7,7 +7,7 @@ They are run on a signal whose values number its places, which shows where each 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import groupby
+from itertools import chain, groupby
 from operator import eq
 
 import torch
@@ -33,13 +33,12 @@ _FURTHEST_CUT = 4096
 
 def recognise(build: Builder, region: Region) -> Value | Folded:
     sources = region.sources_of(region.end, through=MOVES)
-    values = [region.views[each].value for each in sources]
-    parts = [part for each in values for part in (each.parts if isinstance(each, Folded) else [each])]
-    signals = [each for each in parts if isinstance(each, Value)]
-    length, capture = signals[0].length if signals else None, region.capture
-    require(signals == parts and all(each.length == length for each in signals), "it joins unlike signals")
-    assert length
-    require(length.slope > 0 and "r" not in "".join(region.views[each].axes for each in sources), "it has no time axis")
+    views = [region.views[each] for each in sources]
+    parts = [view.value.parts if isinstance(view.value, Folded) else [view.signal] for view in views]
+    signals, widths = [*chain(*parts)], [sum(part.channels for part in each) for each in parts]
+    length, capture = signals[0].length, region.capture
+    require(all(each.length == length for each in signals), "it joins signals of different lengths")
+    require(length.slope > 0 and not any("r" in each.axes for each in views), "it has no time axis")
 
     seen, size = capture.seen[region.end], capture.sizes[0]
     batches = [each.batch for each in capture.sizes]
@@ -53,15 +52,15 @@ def recognise(build: Builder, region: Region) -> Value | Folded:
 
     excerpt = region.excerpt([region.end], sources, also=MOVES)
     region.require_no_thresholds(excerpt, {*MOVES, "zeros", "new_zeros"})
-    widths = [sum(part.channels for part in (each.parts if isinstance(each, Folded) else [each])) for each in values]
 
-    def run(size: Size, joined: Tensor) -> Tensor:
-        return excerpt(size, region.tensors(dict(zip(sources, joined.split(widths, 1), strict=True))))[region.end]
+    def by_source(joined: Tensor) -> dict[int, Tensor]:
+        return dict(zip(sources, joined.split(widths, 1), strict=True))
 
     # Place 0 stands for a zero. The others count the channels of each of `down` rows.
     channels, small = sum(widths), Size(size.batch, frames_for(length, 2 * down, down))
     numbered = 1 + torch.arange(down * channels, dtype=torch.float32, device="cpu").view(down, channels).T
-    found = run(small, numbered.repeat(small.batch, 1, length.at(small.frames) // down))
+    numbered = numbered.repeat(small.batch, 1, length.at(small.frames) // down)
+    found = excerpt(small, region.tensors(by_source(numbered)))[region.end]
     is_interleaved = torch.equal(*as_signal(found, axes, folds, True)[[0, -1]])
     places = as_signal(found, axes, folds, is_interleaved)[0, :, :up].long()
     require(int(places.min()) >= 0 and int(places.max()) <= down * channels, "it joins a constant")
@@ -70,7 +69,7 @@ def recognise(build: Builder, region: Region) -> Value | Folded:
         given = noise(checked.batch, channels, length.at(checked.frames))
         blocks = torch.nn.functional.pad(given.unflatten(2, (-1, down)).permute(0, 2, 3, 1).flatten(2), (1, 0))
         expected = as_tensor(blocks[:, :, places].transpose(1, 2).flatten(2), axes, folds, is_interleaved)
-        region.check(excerpt, checked, dict(zip(sources, given.split(widths, 1), strict=True)), expected)
+        region.check(excerpt, checked, by_source(given), expected)
     if down > 1:
         build.conditions.setdefault(Condition(length % down, eq), f"it is no whole number of blocks of {down} rows")
     results = [_gathered(build, signals, each, down) for each in places.chunk(folds)]
@@ -93,7 +92,7 @@ def _gathered(build: Builder, signals: Sequence[Value], places: Tensor, down: in
         picked = enumerate(origins[place - 1] for place in flat)
         runs = [[*run] for _, run in groupby(picked, lambda each: (each[1][0], each[1][1] - each[0]))]
         if len(runs) <= _MOST_SLICES:
-            slices = [build.slice(*run[0][1], len(run)) for run in runs]
+            slices = [build.slice(run[0][1][0], run[0][1][1], len(run)) for run in runs]
             return build.add(Concat(), *slices) if len(slices) > 1 else slices[0]
 
     x = build.add(Concat(), *signals) if len(signals) > 1 else signals[0]

@@ -101,7 +101,9 @@ def as_signal(tensor: Tensor, axes: str, folds: int = 1, is_interleaved: bool = 
     """The inverse of `as_tensor`."""
     order = [axes.index(axis) for axis in "bct" if axis in axes] + [n for n, axis in enumerate(axes) if axis == "1"]
     signal = tensor.permute(order).reshape([tensor.shape[axes.index(axis)] if axis in axes else 1 for axis in "bct"])
-    parts = signal.unflatten(0, (-1, folds)) if is_interleaved else signal.unflatten(0, (folds, -1)).transpose(0, 1)
+    parts: Tensor = (
+        signal.unflatten(0, (-1, folds)) if is_interleaved else signal.unflatten(0, (folds, -1)).transpose(0, 1)
+    )
     return parts.flatten(1, 2)
 
 

@@ -101,7 +101,8 @@ def _part_by_part(
             is_folded = isinstance(leaf, View) and isinstance(leaf.value, Folded)
             return replace(leaf, value=leaf.value.parts[number]) if is_folded else leaf
 
-        return apply_rule(build, call, *mapped(part, arguments), seen, sizes)
+        args, kwargs = mapped(part, arguments)
+        return apply_rule(build, call, args, kwargs, seen, sizes)
 
     def together(parts: Sequence[Any]) -> Folded:
         require(all(isinstance(each, Value) for each in parts), "it has no kernel for a folded batch")

@@ -29,10 +29,10 @@ def arithmetic(build: Builder, name: str, *args: Any, **kwargs: Any) -> Value:
     if name in ("clamp", "clamp_min", "clamp_max"):
         x, *bounds = args
         limits = dict(zip(("max",) if name == "clamp_max" else ("min", "max"), bounds, strict=False)) | kwargs
-        x = x.signal
+        clamped: Value = x.signal
         for side, limit in ((side, limits[side]) for side in ("min", "max") if limits.get(side) is not None):
-            x = _applied(build, {"min": "max", "max": "min"}[side], x, operand(build, limit))
-        return x
+            clamped = _applied(build, {"min": "max", "max": "min"}[side], clamped, operand(build, limit))
+        return clamped
     require(name in _OPERATORS and not kwargs, "there is no kernel for it on integers")
     if name in ("add", "sub", "mul"):
         return _applied(build, name, *(operand(build, each) for each in args))

@@ -33,6 +33,7 @@ def keep_time_axis(build: Builder, input: View, dim: int | Sequence[int] | None 
 
 
 @rule("transpose", "permute", "movedim", "swapaxes", "t", "T", "mT", "contiguous", "clone", "detach", "data")
+@rule("repeat")
 @rule("expand", "expand_as", "to", "type", "type_as", "long", "int", "float", "half", "bfloat16", "cpu", "cuda")
 def unchanged(build: Builder, input: View, *args: Any, **kwargs: Any) -> Shown:
     """A view's axes, dtype and device are read off the real result, and checked there."""

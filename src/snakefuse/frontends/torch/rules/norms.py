@@ -20,8 +20,7 @@ def sum_along(build: Builder, x: Value, axis: str) -> Value:
         return build.sum(x)
     if axis == "b":
         raise UnsupportedError("it mixes the items of a batch")
-    ones = torch.ones(1, x.channels, 1, device=build.device)
-    return x if axis == "1" else build.conv(x, ones, None, ConvSpec(), is_exact=True)
+    return x if axis == "1" else build.sum_channels(x)
 
 
 def _count(build: Builder, x: Value, axis: str) -> Value:

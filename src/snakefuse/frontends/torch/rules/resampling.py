@@ -21,6 +21,7 @@ from snakefuse.passes.phases import increments
 def interpolate(build: Builder, input: View, scale_factor: Any, mode: str, size: Any = None, **options: Any) -> Value:
     require(len(input.axes) == 3 and mode in ("nearest", "nearest-exact", "linear"), "there is no kernel for it")
     x = input.shaped("ct")
+    factor: float
     if size is not None:
         (size,) = size if isinstance(size, (tuple, list)) else (size,)
         factor = size.slope * x.length.divisor // (x.length.slope * size.divisor) if isinstance(size, Length) else 0

@@ -17,6 +17,7 @@ from snakefuse.frontends.torch.views import Complex, Stacked, View
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
 from snakefuse.ir.ops.concat import Concat
+from snakefuse.ir.ops.conv import Conv
 from snakefuse.ir.ops.spectral import SMALLEST_ENVELOPE, Framing
 from snakefuse.ir.types import UnsupportedError, require
 from snakefuse.passes.fold import Builder
@@ -143,15 +144,21 @@ def inverse_stft(build: Builder, spectrum: View, framing: Framing, window: Tenso
     gains[framing.mirrored_bins] *= 2
     basis, full = gains.repeat(2, 1) * waves, waves[0]
 
-    def overlap_add(frames: Value, weight: Tensor) -> Value:
-        hop, weight = framing.hop, weight.to(build.device, torch.float32)
-        if frames.channels > hop >= _LONG_HOP and framing.n_fft % hop == 0:
-            # One output channel would leave most of a kernel idle. So each hop is first made as a row of channels.
-            by_hop = weight.unflatten(1, (-1, hop)).mT
-            frames = build.conv(frames, by_hop, None, ConvSpec(transposed=True), is_exact=True)
-            weight = torch.eye(hop, device=build.device)
-        return build.conv(frames, weight[:, None], None, ConvSpec(hop, crop, crop, transposed=True), is_exact=True)
+    joined, hop = build.add(Concat(), *parts), framing.hop
+    ones = build.like(build.slice(joined, 0, 1), build.scalar(1))
+    weights = [each.to(build.device, torch.float32) for each in (basis, full.square()[None])]
+    by_sample = ConvSpec(hop, crop, crop, transposed=True)
+    if not (joined.channels > hop >= _LONG_HOP and framing.n_fft % hop == 0):
+        envelope = build.conv(ones, weights[1][:, None], None, by_sample, is_exact=True)
+        return _over(build, build.conv(joined, weights[0][:, None], None, by_sample, is_exact=True), envelope)
 
-    joined = build.add(Concat(), *parts)
-    envelope = overlap_add(build.like(build.slice(joined, 0, 1), build.scalar(1)), full.square()[None])
-    return build.apply("div", overlap_add(joined, basis), build.apply("max", envelope, SMALLEST_ENVELOPE))
+    # One output channel would leave most of a kernel idle. So each hop is first made as a row of channels.
+    by_hop, weights = ConvSpec(transposed=True), [each.unflatten(1, (-1, hop)).mT for each in weights]
+    op = Conv("conv_transpose1d", by_hop, is_exact=True, is_inverse_dft=True)
+    hops = build.add(op, joined, build.weight("weight", weights[0]))
+    hops = _over(build, hops, build.conv(ones, weights[1], None, by_hop, is_exact=True))
+    return build.conv(hops, torch.eye(hop, device=build.device)[:, None], None, by_sample, is_exact=True)
+
+
+def _over(build: Builder, signal: Value, envelope: Value) -> Value:
+    return build.apply("div", signal, build.apply("max", envelope, SMALLEST_ENVELOPE))
