@@ -54,17 +54,8 @@ def test_level_2_adds_the_graph_after_each_pass(monkeypatch, capsys):
     accelerate(REFERENCE, small_model(), torch.randn(1, 8, 20), precision="fp16").stream()
     printed = capsys.readouterr().err
     assert re.findall(f"the graph after (.+):\n{HEADER}", printed) == [
-        *(
-            "the front end",
-            "decompose",
-            "merge_lookups",
-            "copy_inputs",
-            "share_sums",
-            "merge_siblings",
-            "fuse",
-            "schedule",
-        ),
-        *("show_overflow", "apply_claims", "step_graph", "apply_claims"),
+        *("the front end", "decompose", "merge_lookups", "find_norms", "fold_linear_maps", "copy_inputs", "share_sums"),
+        *("merge_siblings", "fuse", "schedule", "show_overflow", "apply_claims", "step_graph", "apply_claims"),
     ]
     assert " = history(" in printed
     assert "source of" not in printed

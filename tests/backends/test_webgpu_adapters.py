@@ -104,7 +104,8 @@ def test_triton_can_be_imported_afterwards():
 
 SHORT_OF_MEMORY = """
 import os, resource, sys, torch, snakefuse as sf
-model, x = torch.nn.Sequential(torch.nn.Conv1d(1, 4096, 1), torch.nn.Conv1d(4096, 1, 1)), torch.ones(1, 1, 4)
+model = torch.nn.Sequential(torch.nn.Conv1d(1, 4096, 1), torch.nn.ELU(), torch.nn.Conv1d(4096, 1, 1))
+x = torch.ones(1, 1, 4)
 with sf.use_backend("webgpu", adapter=sys.argv[1]):
     fast = sf.accelerate(model, x)
 before = fast(x)

@@ -1,6 +1,7 @@
 """Attention: each spelling is found for what it computes, and anything a little different is left to torch."""
 
 import math
+import warnings
 from functools import partial
 
 import pytest
@@ -92,7 +93,7 @@ class Model(nn.Module):
         self.first, self.attention = nn.Conv1d(8, C, 3, padding=1), Attending(attend, rotate, heads, key_heads, width)
 
     def forward(self, x):
-        return self.attention(self.first(x).mT).mT
+        return self.attention(self.first(x).tanh().mT).mT
 
 
 def line_of(fast):
@@ -195,7 +196,9 @@ LEFT_TO_TORCH = {
 @pytest.mark.parametrize("name", LEFT_TO_TORCH)
 def test_what_is_a_little_different_stays_in_torch(name):
     model = LEFT_TO_TORCH[name]()
-    fast = accelerate(REFERENCE, model, torch.randn(1, 8, 20))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*% of the work stays in torch")
+        fast = accelerate(REFERENCE, model, torch.randn(1, 8, 20))
     assert "attention" not in ops_of(fast)
     for batch, frames in [(1, 300), (2, 9)]:
         assert_agrees(fast, model, torch.randn(batch, 8, frames))
@@ -206,5 +209,6 @@ def test_a_fact_about_positions_that_fails_when_long_is_not_taken_for_granted():
         return rotate_halves(x) * (0.5 if torch.arange(x.shape[2]).max() > 250 else 1)
 
     model = Model(windowed, rescaled)
-    fast = accelerate(REFERENCE, model, torch.randn(1, 8, 20))
+    with pytest.warns(UserWarning, match="% of the work stays in torch, the most of it in `attention`"):
+        fast = accelerate(REFERENCE, model, torch.randn(1, 8, 20))
     assert_agrees(fast, model, torch.randn(1, 8, 300))

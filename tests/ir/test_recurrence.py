@@ -73,6 +73,7 @@ LEFT_TO_TORCH = {
 @pytest.mark.parametrize("name", LEFT_TO_TORCH)
 def test_what_has_no_kernel_stays_in_torch(name):
     model = LEFT_TO_TORCH[name]()
-    fast = accelerate(REFERENCE, model, torch.randn(1, 8, 20))
+    with pytest.warns(UserWarning, match="% of the work stays in torch, the most of it in `layer`"):
+        fast = accelerate(REFERENCE, model, torch.randn(1, 8, 20))
     assert any(line.startswith(("layer: gru", "layer: lstm")) for line in fast.report().in_torch)
     assert_agrees(fast, model, torch.randn(2, 8, 31))

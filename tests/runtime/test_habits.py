@@ -169,6 +169,12 @@ def first_length(m, x, choice):
     return x if m.frames == 20 else -x
 
 
+def first_size(m, x, choice):
+    if not hasattr(m, "size"):
+        m.size = x.shape[-1]
+    return x / m.size
+
+
 def noise_then_branch(m, x, choice):
     x = x + torch.randn_like(x)
     return x if choice < 2 else -x
@@ -178,11 +184,19 @@ HABITS = [
     *(by_key, by_formatted_item, by_printed_tensor, by_printed_shape, by_stride, by_rank, squeezed),
     *(into_a_view_of_ones, into_a_view_taken_before, constant_edited_after_use, view_in_inference_mode, through_data),
     *(edited_slice, as_a_parameter, float_size, float_comparison, plain_size, pooled),
-    *(stored, remembered, calibrated, counted, first_call_differs, first_length),
+    *(stored, remembered, calibrated, counted, first_call_differs, first_length, first_size),
     *(cached_constant, cached_by_length, cached_under_its_length, own_seed, own_generators, noise_then_branch),
 ]
 # Those that leave a module with no convolutions in torch, at most. The rest keep state, or give an unknown length.
-KEEP_THE_KERNELS = set(HABITS) - {remembered, calibrated, counted, first_call_differs, first_length, plain_size}
+KEEP_THE_KERNELS = set(HABITS) - {
+    remembered,
+    calibrated,
+    counted,
+    first_call_differs,
+    first_length,
+    first_size,
+    plain_size,
+}
 
 
 class Habit(nn.Module):

@@ -51,9 +51,9 @@ def test_no_level_is_too_quiet_where_a_bias_drowns_the_loss():
 @pytest.mark.parametrize("finish", [nn.Tanh(), nn.Hardtanh(), nn.Sigmoid()])
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_overflow_that_the_last_function_would_hide(target, finish):
-    on, model = target.or_skip(), nn.Sequential(nn.Conv1d(C, C, 1, bias=False), nn.Conv1d(C, C, 3), finish)
+    on, model = target.or_skip(), nn.Sequential(nn.Conv1d(C, C, 1, bias=False), nn.ELU(), nn.Conv1d(C, C, 3), finish)
     model[0].weight.data = 1000 * torch.eye(C)[:, :, None]
-    model[1].weight.data = torch.full((C, C, 3), 2.0**-17) * torch.randn(C, C, 3).sign()
+    model[2].weight.data = torch.full((C, C, 3), 2.0**-17) * torch.randn(C, C, 3).sign()
     fast, (x,) = accelerate(on, model, latents(), precision="fp16"), moved(on, latents())
     x[0, 0, 9] = 70
     with pytest.warns(UserWarning, match="too loud"):

@@ -30,7 +30,7 @@ class Excited(nn.Module):
         for step in range(14):
             source = (self.middle(source) if step == 7 else source).roll(1, -1).sin() + 0.1 * torch.rand_like(x)
         source = source.flip(1)
-        return (self.conv(source), source[..., ::2]) if self.returns_source else self.conv(source)
+        return (self.conv(source), source.unfold(-1, 2, 2)) if self.returns_source else self.conv(source)
 
 
 def graphed(fast):
@@ -113,7 +113,7 @@ def test_a_replay_gives_the_same_bits_and_draws_as_much(target):
     on, entry = target.or_skip(), ZOO["kokoro"]
     model = entry.build()
     fast, run = replaying(on, model, entry.inputs(1, 20), time_dim=entry.time_dim)
-    assert len(run.calls) > 35
+    assert len(run.calls) > 30
 
     def outcome(args):
         return seeded(fast, *args), torch.rand(4, device=on.device)

@@ -121,7 +121,7 @@ def test_reflection_waits_for_its_samples_and_then_adds_no_delay():
     ("name", "message"),
     [
         ("kokoro", r"noise_res\.0\.adain1\.0\.norm: moments`: it needs statistics of the whole signal"),
-        ("encodec", r"layers\.1\.lstm: lstm`: it runs in torch"),
+        ("encodec", r"layers\.1\.lstm: lstm 128`: its state sums up the whole past"),
     ],
 )
 def test_what_cannot_stream_is_refused_with_its_node(name, message):

@@ -276,7 +276,7 @@ def test_the_report():
     for words in (
         "first: conv1d 8->16 k3",
         "randn_like: it may draw",
-        "4 on reference",
+        "3 on reference",
         "fp32",
         f"{report.snr:.1f} dB",
     ):

@@ -91,7 +91,7 @@ FOUND = {
     "one tap twice": lambda: stage(192, unit(192, taps=1)),
     "a halo of several stages": lambda: stage(32, unit(32, taps=5, dilation=100)),
     "from another width": lambda: stage(
-        128, nn.Conv1d(128, 96, 3, padding=1), nn.Conv1d(96, 96, 1), nn.Conv1d(96, 128, 1)
+        128, nn.Conv1d(128, 96, 3, padding=1), nn.ELU(), nn.Conv1d(96, 96, 1), nn.ELU(), nn.Conv1d(96, 128, 1)
     ),
     "the skip is the input": lambda: stage(
         64, Layer(lambda x, a, b: x + b(F.relu(a(x))), nn.Conv1d(64, 64, 7, padding=3), nn.Conv1d(64, 64, 1))

@@ -7,7 +7,6 @@ one module stays in torch.
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -101,9 +100,7 @@ def capture_path(example: Example, first: Capture, answers: Answers) -> Capture:
     ]
     for sizes in (shorter, first.sizes):
         try:
-            recording = record(
-                example.model, partial(arguments.resized, sizes[0]), first.opaque, example.autocast, answers
-            )
+            recording = record(example.model, arguments, sizes, first.opaque, example.autocast, answers)
             return _replayed(recording, arguments, sizes, first.opaque)
         except Exception as error:  # the model's own, on a path that was not meant for these sizes
             failure = error
@@ -131,7 +128,7 @@ def _capture(
     while True:
         recording = None
         try:
-            recording = record(example.model, lambda: arguments.resized(sizes[0]), opaque, example.autocast, {})
+            recording = record(example.model, arguments, sizes, opaque, example.autocast, {})
             captured = _replayed(recording, arguments, sizes, opaque)
             break
         except UnrecordableError as error:

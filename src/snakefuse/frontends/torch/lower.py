@@ -24,6 +24,7 @@ from snakefuse.frontends.torch.symbols import from_numpy
 from snakefuse.frontends.torch.trace import (
     DRAWS,
     Call,
+    OtherPathError,
     branch_key,
     calls_on_values,
     expect,
@@ -171,7 +172,7 @@ class _Lowering:
         try:
             self._build.label = region.call(core).scope
             value = recognise(self._build, region)
-        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+        except (RuntimeError, TypeError, ValueError, LookupError, OtherPathError) as error:
             # Like a rule, a recogniser counts on the usual types and shapes.
             raise UnsupportedError("there is no kernel for it in this form") from error
         finally:

@@ -76,7 +76,7 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     def hollowed(index: int, call: Call) -> Call:
         """Noise need not wait for the signal whose shape it has."""
         like = call.args[0].index if call.name in DRAWS and call.args and type(call.args[0]) is Ref else -1
-        if not call.name.endswith("_like") or like not in signals or guessed_sources(like):
+        if not call.name.endswith("_like") or like not in signals or not signals[like].inputs or guessed_sources(like):
             return call
         extents = {"b": BATCH, "c": signals[like].channels, "t": signals[like].length, "1": 1}
         sizes[-index] = Hollow(tuple(map(extents.__getitem__, views[like].axes)), views[like].seen)

@@ -7,12 +7,14 @@ may keep state, and then no trace can stand for it.
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.bytecode import keeping_symbols
 from snakefuse.frontends.torch.interception import intercepting
 from snakefuse.frontends.torch.places import MISSING, Entries, Place
@@ -20,8 +22,9 @@ from snakefuse.frontends.torch.reads import Change, Reads, reachable
 from snakefuse.frontends.torch.recorder import WHOLE_MODEL, Recorder, StatefulError, UnrecordableError
 from snakefuse.frontends.torch.results import LEAVES, flatten
 from snakefuse.frontends.torch.sandbox import Sandbox
-from snakefuse.frontends.torch.symbols import plain
+from snakefuse.frontends.torch.symbols import Symbol, plain
 from snakefuse.frontends.torch.trace import Answers, Autocast, Effect, Trace, calls_on_values, expect, leaves
+from snakefuse.ir.length import Size
 
 
 class ResultError(TypeError):
@@ -56,16 +59,17 @@ class _Run(NamedTuple):
 
 def record(
     model: Callable[..., Any],
-    make_args: Callable[[], Sequence[Any]],
+    arguments: Arguments,
+    sizes: Sequence[Size],
     opaque: Mapping[Hashable, str],
     autocast: Autocast,
     answers: Answers,
 ) -> Recording:
-    """A module of an `opaque` kind is recorded as one call. Caches of constants are left filled."""
+    """At the first size. A module of an `opaque` kind is recorded as one call. Caches of constants are left filled."""
 
-    def run(kinds: Mapping[Hashable, str]) -> _Run:
+    def run(kinds: Mapping[Hashable, str], is_longer: bool = False) -> _Run:
         with autocast.entered(), Sandbox():
-            return _run(model, make_args(), kinds, answers)
+            return _run(model, arguments.resized(sizes[-is_longer]), kinds, answers)
 
     first = run(opaque)
     first.recording.undo()
@@ -77,7 +81,7 @@ def record(
     return _settled(first, run, opaque)
 
 
-def _settled(first: _Run, run: Callable[[Mapping[Hashable, str]], _Run], opaque: Mapping[Hashable, str]) -> Recording:
+def _settled(first: _Run, run: Callable[..., _Run], opaque: Mapping[Hashable, str]) -> Recording:
     """The first run's recording, or if that changed the model, one for which the changes are accounted for."""
     if first.printing:  # a warning may come just once
         first = run(opaque)
@@ -93,7 +97,11 @@ def _settled(first: _Run, run: Callable[[Mapping[Hashable, str]], _Run], opaque:
     try:
         for place in (place for place, is_on_values in first.dependent.items() if is_on_values):
             raise StatefulError(f"it keeps values of one call in `{first.changes[place].name}`")
-        _check_caches(lambda: run({WHOLE_MODEL: "it is being checked"}), keeps_them=are_constants)
+        run_whole = partial(run, {WHOLE_MODEL: "it is being checked"})
+        _check_caches(run_whole, keeps_them=are_constants)
+        of_sizes = (first.changes[place] for place in first.dependent)
+        if names := {each.name for each in of_sizes if not any(isinstance(key, Symbol) for key in leaves(each.key))}:
+            _check_follows_the_size(run_whole, names)
     except StatefulError as error:
         for tally in (each for each in first.changes if each.is_tally):  # which may be that state
             tally.undo()
@@ -132,6 +140,26 @@ def _check_caches(run: Callable[[], _Run], keeps_them: bool) -> None:
     finally:
         caches = {(each.place, each.key) for each in filling.changes if is_cache and keeps_them}
         _undo(filling.recording.reads, caches)
+
+
+def _check_follows_the_size(run: Callable[..., _Run], names: set[str]) -> None:
+    """What is kept of one input's size is a cache only if a longer input renews it, or would have kept the same."""
+
+    def kept_by(one: _Run) -> dict[str, list[Any]]:
+        changes = (each for each in one.changes if each.name in names)
+        return {each.name: [getattr(leaf, "shape", leaf) for leaf in leaves(each.value)] for each in changes}
+
+    filling = run()
+    try:
+        later = run(is_longer=True)
+        later.recording.undo()
+    finally:
+        filling.recording.undo()
+    fresh = run(is_longer=True)
+    fresh.recording.undo()
+    for name, value in kept_by(filling).items():
+        if name not in kept_by(later) and value != kept_by(fresh).get(name):
+            raise StatefulError(f"it keeps the size of its first input in `{name}`")
 
 
 def _run(model: Callable[..., Any], args: Sequence[Any], opaque: Mapping[Hashable, str], answers: Answers) -> _Run:
