@@ -1,18 +1,22 @@
 """Calls that between them reach every form of the GPU kernels. They are only described, never run."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from harness import BFLOAT, FLOAT, HALF, problem_of
 
 import snakefuse as sf
 from snakefuse.backends.hopper.units import ResidualUnit
+from snakefuse.ir.length import ZERO
 from snakefuse.ir.ops.argmax import Argmax
-from snakefuse.ir.ops.attention import Attention
+from snakefuse.ir.ops.attention import Attention, AttentionStep
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.normalise import Normalise
 from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.recurrence import GATES, Recurrence
+from snakefuse.ir.ops.window import Window
 from snakefuse.ir.problem import Problem, TensorInfo
 
 
@@ -102,6 +106,7 @@ def audio_problems(channels=96, length=1000):
     signal, total = found["clamp"].x, TensorInfo((2, channels, 1), (channels, 1, channels), FLOAT)
     found["moments"] = Problem(Moments(), x.device, signal, (counts,), (total, total), signal.shape, is_ragged=True)
     found |= {name: sequence_problem(*each) for name, each in SEQUENCES.items()}
+    found |= step_problems()
     found["moments, 64-bit offsets"] = widened(found["moments"])
     return found
 
@@ -142,6 +147,35 @@ def sequence_problem(op, dtype):
         operands = [_empty(1, 64, 1, dtype=FLOAT)] * (op.has_rotary + op.has_slopes)
     x, y, *operands = map(TensorInfo.of, (x, y, *operands))
     return Problem(op, torch.device("cpu"), x, tuple(operands), (y,), y.shape, is_ragged=True)
+
+
+def step_problems():
+    """Those that only a stream's step has."""
+
+    def vector(channels):
+        return TensorInfo.of(_last(channels, 1, FLOAT))
+
+    def with_state(name, channels):
+        problem, state = sequence_problem(*SEQUENCES[name]), vector(channels)
+        operands, outputs = (*problem.operands, state), (*problem.outputs, state)
+        return problem._replace(
+            operation=replace(problem.operation, has_state=True), operands=operands, outputs=outputs
+        )
+
+    def with_ring(name):
+        problem = sequence_problem(*SEQUENCES[name])
+        op = AttentionStep(**vars(problem.operation), has_ring=True)
+        ring = TensorInfo.of(_last(2 * op.key_heads * op.width, 300, problem.x.dtype))
+        return problem._replace(operation=op, operands=(*problem.operands, vector(2), vector(4), ring))
+
+    x, window = TensorInfo.of(_last(96, 40)), Window(ZERO, 3, "reflect", capacity=40)
+    return {
+        "window": Problem(window, torch.device("cpu"), x, (vector(2), vector(2)), (x,), x.shape, is_ragged=True),
+        "attention, step": with_ring("attention"),
+        "attention, float32 step": with_ring("attention, float32"),
+        "lstm, step": with_state("lstm", 2 * 512),
+        "phase, step": with_state("phase", 3 * 9),
+    }
 
 
 def _trained(tensor):

@@ -116,10 +116,11 @@ def _moshi(full):
     return loaders.get_mimi(None, config)
 
 
-def _encodec(full):
+def _encodec(full, call=lambda codec, codes: codec.decode(codes[None], [None])):
     small = {"num_filters": 4, "hidden_size": 16, "upsampling_ratios": [4, 2], "sampling_rate": 600}
-    codec = peer("transformers").EncodecModel(peer("transformers").EncodecConfig(**({} if full else small)))
-    return Calling(codec, lambda codec, codes: codec.decode(codes[None], [None]))
+    return Calling(
+        peer("transformers").EncodecModel(peer("transformers").EncodecConfig(**({} if full else small))), call
+    )
 
 
 def _dac(full):
@@ -228,6 +229,7 @@ DECODERS = {
 }
 ENCODERS = {
     "dac": Codec(lambda full: _dac(full).encode, _audio(1), 24000),
+    "encodec": Codec(partial(_encodec, call=lambda codec, x: codec.encode(x, bandwidth=3.0)[0][0]), _audio(1), 24000),
     "mimi": Codec(lambda full: _mimi(full).encode, _audio(1), 24000),
     "moshi": Codec(lambda full: _moshi(full).encode, _audio(1), 24000, step=16),
     "snac_24k": Codec(lambda full: _snac_24k(full).encode, _audio(1), 24000),

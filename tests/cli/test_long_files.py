@@ -39,16 +39,16 @@ def write_noise(shape, rate=RATE, name="in.wav"):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["dac", "snac", "oobleck", "bigvgan", "encodec", "snac_attention"])
 @torch.no_grad()
-def test_blocks_equal_the_whole(kind, device, saved, monkeypatch):
+def test_blocks_equal_the_whole(kind, device, saved):
     codec = load(str(saved(kind)[0]))
-    codec.model.to(device)
+    for block in codec.model.to(device).modules():
+        if type(block).__name__ == "NoiseBlock":  # a stream draws other noise
+            block.linear.parametrizations.weight.original0.zero_()
     fast = accelerate(codec.decoder, codec.example(0.1), precision="fp32")
-    samples, randn = 0.3 * torch.randn(3, 2503), torch.randn
-    if kind == "snac":  # a stream draws its noise in another order
-        monkeypatch.setattr(torch, "randn", lambda *args, **options: randn(*args, **options).fill_(0.5))
+    samples = 0.3 * torch.randn(3, 2503)
     torch.manual_seed(1)
     blocks = [*resynthesis.resynthesised(Audio(samples.split(777, -1), 3, 2503, RATE), codec, fast).blocks]
-    assert (len(blocks) == 1) == (kind in ("encodec", "snac_attention"))
+    assert (len(blocks) == 1) == (kind == "snac_attention")
     torch.manual_seed(1)
     expected = codec.resynthesise(samples, codec.decoder)
     torch.testing.assert_close(torch.cat(blocks, -1), expected, atol=2e-5, rtol=0)

@@ -129,13 +129,22 @@ def test_it_runs_whole_ragged_and_streamed(on, line):
     assert_close(audio[:1], seeded(model, x[:1]), precision)
     assert_close(audio[1:, :, :7], seeded(model, x[1:, :, :7]), precision)
 
-    if "all" in line or "blocks" in line:
-        with pytest.raises(RuntimeError, match=r"attention .*: it attends (to the whole (past|future)|in blocks)"):
+    if "all" in line:
+        with pytest.raises(RuntimeError, match=r"attention .*: it attends to the whole (past|future)"):
             fast.stream()
     else:
         stream = fast.stream()
         pieces = [*map(stream.push, x.split([11, 1, 1, rows - 13], -1)), stream.flush()]
         assert_close(torch.cat(pieces, -1), seeded(model, x), precision)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("rotate", [rotate_halves, rotate_neighbours])
+def test_a_single_head_of_keys_is_turned_too(heads, rotate):
+    model = Model(windowed, rotate, heads, key_heads=1)
+    fast = accelerate(REFERENCE, model, torch.randn(1, 8, 20), strict=True)
+    assert line_of(fast) == f"{heads}x8, 5 back and 0 ahead, rotary"
+    assert_agrees(fast, model, torch.randn(2, 8, 33))
 
 
 @pytest.mark.parametrize("example", [20, 900])

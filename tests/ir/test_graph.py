@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from ir.graphs import graph_of, interpret
 from runtime.networks import C, Layer, networks
+from runtime.serving import Codec, codes
 from torch import nn
 
 from snakefuse.ir import text
@@ -23,7 +24,7 @@ from snakefuse.ir.text import from_text, to_text
 from snakefuse.ir.types import Type
 from snakefuse.ir.verify import InvalidGraphError, verify
 from snakefuse.passes import pipeline
-from snakefuse.passes.streaming import step_graph
+from snakefuse.passes.streaming import Rings, step_graph
 from snakefuse.passes.timing import reaches_of, timing_of
 
 
@@ -48,7 +49,15 @@ def test_a_graph_means_the_same_after_its_passes_and_its_text(model):
         torch.testing.assert_close(interpret(read_back(each), 97, other)[0], expected, rtol=1e-4, atol=1e-4)
 
     ((port, output),) = fused.outputs.items()
-    read_back(step_graph(fused, port, timing_of(fused, output, reaches_of(fused))))
+    timing = timing_of(fused, output, reaches_of(fused))
+    read_back(step_graph(fused, port, timing, None).graph)
+
+
+def test_a_step_with_every_kind_of_state_reads_back():
+    graph = pipeline.optimise(graph_of(Codec(), codes(1, 20)), torch.float32)
+    ((port, output),) = graph.outputs.items()
+    step = step_graph(graph, port, timing_of(graph, output, reaches_of(graph)), Rings(2, 4, torch.device("cpu")))
+    assert {"History", "Ring", "Carried", "Window"} <= {type(each.op).__name__ for each in read_back(step.graph).nodes}
 
 
 def test_norms_styles_and_gates_mean_the_same_too():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from engines import accelerate, assert_agrees, assert_close, moved, no_warnings, ops_of, poison, seeded
 from harness import CPU, INTERPRETER, REFERENCE
 from runtime.networks import Layer
+from runtime.zoo_builds import streamed
 from torch import nn
 
 from snakefuse.ir.ops.phase import SUM_BITS, Phase
@@ -41,6 +42,13 @@ def test_it_agrees_with_float64_where_fp32_does_not(audio):
     assert (result[0, 2:] - exact[0, 2:]).abs().max() < 3e-6
     assert (result[1, :, :4099] - exact[1, :, :4099]).abs().max() < 3e-6
     assert not result[1, :, 4099:].any()
+
+
+def test_a_stream_carries_the_sum_bit_for_bit(audio):
+    (x,) = moved(audio, turns(2, 5, 900) + 3)
+    fast = accelerate(audio, Layer(sine), x[:1, :, :40] - 3, strict=True)
+    x[0, 1, 700] = torch.inf
+    torch.testing.assert_close(torch.cat(streamed(fast, x, (1, 299)), -1), fast(x), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_low_note_at_48_khz_is_summed_with_no_rounding():

@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from engines import accelerate, assert_agrees, assert_close, moved, no_warnings, ops_of, poison
+from engines import accelerate, assert_agrees, assert_close, moved, no_warnings, ops_of, poison, seeded
 from harness import INTERPRETER, REFERENCE
+from runtime.zoo_builds import streamed
 from torch import nn
 
 pytestmark = no_warnings
@@ -52,6 +53,19 @@ def test_whole_and_ragged(on, name):
     for got, item, length in zip(result, x, lengths, strict=True):
         assert_close(got[:, :length], exact(item[None, :, :length].double())[0].float(), precision)
         assert not got[:, length:].any()
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.LSTM(12, 16, 2), lambda: nn.GRU(8, 7)], ids=["lstm", "gru"])
+def test_a_stream_carries_the_state(on, layer):
+    model, (x,) = Model(layer()), moved(on, torch.randn(2, 8, 7))
+    fast = accelerate(on, model, x[:1, :, :4], strict=True)
+    assert_close(torch.cat(streamed(fast, x, (1, 2)), -1), seeded(model, x), fast.report().precision)
+
+
+def test_a_layer_that_runs_backwards_cannot_stream():
+    fast = accelerate(REFERENCE, Model(nn.GRU(8, 8, bidirectional=True)), torch.randn(1, 8, 9))
+    with pytest.raises(RuntimeError, match="gru 8, reversed`: its state sums up the whole future"):
+        fast.stream()
 
 
 def test_nan_reaches_the_later_rows_of_its_own_item(on):

@@ -29,7 +29,8 @@ OPERATORS = {
     "hift": {"phase"},
     "rvc": {"phase"},
 }
-STREAMABLE = ("qwen_tts", "mimi", "moshi", "dac", "vibevoice", "voxcpm")
+STREAMABLE = ("qwen_tts", "mimi", "moshi", "encodec", "dac", "vibevoice", "voxcpm")
+CAUSAL_ENCODERS = ("mimi", "moshi", "encodec")
 TARGETS = [pytest.param(None, id="host"), *GPU_BACKENDS]
 
 
@@ -105,6 +106,11 @@ def test_encode(name, target):
         else:
             assert theirs.unique().numel() > 3
             assert torch.equal(ours, theirs)
+
+    if name in CAUSAL_ENCODERS:
+        stream = fast.stream()
+        pieces = [*map(stream.push, audio.split(150, -1)), stream.flush()]
+        assert torch.equal(torch.cat(pieces, -1), tensors_of(expected)[0])
 
 
 def test_codes_at_three_rates_in_a_list():

@@ -112,10 +112,10 @@ def test_a_noisy_stream_keeps_the_noise_that_it_drew():
 def test_a_stream_never_moves_to_other_weights():
     model = without_bias()
     stream = accelerate(REFERENCE, model, latents(), precision="fp16").stream()
-    stream.push(latents())
+    x = torch.cat([latents(), 1e5 * latents()], -1)
+    first, expected = stream.push(x[..., :20]), seeded(model, x)
     model[0].weight.data.neg_()
-    with pytest.raises(RuntimeError, match="left fp16's range, and the model has changed"):
-        stream.push(1e5 * latents())
+    assert_close(torch.cat([first, stream.push(x[..., 20:]), stream.flush()], -1), expected, "fp16")
 
 
 @pytest.mark.parametrize("name", ["dac", "bigvgan", "hifigan", "code2wav_stack"])

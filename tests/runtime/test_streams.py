@@ -16,7 +16,8 @@ from zoo import ZOO
 
 import snakefuse as sf
 from snakefuse.runtime import model as captured_model
-from snakefuse.runtime.streaming import streamer
+from snakefuse.runtime.streaming import pool
+from snakefuse.runtime.streaming.noise import Noises, new_seeds
 
 pytestmark = no_warnings
 
@@ -74,7 +75,7 @@ def test_a_running_push_computes_each_layer_once_and_only_its_new_rows():
     stream.push(torch.randn(1, C, 500))
     with sf.record() as launches, mock.patch.object(torch.nn.functional, "conv1d", wraps=torch.conv1d) as conv:
         assert stream.push(torch.randn(1, C, 4)).shape == (1, C, 8)
-    assert tuple(launches) == fast.report().launches
+    assert tuple(each for each in launches if each.op != "window") == fast.report().launches
     assert conv.call_args.args[0].shape[-1] == 4 + 4
 
 
@@ -95,12 +96,13 @@ def test_hard_cases(on, layer, weight, bias, chunks, expected):
 
 def test_snac_equals_the_full_decode_of_the_noise_that_it_drew():
     entry = ZOO["snac"]
-    model, (x,), drawn, randn = entry.build(), entry.inputs(1, 37), [], torch.randn
+    model, (x,) = entry.build(), entry.inputs(1, 37)
     fast = accelerate(REFERENCE, model, x)
-    with mock.patch.object(torch, "randn", lambda *args, **options: drawn.append(randn(*args, **options)) or drawn[-1]):
-        pieces = streamed(fast, x, (3, 1, 8))
-    with mock.patch.object(torch, "randn", side_effect=[torch.cat(drawn[layer::4], -1) for layer in range(4)]):
-        assert_close(torch.cat(pieces, -1), seeded(model, x), "fp32")
+    audio, again = (torch.cat(seeded(streamed, fast, x, sizes), -1) for sizes in [(3, 1, 8), (20,)])
+    assert_close(again, audio, "fp32")
+    drawn = Noises(fast._captured.streamer.plan, 37).draw(seeded(new_seeds, 1), torch.tensor([0]))
+    with mock.patch.object(torch, "randn", side_effect=drawn.values()):
+        assert_close(audio, seeded(model, x), "fp32")
 
 
 def test_reflection_waits_for_its_samples_and_then_adds_no_delay():
@@ -117,16 +119,9 @@ def test_reflection_waits_for_its_samples_and_then_adds_no_delay():
         assert torch.equal(stream.flush(), seeded(model, x[..., :3]))
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("kokoro", r"noise_res\.0\.adain1\.0\.norm: moments`: it needs statistics of the whole signal"),
-        ("encodec", r"layers\.1\.lstm: lstm 128`: its state sums up the whole past"),
-    ],
-)
-def test_what_cannot_stream_is_refused_with_its_node(name, message):
-    *_, fast = build(CPU, name)
-    with pytest.raises(RuntimeError, match=message):
+def test_what_cannot_stream_is_refused_with_its_node():
+    *_, fast = build(CPU, "kokoro")
+    with pytest.raises(RuntimeError, match=r"adain1\.0\.norm: moments`: it needs statistics of the whole signal"):
         fast.stream()
 
 
@@ -194,14 +189,14 @@ def test_streams_join_wait_and_leave(on):
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER)
 def test_a_long_input_is_decoded_in_bounded_memory(target, monkeypatch):
     monkeypatch.setattr(captured_model, "MAX_ITEM_BYTES", 40_000)
-    monkeypatch.setattr(streamer, "_PIECE_BYTES", 30_000)
+    monkeypatch.setattr(pool, "PIECE_BYTES", 30_000)
     model = upsampler()
     fast = accelerate(target.or_skip(), model, torch.randn(1, C, 20))
     (x,) = moved(target, torch.randn(1, C, 20_001))
     assert_close(fast(x), seeded(model, x), fast.report().precision)
     ragged, _ = fast(x.expand(2, -1, -1), lengths=[30, 20_001])
     assert_close(ragged[1:], seeded(model, x), fast.report().precision)
-    assert fast.report().activation_bytes + fast._captured.streamer._workspace.bytes < 60_000
+    assert fast.report().activation_bytes + fast._captured.streamer.pool().table.workspace.bytes < 60_000
     assert snr(torch.cat(streamed(fast, x, [20_001]), -1), fast(x)) > 100
 
 

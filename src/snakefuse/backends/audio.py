@@ -18,10 +18,11 @@ from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
 from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.spectral import Framing, Istft, Stft
+from snakefuse.ir.ops.window import Window
 from snakefuse.ir.problem import Problem
 
 # Only an accelerated model runs these.
-SequenceOperator: TypeAlias = Lookup | Argmax | Attention | Normalise | Phase | Recurrence
+SequenceOperator: TypeAlias = Lookup | Argmax | Attention | Normalise | Phase | Recurrence | Window
 
 
 def unsupported_audio(problem: Problem, max_filter_taps: int, max_n_fft: int | None = None) -> str | None:

@@ -77,7 +77,7 @@ class Recording(ABC):
     """A model's stages, ready to run any number of times at any lengths up to their capacity."""
 
     @abstractmethod
-    def set_lengths(self, table: Sequence[Sequence[int]]) -> None:
+    def set_lengths(self, table: Sequence[Sequence[int]] | Tensor) -> None:
         """It also ends the life of the tensors that `inputs` and `outputs` have returned."""
 
     @abstractmethod
@@ -102,6 +102,7 @@ class Device(ABC):
 
     is_host = False  # its kernels run on the caller's own threads
     has_arena = True  # one launch may read and write the same block, so one block can hold every buffer
+    shares_memory = True  # its kernels can read and write torch's own tensors
     skips_unused_rows = True  # a kernel's time follows the lengths and not the capacity, so a few capacities will do
     # Nonzero if recording costs as much as a call. Then a recording serves all shorter calls too, and while the blocks
     # are smaller than this, a new one has at least twice the capacity of the last.

@@ -115,8 +115,11 @@ class TorchRecording(Recording):
             starts = range(0, len(queue), _GRAPH_LAUNCHES)
             self._segments.append([_Segment(queue[start : start + _GRAPH_LAUNCHES]) for start in starts])
 
-    def set_lengths(self, table: Sequence[Sequence[int]]) -> None:
-        upload([each for row in table for each in (*row, *self._padding)], self._table.view(-1))
+    def set_lengths(self, table: Sequence[Sequence[int]] | Tensor) -> None:
+        if isinstance(table, Tensor):
+            self._table[:, : table.shape[1]] = table
+        else:
+            upload([each for row in table for each in (*row, *self._padding)], self._table.view(-1))
 
     def inputs(self, stage: int) -> Sequence[Tensor]:
         return self._inputs[stage]
@@ -127,8 +130,11 @@ class TorchRecording(Recording):
     def replay(self, stage: int) -> None:
         """Capturing costs several times what launching does. So a first call only launches, which also loads the
         kernels, and each later call captures one more graph."""
-        may_capture = True
+        may_capture, is_captured = True, is_capturing(self._table.device)
         for segment in self._segments[stage]:
+            if is_captured:  # by the caller, whose graph cannot launch ours
+                segment.launch()
+                continue
             if self._graph_maker and segment.has_run and may_capture and not segment.graph:
                 segment.graph, may_capture = self._graph_maker.capture_queue(segment.queue), False
             if segment.graph:
@@ -161,12 +167,13 @@ class TorchRecording(Recording):
     def _copier(self, copy: Copy) -> Callable[[], Any]:
         """One launch for all the pieces, which lie in the one arena."""
         words, packed = self._as(copy.pieces[0].block, _WORD), self._view(copy.packed)[..., 0]
-        items, size = torch.arange(len(packed), device="cpu")[:, None], _WORD.itemsize
-        offsets = [torch.arange(0, each.size, size, device="cpu") for each in copy.pieces]
-        pieces = list(zip(copy.pieces, offsets, strict=True))
-        first = torch.cat([each.start + items * each.item_stride + within for each, within in pieces], 1) // size
-        steps = torch.cat([torch.full_like(within, each.step // size) for each, within in pieces])
-        first, steps, lengths = first.to(words.device), steps.to(words.device), self._lengths[copy.length][1:, None]
+        columns = zip(*(each[1:] for each in copy.pieces), strict=True)
+        numbers = [each // _WORD.itemsize for column in columns for each in column]
+        starts, strides, sizes, steps = upload(numbers, words.new_empty(len(numbers))).chunk(4)
+        pieces = torch.repeat_interleave(sizes, output_size=packed.shape[1])  # that each word is in
+        first = torch.arange(len(pieces), device=words.device) + (starts + sizes - sizes.cumsum(0))[pieces]
+        first = first + torch.arange(len(packed), device=words.device)[:, None] * strides[pieces]
+        steps, lengths = steps[pieces], self._lengths[copy.length][1:, None]
         moves = any(each.step for each in copy.pieces)
         places = torch.empty_like(first) if moves else first
         self._own += [first, steps, places]

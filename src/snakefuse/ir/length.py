@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 Rational: TypeAlias = int | float | Fraction
 
 _MAX_PERIOD = 2**16
-_TEXT = re.compile(r"\(?(?:(-?\d+)?(n))?\+?\{?(-?\d+(?:\|-?\d+)*)?\}?(?:\)/([1-9]\d*))?")
+_TEXT = re.compile(r"\(?(?:(-?\d+)?(n))?\+?\{?(-?\d+(?:\|-?\d+)*)?\}?(?:\)/([1-9]\d*))?(?:@(\d+))?")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Length:
     slope: int
     offsets: tuple[int, ...]
     divisor: int = 1
+    # In a stream's step, the formula may be only a bound. Then these edges, by their number, give each item's length.
+    edges: int | None = None
 
     @staticmethod
     def of(value: Length | Rational) -> Length:
@@ -39,8 +41,9 @@ class Length:
         """The inverse of `str`."""
         if not (text and (match := _TEXT.fullmatch(text))):
             raise ValueError(f"{text[:40]!r} is no length")
-        slope, frames, offsets, divisor = match.groups()
-        return _reduced(int(slope or 1) if frames else 0, [*map(int, (offsets or "0").split("|"))], int(divisor or 1))
+        slope, frames, offsets, divisor, edges = match.groups()
+        length = _reduced(int(slope or 1) if frames else 0, [*map(int, (offsets or "0").split("|"))], int(divisor or 1))
+        return replace(length, edges=int(edges)) if edges else length
 
     def __str__(self) -> str:
         """With n for the frames: 1, 256n, 2n-3, or with offsets for an even and an odd n, (n+{0|1})/2."""
@@ -48,7 +51,8 @@ class Length:
         offsets = "|".join(map(str, self.offsets))
         terms = [line, "" if line and offsets == "0" else f"{{{offsets}}}" if len(self.offsets) > 1 else offsets]
         text = "+".join(filter(None, terms)).replace("+-", "-")
-        return text if self.divisor == 1 else f"({text})/{self.divisor}"
+        text = text if self.divisor == 1 else f"({text})/{self.divisor}"
+        return text if self.edges is None else f"{text}@{self.edges}"
 
     @property
     def constant(self) -> Fraction | None:

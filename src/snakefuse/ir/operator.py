@@ -20,6 +20,7 @@ from snakefuse.ir.types import Type, UnsupportedError
 
 if TYPE_CHECKING:
     from snakefuse.ir.graph import GraphBuilder, Value
+    from snakefuse.ir.step import StepBuilder
 
 OPERATORS: dict[str, type[Operator]] = {}  # by their keyword in a graph's text
 
@@ -108,6 +109,14 @@ class Operator(ABC):
         None, if it always pads x: then it is run on more rows, and those that the padding spoils are dropped.
         """
         return self if all(each == Reach() for each in self.reach(inputs)) else None
+
+    def reach_in_step(self, inputs: Sequence[Type], has_rings: bool) -> Sequence[Reach]:
+        """What `add_to_step` is given of each input, if that is not just its reach."""
+        return self.reach(inputs)
+
+    def add_to_step(self, step: StepBuilder, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        """Its outputs' new rows, if it has state of its own, or pads otherwise than with zeros."""
+        return None
 
     @property
     def state_rows(self) -> int:

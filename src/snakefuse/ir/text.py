@@ -30,7 +30,7 @@ from snakefuse.ir.verify import InvalidGraphError, verify
 HEADER = "snakefuse graph v1"
 
 _NODE = re.compile(r"(%.+?) = (\w+)\((.*?)\) (\{.*\})")
-_OUTPUT = re.compile(r"output (\d+) = (%\d+)")
+_OUTPUT = re.compile(r"output (-?\d+) = (%\d+)")
 _TYPE = re.compile(r"(\w+)(?:\[(\d+),(\S+)\]|<([\d,]+)>)")
 
 

@@ -24,6 +24,20 @@ class Placement(NamedTuple):
     places: dict[Value, tuple[int, int]]  # each buffer's block, and its offset there in bytes
 
 
+class StatePart(NamedTuple):
+    """Some rows of a stream's state, which are packed one part after another."""
+
+    name: str
+    first: Value  # the buffer that starts with them
+    last: Value  # the one that ends with them after a step
+    rows: int
+    pitch: int  # of a row, in elements
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.pitch * self.first.type.dtype.itemsize
+
+
 class _Event(NamedTuple):
     """A kernel, or the arrival of a stage's inputs, or the departure of its outputs."""
 
@@ -83,11 +97,20 @@ def _overwritable(kernel: Node, storage: Storage) -> Iterator[tuple[Value, Value
                 yield old, new
 
 
-def lay_out(buffer: Value, batch: int, rows: int) -> TensorInfo:
+def lay_out(buffer: Value, batch: int, rows: int, is_state: bool) -> TensorInfo:
     """Channels-last. Rows start on 16 bytes, as TMA needs, unless that would be mostly padding."""
-    is_padded = (buffer.channels > 4 and rows > 1) or buffer.op.state_rows
+    is_padded = (buffer.channels > 4 and rows > 1) or is_state
     row = round_up(buffer.channels, 8) if is_padded else buffer.channels
     return TensorInfo((batch, buffer.channels, rows), (rows * row, 1, row), buffer.type.dtype)
+
+
+def state_layout(storage: Storage) -> list[StatePart]:
+    """Those of one dtype lie together."""
+    parts = (
+        StatePart(f"{first.op.name}.{number}", first, last, first.op.state_rows, round_up(first.channels, 8))
+        for number, (first, last) in enumerate(storage.states.items())
+    )
+    return sorted(parts, key=lambda each: -each.first.type.dtype.itemsize)
 
 
 def bytes_of(info: TensorInfo) -> int:

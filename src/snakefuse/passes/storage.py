@@ -5,7 +5,7 @@ from typing import NamedTuple
 from snakefuse.ir.graph import Graph, Node, Value
 from snakefuse.ir.length import FRAMES, Length
 from snakefuse.ir.operator import Assembly, View
-from snakefuse.ir.ops.sources import Constant, Input, RowCount
+from snakefuse.ir.ops.sources import Carried, Constant, Input, RowCount
 
 
 class Home(NamedTuple):
@@ -40,6 +40,13 @@ class Storage:
                 self.stages[numbers[node]].kernels.append(node)
         for port, value in graph.outputs.items():
             self.stages[numbers[value.node]].outputs[port] = value
+
+        # A stream's state: each buffer whose first rows it fills, with the one whose last rows it is taken from.
+        self.states = {
+            each: graph.outputs[each.op.port] if isinstance(each.op, Carried) else each
+            for each in self.buffers
+            if each.op.state_rows
+        }
 
         # Every length that a kernel or a buffer has, and how many zeros are read past it.
         counted = [node.op.of for node in graph.nodes if isinstance(node.op, RowCount)]

@@ -14,9 +14,8 @@ from snakefuse.ir.operator import Assembly, Reach, Source, UnstreamableError
 class Timing(NamedTuple):
     ready: dict[Value, Length]  # of each timed value, the rows that neither a later frame nor the signal's end changes
     quantum: int  # the fewest frames that add whole rows to every value
-    start: int  # a frame, at most 0. Quanta counted from there end just as rows of the output become ready.
-    first_steady_row: int  # of the output: the first on which the padding at the signal's start has no bearing
-    conditions: list[Condition]  # that the frames so far must meet for that padding to be known
+    start: int  # a frame, at most 0, with no row ready. Quanta counted from it end just as output rows become ready.
+    conditions: list[Condition]  # that the frames so far must meet for the padding at the start to be known
 
     def rate(self, length: Length) -> int:
         """Rows to a quantum."""
@@ -25,23 +24,23 @@ class Timing(NamedTuple):
 
 def timing_of(graph: Graph, output: Value, reaches: dict[Node, Sequence[Reach]]) -> Timing:
     ready: dict[Value, Length] = {}
-    steady: dict[Value, int] = {}
     conditions = []
     for node in (each for each in graph.nodes if each.length != ONE):
-        rows, first = node.length, 0
+        rows = node.length
         for value, reach in zip(node.inputs, reaches.get(node, ()), strict=True):
             if value in ready:
                 rows = rows.minimum((ready[value] * reach.up - (reach.future + 1)) // reach.down + 1)
-                spoilt = (steady[value] + reach.end_rows - 1) * reach.up + 1 + reach.past
-                first = max(first, ceil_div(spoilt, reach.down))
-                conditions += [Condition(ready[value] - reach.start_rows, operator.ge)] * (reach.start_rows > 0)
+        for reach in (each for each in reaches.get(node, ()) if each.start_rows):
+            conditions.append(Condition(rows + (reach.future - reach.start_rows), operator.ge))
         # The parts of an assembly are written side by side, so they wait for the slowest.
         for value in (*node.outputs, *(node.inputs if isinstance(node.op, Assembly) else ())):
-            ready[value], steady[value] = rows, first
+            ready[value] = rows
 
     quantum = math.lcm(*(len(each.offsets) for value, rows in ready.items() for each in (value.length, rows)))
     offsets = ready[output].offsets
-    return Timing(ready, quantum, -(-offsets.index(max(offsets)) % quantum), steady[output], conditions)
+    start = -(-offsets.index(max(offsets)) % quantum)
+    early = (ceil_div(rows.at(start) * rows.divisor, rows.slope * quantum) for rows in ready.values() if rows.slope)
+    return Timing(ready, quantum, start - quantum * max(0, *early), conditions)
 
 
 def reaches_of(graph: Graph) -> dict[Node, Sequence[Reach]]:
@@ -51,6 +50,8 @@ def reaches_of(graph: Graph) -> dict[Node, Sequence[Reach]]:
         try:
             if node.length != ONE:
                 reaches[node] = node.op.reach(node.input_types)
+                if not node.length.slope:
+                    raise UnstreamableError("its length does not grow with the input's")
                 has_one_rate = all(each.up == each.down for each in reaches[node])
                 if not (has_one_rate or node.op.unpadded(node.input_types, 0)):
                     raise UnstreamableError("it changes the rate, and has no form without padding")

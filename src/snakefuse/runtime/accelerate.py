@@ -26,6 +26,7 @@ from snakefuse.runtime.pickling import allow_copying, allow_pickling
 from snakefuse.runtime.plan import PRECISIONS
 from snakefuse.runtime.report import Report
 from snakefuse.runtime.stand_in import StandIn
+from snakefuse.runtime.streaming.slots import Slots
 from snakefuse.runtime.streaming.streams import Stream, Streams
 
 
@@ -130,11 +131,15 @@ class Accelerated(StandIn):
 
     def stream(self) -> Stream:
         """A new stream. Raises RuntimeError, naming the cause, if the model cannot stream exactly."""
-        return Stream(lambda: self._captured, self._nesting.flatten)
+        return Stream(lambda: self._captured.streamer, self._nesting.flatten)
 
     def streams(self) -> Streams:
         """A new set of streams that advance together, for serving."""
-        return Streams(lambda: self._captured, self._nesting.flatten)
+        return Streams(lambda: self._captured.streamer, self._nesting.flatten)
+
+    def slots(self, count: int, *, max_frames: int = 16) -> Slots:
+        """Device memory for so many streams, and a step for a server that advances them by up to `max_frames`."""
+        return Slots(lambda: self._captured.streamer, self._nesting.flatten, count, max_frames)
 
     @property
     def graph_fault(self) -> Tensor:

@@ -37,11 +37,6 @@ class Recipe(NamedTuple):
     def first_precision(self) -> str:
         return self.precision or ("fp16" if self.device.type == "cuda" else "fp32")
 
-    @property
-    def widened(self) -> "Recipe":
-        """In fp32. On a GPU torch's own convolutions stand in, since a stream cannot wait for kernels to compile."""
-        return self._replace(precision="fp32", backend="reference" if self.device.type == "cuda" else self.backend)
-
     def check(self) -> None:
         """Raises if it cannot be built here and now, whatever the model does."""
         if self.backend is not None:
@@ -72,7 +67,7 @@ def build(recipe: Recipe) -> CapturedModel:
         try:
             runner, snr, floors = verified_runner(example, analysis, recipe.first_precision, recipe.backend)
             checks = Checks(analysis.capture.snapshot, runner, floors)
-            captured = CapturedModel(example.model, runner, snr, checks, lambda: build(recipe.widened))
+            captured = CapturedModel(example.model, runner, snr, checks)
             with Sandbox():
                 captured.get_ready()
         finally:

@@ -50,6 +50,12 @@ class Checks:
     def alarm_on(self, flag: Tensor) -> DeviceAlarm:
         return DeviceAlarm(flag, self._kernels)
 
+    def flag_if_changed(self, flag: Tensor) -> None:
+        """Sets an int32 on the device to nonzero or zero, and does not wait for it."""
+        flag.fill_(is_changed := not self.snapshot.holds_on_the_host())
+        if not is_changed:
+            self.launch(self.alarm_on(flag), (), checks_weights=True)
+
     def launch(self, alarm: Alarm, items: Iterable[Sequence[Any]], checks_weights: bool) -> None:
         """`items` are the arguments without their padding. The runner has checked what the kernels made."""
         for sample in self.snapshot.fingerprint.samples if checks_weights else ():

@@ -22,6 +22,7 @@ from snakefuse.runtime.checks import ChangedError, Checks, RangeError
 from snakefuse.runtime.noise import noise_of
 from snakefuse.runtime.report import Report
 from snakefuse.runtime.runner import Byproducts, Runner
+from snakefuse.runtime.streaming.check import checked_streamer
 from snakefuse.runtime.streaming.streamer import Streamer
 from snakefuse.runtime.streaming.streams import decode_in_pieces
 
@@ -36,16 +37,9 @@ class _TooLongError(OtherPathError):
 
 
 class CapturedModel:
-    def __init__(
-        self,
-        original: Callable[..., Any],
-        runner: Runner,
-        snr: float,
-        checks: Checks,
-        build_wide: Callable[[], "CapturedModel"],
-    ) -> None:
+    def __init__(self, original: Callable[..., Any], runner: Runner, snr: float, checks: Checks) -> None:
         self._original, self.runner, self._snr, self._plan = Original(original), runner, snr, runner.plan
-        self.checks, self._noise, self._build_wide = checks, noise_of(runner.plan), build_wide
+        self.checks, self._noise = checks, noise_of(runner.plan)
         self._has_own_effects = bool(refs_in([each.value for each in runner.plan.effects]))  # one input's
         binding = runner.workspace.binding(self._plan.arguments.size)
         self._most_frames = MAX_ITEM_BYTES * binding.size.batch * binding.size.frames // max(1, binding.bytes)
@@ -111,18 +105,7 @@ class CapturedModel:
     @cached_property
     def streamer(self) -> Streamer:
         with torch.inference_mode(False), plain_torch(self._plan.arguments.device):
-            return Streamer(self.runner, self.checks.floors, self.checks.codes)
-
-    @cached_property
-    def wide(self) -> "CapturedModel":
-        """The same in fp32, for a stream that fp16 cannot hold."""
-        self._require_unchanged("has left fp16's range")
-        return self._build_wide()
-
-    def decode_short_stream(self, args: Sequence[Any]) -> Tensor:
-        """One that has ended at a length that the plan does not take."""
-        self._require_unchanged("is so short that it needs the original model")
-        return next(each for each in flatten(self(args))[0] if isinstance(each, Tensor))
+            return checked_streamer(self.runner, self.checks, self._original)
 
     def _name_stray_code(self, args: Sequence[Any], lengths: Lengths) -> None:
         """Raises as `CodeRange.check` does. Past its length an item may hold anything."""
@@ -133,10 +116,6 @@ class CapturedModel:
                 codes.check(arguments.item(args, item, frames), item)
         for codes in self.checks.codes:
             codes.check(args)
-
-    def _require_unchanged(self, trouble: str) -> None:
-        if not self.checks.snapshot.holds():
-            raise RuntimeError(f"this stream {trouble}, and the model has changed since it began. Start it again")
 
     def _fused(self, args: Sequence[Any], lengths: Lengths, made: Byproducts) -> tuple[Any, Iterable[Sequence[Any]]]:
         """The result, and the arguments without their padding. Raises OtherPathError if the capture does not hold."""
@@ -180,7 +159,7 @@ class CapturedModel:
             items = [flatten(decode(arguments.item(args, *each)))[0] for each in enumerate(frames)]
             return self._ragged_result(*ragged.stacked(axes, items))
         if isinstance(failure, _TooLongError):
-            audio = decode_in_pieces(self, args, checked_arguments(arguments, args)[1].frames)
+            audio = decode_in_pieces(self.streamer, args, checked_arguments(arguments, args)[1].frames)
             self._apply([each.value for each in plan.effects], args)
             return pytree.tree_unflatten([audio if refs_in(each) else each for each in plan.results], plan.structure)
         # NaN in the input is no fault of the precision's.

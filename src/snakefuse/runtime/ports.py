@@ -26,6 +26,15 @@ class Port:
         """These sizes or strides, in the order of the tensor's axes."""
         return tuple((batch, channels, time, 1)["bct1".index(axis)] for axis in self.axes)
 
+    def as_signal(self, value: Tensor) -> Tensor:
+        """A view of the tensor as (batch, channels, time), with one entry along an axis that it lacks."""
+        places = [self.axes.find(axis) for axis in "bct"]
+        shape, strides = ([each[at] if at >= 0 else 1 for at in places] for each in (value.shape, value.stride()))
+        return value.as_strided(shape, strides)
+
+    def from_signal(self, signal: Tensor) -> Tensor:
+        return signal.as_strided(self.arranged(*signal.shape), self.arranged(*signal.stride()))
+
     def write(self, replay: Replay, item: int, size: Size, value: Tensor) -> None:
         """`size.batch` items from this one on. A value with one item stands for them all."""
         target = self._view(replay, item, *size)
@@ -44,6 +53,5 @@ class Port:
     def _view(self, replay: Replay, item: int, count: int, frames: int) -> Tensor:
         view = replay.views.get(key := (self, item, count, frames))
         if view is None:
-            signal = replay.tensor(self.index, item, count, frames)
-            view = replay.views[key] = signal.as_strided(self.arranged(*signal.shape), self.arranged(*signal.stride()))
+            view = replay.views[key] = self.from_signal(replay.tensor(self.index, item, count, frames))
         return view

@@ -1,6 +1,7 @@
 """A binding in a device's memory, recorded and ready to run. This is all the same on every device."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from snakefuse.ir.length import FRAMES
 from snakefuse.ir.ops.sources import RowCount, Weight
 from snakefuse.ir.problem import TensorInfo
 from snakefuse.ops.context import current_context, note_launch
+from snakefuse.passes.memory import state_layout
 from snakefuse.runtime.binding import Binding, BoundNode
 
 _WORD = torch.int64
@@ -29,7 +31,7 @@ class Replay:
             for ports in (stage.inputs, stage.outputs)
             for place, (port, value) in enumerate(ports.items())
         }
-        self.views: dict[object, Tensor] = {}  # for callers to keep their views of the ports in, while the lengths hold
+        self.views: dict[object, Any] = {}  # for callers to keep their views of the ports in, until `set_lengths`
         self.commands = [
             Commands(
                 list(map(self._region, stage.inputs.values())),
@@ -38,8 +40,7 @@ class Replay:
             )
             for stage, nodes in zip(storage.stages, binding.stages, strict=True)
         ]
-        self._states = [buffer for buffer in storage.buffers if buffer.op.state_rows]
-        if self._states:
+        if storage.states:
             self.commands = [self._with_state(*self.commands)]
         self.recording = binding.executable.device.record(self.commands, len(self._table_rows), binding.size.batch)
 
@@ -56,6 +57,13 @@ class Replay:
         self.recording.set_lengths(table)
         self._frames = frames
 
+    def set_table(self, lengths: Tensor) -> None:
+        """In place of `set_lengths`: each item's rows for each of the storage's lengths, unseen by the host."""
+        self.recording.set_lengths(torch.cat([lengths.amax(1, keepdim=True), lengths], 1))
+
+    def has_port(self, port: int) -> bool:
+        return port in self._ports
+
     def tensor(self, port: int, item: int, count: int, frames: int) -> Tensor:
         """(count, channels, rows), of the items from this one on: an input to fill, or an output after a run."""
         value, stage, is_input, place = self._ports[port]
@@ -65,8 +73,6 @@ class Replay:
 
     def state(self, is_input: bool) -> Tensor:
         """(batch, words): to fill before a step, or to keep after one."""
-        if not self._states:
-            return torch.empty(self.binding.size.batch, 0, dtype=_WORD, device=self.binding.executable.target.device)
         return (self.recording.inputs if is_input else self.recording.outputs)(0)[-1][..., 0]
 
     def run(self, stage: int) -> None:
@@ -77,12 +83,13 @@ class Replay:
 
     def _with_state(self, stage: Commands) -> Commands:
         """Before the kernels, the state goes to the first rows of its buffers. After them it is taken from the last."""
-        first_rows, last_rows = [], []
-        for buffer in self._states:
-            block, offset, (_, (item, _, row), dtype, _), _ = self._region(buffer)
-            offset, item, row = (each * dtype.itemsize for each in (offset, item, row))
-            first_rows.append(Piece(block, offset, item, buffer.op.state_rows * row))
-            last_rows.append(first_rows[-1]._replace(step=buffer.length.slope * row))
+        first_rows, last_rows = list[Piece](), list[Piece]()
+        for part in state_layout(self.binding.executable.storage):
+            for pieces, buffer in ((first_rows, part.first), (last_rows, part.last)):
+                block, offset, (_, (item, _, row), dtype, _), _ = self._region(buffer)
+                offset, item, row = (each * dtype.itemsize for each in (offset, item, row))
+                step = buffer.length.slope * row * (pieces is last_rows)
+                pieces.append(Piece(block, offset, item, part.rows * row, step))
         batch, size = self.binding.size.batch, sum(each.size for each in first_rows)
         words, frames = size // _WORD.itemsize, self._table_rows[FRAMES]
         block = self.binding.executable.device.allocate(batch * size)

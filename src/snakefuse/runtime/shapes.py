@@ -29,7 +29,10 @@ class Shapes:
         self._storage, self._weights, self._target, self._batch = storage, weights, target, size.batch
         # One row would read as no time axis, and compile other kernels.
         self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in storage.margins}
-        self.buffers = {each: memory.lay_out(each, size.batch, self.rows[each.length]) for each in storage.buffers}
+        states = {*storage.states, *storage.states.values()}
+        self.buffers = {
+            each: memory.lay_out(each, size.batch, self.rows[each.length], each in states) for each in storage.buffers
+        }
         self._located: dict[Value, tuple[TensorInfo, int]] = {}
 
     def locate(self, value: Value) -> tuple[TensorInfo, int]:

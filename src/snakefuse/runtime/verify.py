@@ -25,7 +25,7 @@ from snakefuse.runtime.runner import Runner
 
 _SAFER = {"fp16": "tf32", "bf16": "tf32", "tf32": "fp32"}
 # The least SNR in dB. Trained vocoders reach about 60 in fp16 and tf32, 42 in bf16 and over 95 in fp32.
-_LEAST_SNR = {"fp16": 45, "bf16": 27, "tf32": 45, "fp32": 60}
+LEAST_SNR = {"fp16": 45, "bf16": 27, "tf32": 45, "fp32": 60}
 # An original that itself runs in a half type is no better a judge than this.
 _JUDGES = {torch.float16: 35, torch.bfloat16: 17}
 # How far the worst sample's error may stand above the error that the SNR allows on average, as a share of the peak.
@@ -70,7 +70,7 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
 
     @cache
     def case_at(size: Size) -> _Case:
-        case = _case(example, size, _inputs(arguments, size))
+        case = _case(example, size, inputs_at(arguments, size))
         if not case.is_finite:
             raise ValueError(f"the model itself gives NaN or infinity for the example at {size.frames} frames")
         return case
@@ -85,7 +85,7 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
     judge = min((_JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
     is_delicate = any(node.op.needs_exact_input for node in runner.plan.graph.nodes)
     while True:
-        least = min(_LEAST_SNR[precision], judge)
+        least = min(LEAST_SNR[precision], judge)
         checked = _two_of(checks(runner), least, may_pass_over=is_delicate)
         if not checked:
             raise RuntimeError("the model cannot be captured: at each length that was tried it goes another way")
@@ -161,7 +161,7 @@ def _compare(got: Any, expected: Any) -> _Agreement:
     return _Agreement(20 * (signal.norm() / error.norm()).log10().item(), (error.max() / signal.max()).item())
 
 
-def _inputs(arguments: Arguments, size: Size) -> list[Any]:
+def inputs_at(arguments: Arguments, size: Size) -> list[Any]:
     """An example of zeros would prove little, so at another size it is noise."""
     args = arguments.resized(size)
     with Sandbox():

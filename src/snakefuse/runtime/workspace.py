@@ -81,6 +81,10 @@ class Workspace:
             self._latest = size, self._replays.get(binding.size) or self._place(binding)
         return self._latest[1]
 
+    def placed(self, size: Size) -> Replay | None:
+        """The one that an earlier call at this size left, if it is still there."""
+        return self._replays.get(self.binding(size).size)
+
     def _with_headroom(self, size: Size) -> Size:
         if not self._device.doubling_bytes:
             return size

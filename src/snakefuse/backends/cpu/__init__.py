@@ -2,7 +2,7 @@
 
 scope                    what it cannot do, and where torch is faster
 convolution              a product's kernel, from its `layer`, `layout`, `packing` and `winograd` scheme
-elementwise, moments, antialias, spectral, sequence      the operators with no weight
+elementwise, moments, antialias, spectral, sequence, steps      the operators with no weight
 survey                   whether a weight's values suit Winograd
 stages, launch           what those are put together from, and how they are called
 machine, compiler, threads
@@ -19,16 +19,20 @@ from snakefuse.backends.cpu.elementwise import Elementwise
 from snakefuse.backends.cpu.moments import TwoPasses
 from snakefuse.backends.cpu.sequence import AllItems, InverseFft, ItemByItem
 from snakefuse.backends.cpu.spectral import Analysis, Synthesis
+from snakefuse.backends.cpu.steps import RingAttention, WindowCopy
 from snakefuse.backends.device import Device
 from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.backends.torch_device import torch_device
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
+from snakefuse.ir.ops.attention import AttentionStep
 from snakefuse.ir.ops.conv import Conv
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pad import Pad
+from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
 from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.spectral import Istft, Stft
+from snakefuse.ir.ops.window import Window
 from snakefuse.ir.problem import Problem
 
 
@@ -65,7 +69,11 @@ class CpuBackend(Backend):
                 return TwoPasses(problem, machine.host())
             case Antialias() | AntialiasBackward():
                 return Resampler(operation, problem, machine.host())
-            case Recurrence():
+            case AttentionStep():
+                return RingAttention(problem)
+            case Window():
+                return WindowCopy(problem)
+            case Recurrence() | Phase(has_state=True):
                 return AllItems(problem)
             case _ if isinstance(operation, SequenceOperator):
                 return ItemByItem(problem)

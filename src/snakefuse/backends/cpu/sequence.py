@@ -62,6 +62,8 @@ class AllItems(Kernel):
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         assert ragged
-        (y,), extent, ends = ragged.outputs, int(ragged.lengths[0]), ragged.lengths[1:]
-        y[..., :extent] = self._operation.compose_ragged(x[..., :extent], operands, ends, ends)[0]
-        return [y]
+        extent, ends = max(1, int(ragged.lengths[0])), ragged.lengths[1:]
+        results = self._operation.compose_ragged(x[..., :extent], operands, ends, ends)
+        for output, result in zip(ragged.outputs, results, strict=True):
+            output[..., :extent] = result
+        return [*ragged.outputs]

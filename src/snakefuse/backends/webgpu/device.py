@@ -26,6 +26,7 @@ _GAP_BYTES = 2**16  # a smaller gap between two items is quicker to move than to
 
 class WebGpuDevice(device.Device):
     has_arena = False  # a dispatch may not both read and write one of WebGPU's buffers
+    shares_memory = False
     doubling_bytes = 2**27
 
     def __init__(self, gpu: Gpu) -> None:
@@ -82,8 +83,9 @@ class WebGpuRecording(device.Recording):
             self._inboxes.append(inbox)
             self._submits.append(submits + [(Commands(scratch), None)] * bool(debug.level))
 
-    def set_lengths(self, table: Sequence[Sequence[int]]) -> None:
-        self._transfers, self._table = {}, table
+    def set_lengths(self, table: Sequence[Sequence[int]] | Tensor) -> None:
+        if (rows := table.tolist() if isinstance(table, Tensor) else table) != self._table:
+            self._transfers, self._table = {}, rows
 
     def inputs(self, stage: int) -> Sequence[Tensor]:
         return self._transfer(stage, goes_up=True).tensors

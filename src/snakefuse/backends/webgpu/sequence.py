@@ -1,6 +1,7 @@
 """The launches of the operators that only an accelerated model runs, so they are only recorded."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -11,11 +12,12 @@ from snakefuse.backends.webgpu.launch import Access, Box, Launch, Lengths, Pace,
 from snakefuse.backends.webgpu.memory import Array, Scratch, Triple
 from snakefuse.geometry import ceil_div
 from snakefuse.ir.ops.argmax import Argmax
-from snakefuse.ir.ops.attention import Attention
+from snakefuse.ir.ops.attention import Attention, AttentionStep
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.normalise import Normalise
 from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.recurrence import GATES, Recurrence
+from snakefuse.ir.ops.window import Window
 
 _QUADS, _ROWS = 16, 8  # of a lookup's or a norm's workgroup
 _QUERIES = _THREADS = 64
@@ -29,7 +31,7 @@ class SequenceKernel(Kernel):
     def record(
         self, commands: Commands, x: Array, operands: Sequence[Array], outputs: Sequence[Array], lengths: Lengths
     ) -> None:
-        (y,) = outputs
+        y, *final = outputs
         match op := self._operation:
             case Lookup():
                 launches = [_lookup(x, operands, y, lengths)]
@@ -40,9 +42,11 @@ class SequenceKernel(Kernel):
             case Normalise():
                 launches = [_normalise(op, x, operands, y, lengths)]
             case Phase():
-                launches = [*_phase(commands.scratch, x, y, lengths)]
+                launches = [*_phase(commands.scratch, x, y, lengths, [*operands, *final])]
             case Recurrence():
-                launches = [*_recurrence(op, commands.scratch, x, operands, y, lengths)]
+                launches = [*_recurrence(op, commands.scratch, x, operands, outputs, lengths)]
+            case Window():
+                launches = [_window(op, x, operands, y, lengths)]
         for launch in launches:
             commands.launch(launch)
 
@@ -70,16 +74,17 @@ def _lookup(codes: Array, operands: Sequence[Array], y: Array, lengths: Lengths)
 
 def _attention(op: Attention, x: Array, operands: Sequence[Array], y: Array, lengths: Lengths) -> Launch:
     (items, rows, _), step = y.shape, 1 if op.width % 8 else 4
-    given = zip(("frequencies", "slopes"), op.split(operands), strict=True)
+    first_query, state = (op.first_query, op.state_of(operands)) if isinstance(op, AttentionStep) else (0, ())
+    given = zip(("frequencies", "slopes", "edges", "cursor"), (*op.split(operands), *state), strict=False)
+    settings = {"has_rotary": op.has_rotary, "has_slopes": op.has_slopes, "is_step": bool(state)}
 
     def read(box: Box) -> Box:
-        before, after = op.past + op.block - 1 - op.first_query, op.future + op.block - 1 + op.first_query
-        return box[0], scaled(box[1], _QUERIES, before, after), range(x.shape[2])
+        return box[0], scaled(box[1], _QUERIES, op.before - first_query, op.after + first_query), range(x.shape[2])
 
-    numbers = {"heads": op.heads, "key_heads": op.key_heads, "first_query": op.first_query, "block": op.block}
+    numbers = {"heads": op.heads, "key_heads": op.key_heads, "first_query": first_query, "block": op.block}
     return Launch(
         "attention",
-        {"threads": _QUERIES, "width": op.width, "has_rotary": op.has_rotary, "has_slopes": op.has_slopes},
+        {"threads": _QUERIES, "width": op.width, **settings},
         (items, ceil_div(rows, _QUERIES), op.heads),
         {**numbers, "past": op.past, "future": op.future, "scale": op.scale},
         {"x": Access(x, read, step), **{name: Access.whole(each, 1) for name, each in given if each}},
@@ -118,15 +123,39 @@ def _normalise(op: Normalise, x: Array, operands: Sequence[Array], y: Array, len
     )
 
 
-def _phase(scratch: Scratch, x: Array, y: Array, lengths: Lengths) -> Iterator[Launch]:
+def _window(op: Window, x: Array, operands: Sequence[Array], y: Array, lengths: Lengths) -> Launch:
+    (items, rows, columns), (edges, own_edges) = y.shape, (Access.whole(each, 1) for each in operands)
+
+    def read(box: Box) -> Box:
+        return box[0], scaled(box[1], _ROWS, op.farthest, op.farthest), scaled(box[2], 4 * _QUADS)
+
+    return Launch(
+        "window",
+        {"quads": _QUADS, "rows": _ROWS, "mode": op.mode},
+        (items, ceil_div(rows, _ROWS), ceil_div(columns, 4 * _QUADS)),
+        {
+            "columns": columns,
+            "last_row": x.shape[1] - 1,
+            "offset": op.offset,
+            "shift": op.shift,
+            "value": float(op.value),
+        },
+        {"x": Access(x, read), "edges": edges, "own_edges": own_edges},
+        [Access(y, lambda box: (box[0], scaled(box[1], _ROWS), scaled(box[2], 4 * _QUADS)))],
+        lengths=lengths,
+        pace=Pace(_ROWS),
+    )
+
+
+def _phase(scratch: Scratch, x: Array, y: Array, lengths: Lengths, carried: Sequence[Array]) -> Iterator[Launch]:
     (items, rows, columns), stretch = y.shape, _THREADS * _PHASE_RUN
-    for number, first in enumerate(range(0, rows, stretch)):
-        old, new = _states(scratch, (items, 3, columns), number)
+    for number, (old, new) in enumerate(_states(scratch, (items, 3, columns), ceil_div(rows, stretch), carried)):
+        first = number * stretch
         yield Launch(
             "phase",
             {"threads": _THREADS, "run": _PHASE_RUN},
             (items, 1, ceil_div(columns, 4)),
-            {"columns": columns, "first_row": first},
+            {"columns": columns, "first_row": first, "has_past": int(bool(number or carried))},
             {"x": _rows_of(x, range(first, first + stretch)), "state": Access.whole(old)},
             [_rows_of(y, range(first, first + stretch)), Access.whole(new)],
             lengths=lengths,
@@ -134,29 +163,33 @@ def _phase(scratch: Scratch, x: Array, y: Array, lengths: Lengths) -> Iterator[L
 
 
 def _recurrence(
-    op: Recurrence, scratch: Scratch, x: Array, operands: Sequence[Array], y: Array, lengths: Lengths
+    op: Recurrence, scratch: Scratch, x: Array, operands: Sequence[Array], outputs: Sequence[Array], lengths: Lengths
 ) -> Iterator[Launch]:
     """One for each time step, since workgroups cannot wait for one another."""
-    items, rows, units = y.shape
+    (y, *final), split = outputs, len(operands) - op.has_state
+    (items, rows, units), operands, carried = y.shape, operands[:split], [*operands[split:], *final]
     quad_step = 1 if units % 4 else 4
     constants = {name: Access.whole(each, quad_step) for name, each in zip(("weight", "bias"), operands, strict=False)}
-    for step in range(rows):
-        old, new = _states(scratch, (items, 2, units), step)
+    for step, (old, new) in enumerate(_states(scratch, (items, 2, units), rows, carried)):
         touched = range(rows) if op.is_reversed else range(step, step + 1)
         yield Launch(
             "recurrence",
             {"threads": _THREADS, "gates": GATES[op.name], "is_reversed": op.is_reversed},
             (items, 1, ceil_div(units, 4)),
-            {"units": units, "step": step},
+            {"units": units, "step": step, "has_past": int(bool(step or carried))},
             {"x": _rows_of(x, touched, quad_step), "state": Access.whole(old, 1), **constants},
             [_rows_of(y, touched), Access.whole(new)],
             lengths=lengths,
         )
 
 
-def _states(scratch: Scratch, shape: Triple, turn: int) -> Iterator[Array]:
-    """The one to read and the one to write. A launch may not do both to one buffer, so they swap at each turn."""
-    return (scratch.array(("state", each % 2), shape) for each in (turn, turn + 1))
+def _states(scratch: Scratch, shape: Triple, turns: int, carried: Sequence[Array]) -> Iterator[tuple[Array, Array]]:
+    """For each turn, the one to read and the one to write. A launch may not do both to one buffer, so they swap. A
+    stream's first and last are `carried`, with their rows side by side."""
+    states = [scratch.array(("state", turn % 2), shape) for turn in range(turns + 1)]
+    if carried:
+        states[0], states[-1] = (each._replace(shape=shape, strides=(each.strides[0], shape[2], 1)) for each in carried)
+    return pairwise(states)
 
 
 def _rows_of(array: Array, rows: range, quad_step: int = 4) -> Access:

@@ -30,7 +30,7 @@ class Codec(ABC):
     name: ClassVar[str]
     package: ClassVar[str | None] = None  # that it needs
     weight_names: ClassVar[tuple[str, ...]] = ()  # its own names for a checkpoint, in order of preference
-    may_stream: ClassVar[bool] = True  # if its encoder and its decoder can
+    may_stream = True  # if its encoder and its decoder can
 
     model: Any  # holds every tensor, for `.to()`
     encoder: torch.nn.Module

@@ -53,7 +53,6 @@ class Encodec(Codec):
     """At its highest bandwidth."""
 
     name, package = "EnCodec", "transformers"
-    may_stream = False  # it has LSTMs, and may scale the audio by its level
 
     def __init__(self, config: Mapping[str, Any], weights: Path) -> None:
         from transformers import EncodecModel
@@ -62,15 +61,18 @@ class Encodec(Codec):
         self.encoder, self.decoder = self.model.encoder, self.model.decoder
         self.sample_rate = self.model.config.sampling_rate
         self.hop, self.channels = self.model.config.hop_length, self.model.config.audio_channels
+        self.may_stream = self.model.config.chunk_length is None and not self.model.config.normalize
 
     @staticmethod
     def recognises(config: Mapping[str, Any]) -> bool:
         return config.get("model_type") == "encodec"
 
-    def encode(self, audio: Tensor) -> Tensor:
-        quantizer = self.model.quantizer
-        latents: Tensor = quantizer.decode(quantizer.encode(self.encoder(audio / self._level(audio))))
+    def quantise(self, features: Tensor) -> Tensor:
+        latents: Tensor = self.model.quantizer.decode(self.model.quantizer.encode(features))
         return latents
+
+    def encode(self, audio: Tensor) -> Tensor:
+        return super().encode(audio / self._level(audio))
 
     def _round_trip(self, audio: Tensor, decoder: Decoder) -> Tensor:
         """The 48 kHz model was trained on short chunks, which overlap and are cross-faded."""

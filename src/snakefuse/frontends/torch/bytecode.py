@@ -6,6 +6,7 @@ import dis
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate, repeat, takewhile
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -33,8 +34,8 @@ def _guards_a_raise(code: CodeType, offset: int, answer: bool) -> bool:
 
 @contextmanager
 def keeping_symbols(functions: Collection[FunctionType]) -> Iterator[None]:
-    """Python makes sure that `int(size)` and `len(tensor)` are plain numbers. Meanwhile these functions call stand-ins
-    for the two, which keep a size's symbol. For any other argument, and in any other thread, they are the same."""
+    """Python makes sure that `int(size)`, `len(tensor)` and `range` give plain numbers. Meanwhile these functions call
+    stand-ins, which keep a size's symbol. For any other argument, and in any other thread, they are the same."""
     codes = {each: each.__code__ for each in functions}
     try:
         for function, code in codes.items():
@@ -65,4 +66,12 @@ def _len(value: Any) -> Any:
     return value.size(0) if is_recording() and isinstance(value, Tensor) and value.dim() else len(value)
 
 
-_STAND_INS = {"int": _int, "len": _len}
+def _range(*args: Any) -> Any:
+    """A loop that steps by a size, as over chunks of which there is just one, turns as often at any length."""
+    if len(args) != 3 or not isinstance(args[2], Symbol) or args[2].value <= 0:
+        return range(*args)
+    start, stop, step = args
+    return [*takewhile(lambda each: each < stop, accumulate(repeat(step), initial=start))]
+
+
+_STAND_INS = {"int": _int, "len": _len, "range": _range}

@@ -6,6 +6,7 @@ module that took it is then recorded as one opaque call, which runs whole.
 """
 
 import contextlib
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -109,7 +110,7 @@ class Recorder(TorchFunctionMode):
         self.modules: dict[int, nn.Module | None] = {}  # that made each call
         self.printing: UnrecordableError | None = None  # a fault if it does so every time, and no mere warning
         self.guards: set[int] = set()  # the expectations at which the model would raise, were they not met
-        self.unwrapping: set[CodeType] = set()  # the code that has made a plain number of a size with `int` or `len`
+        self.unwrapping: set[CodeType] = set()  # the code that has made a plain number of a size: see bytecode.py
         self.hashings: list[Hashing] = []
         self.storages = Storages()
         self._is_over = False
@@ -233,8 +234,9 @@ class Recorder(TorchFunctionMode):
         symbol, where = self.compute(function, *args), _source_line()
         answer = self._answers.get(branch_key(self.calls[symbol.ref.index], where), symbol.value)
         index, frame = self._append(expect, "expect", (symbol.ref, answer, where)).index, _models_frame()
-        if function in (int, Tensor.size):
-            self.unwrapping.update([frame.f_code] if {"int", "len"}.intersection(frame.f_code.co_names) else ())
+        if function in (int, Tensor.size, operator.index):
+            names = {"range"} if function is operator.index else {"int", "len"}
+            self.unwrapping.update([frame.f_code] if names.intersection(frame.f_code.co_names) else ())
         elif type(answer) is bool and frame is sys._getframe(2) and guards_a_raise(frame, answer):
             self.guards.add(index)
         return answer

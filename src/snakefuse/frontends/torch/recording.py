@@ -77,7 +77,8 @@ def record(
         with suppress(UnrecordableError), keeping_symbols(first.unwrapping):
             again = run(opaque)
             again.recording.undo()
-            return _settled(again, run, opaque)._replace(keeps_symbols=True)
+            keeps_symbols = any({"int", "len"}.intersection(each.__code__.co_names) for each in first.unwrapping)
+            return _settled(again, run, opaque)._replace(keeps_symbols=keeps_symbols)
     return _settled(first, run, opaque)
 
 

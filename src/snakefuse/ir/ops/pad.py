@@ -10,9 +10,12 @@ from torch import Tensor
 
 from snakefuse.geometry import PADDING_MODES
 from snakefuse.ir.composition import zero_tails
+from snakefuse.ir.graph import Value
 from snakefuse.ir.length import ZERO, Length
 from snakefuse.ir.operator import Reach, Resizing, UnstreamableError
+from snakefuse.ir.ops.window import Window
 from snakefuse.ir.problem import Problem
+from snakefuse.ir.step import StepBuilder
 from snakefuse.ir.types import Type, require
 
 
@@ -50,8 +53,16 @@ class Pad(Resizing):
         right = int(self.all_right.bounds[1])
         return [Reach(self.left, -self.left, start_rows=start_rows, end_rows=right + 1 if right > 0 else 0)]
 
-    def unpadded(self, inputs: Sequence[Type], skipped: int) -> "Pad":
-        return Pad(0, 0, "zeros")
+    def reach_in_step(self, inputs: Sequence[Type], has_rings: bool) -> Sequence[Reach]:
+        """The rows that the padding at the end copies may lie before the last step's."""
+        (reach,) = self.reach(inputs)
+        return [Reach(reach.past + reach.end_rows, reach.future)]
+
+    def add_to_step(self, step: StepBuilder, inputs: Sequence[Value]) -> Sequence[Value]:
+        (x,) = inputs
+        kept = (x.length - step.rows).at(0)
+        window = Window(step.rows, kept, self.mode, self.value, farthest=2 * (max(self.left, 0) + kept))
+        return [step.build.add(window, x, step.edges(), step.output_edges())]
 
     def fit(self, problem: Problem) -> Problem:
         """With as much padding on the right as fills the output."""

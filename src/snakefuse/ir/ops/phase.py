@@ -5,12 +5,15 @@ point, where whole turns simply overflow. That is exact, in any order and at any
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from snakefuse.ir.operator import Operator, Reach, UnstreamableError
+from snakefuse.ir.composition import zero_tails
+from snakefuse.ir.graph import Value
+from snakefuse.ir.operator import Operator, Reach
+from snakefuse.ir.step import StepBuilder
 from snakefuse.ir.types import Type, require
 
 SUM_BITS, RESULT_BITS = 48, 24  # after the point. Frequencies down to 2^-25 turns to a row are held exactly.
@@ -21,22 +24,43 @@ class Phase(Operator):
     """In [0, 1), and NaN from the first row on that is not finite."""
 
     dtype: torch.dtype = torch.float32
+    # The sum so far, as a second input and output: each channel's high bits, then their low bits, then 1 after a NaN.
+    has_state: bool = False
     name = "phase"
     needs_exact_input = True
 
     def types(self, inputs: Sequence[Type]) -> Sequence[Type]:
-        (x,) = inputs
+        x, *state = inputs
         require(x.is_timed and x.dtype == torch.float32, "it sums an fp32 signal over time")
-        return [x._replace(dtype=self.dtype)]
+        require([each.channels == 3 * x.channels for each in state] == [True] * self.has_state, "it has no such state")
+        return [x._replace(dtype=self.dtype), *state]
 
     def storing(self, dtype: torch.dtype) -> tuple["Phase", torch.dtype]:
-        return Phase(dtype), torch.float32
+        return replace(self, dtype=dtype), torch.float32
 
     def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
-        fractions = x.contiguous().frac()  # NaN for infinity
+        fractions, low_bits = x.contiguous().frac(), SUM_BITS - RESULT_BITS  # NaN for infinity
         sums = fractions.mul(2.0**SUM_BITS).nan_to_num_(0).long().cumsum_(2)
-        turns = sums.bitwise_right_shift_(SUM_BITS - RESULT_BITS).bitwise_and_(2**RESULT_BITS - 1).float()
-        return [fractions.mul_(0).cumsum_(2).add_(turns, alpha=2.0**-RESULT_BITS).to(self.dtype)]
+        nans, states = fractions.mul_(0).cumsum_(2), [each.clone() for each in operands]
+        for state in states:
+            high, low, is_spoilt = state.chunk(3, 1)
+            sums += (high.long() << low_bits) + low.long()
+            nans.masked_fill_(is_spoilt > 0, torch.nan)
+            high.copy_(sums[..., -1:] >> low_bits & 2**RESULT_BITS - 1)
+            low.copy_(sums[..., -1:] & 2**low_bits - 1)
+            is_spoilt.copy_(nans[..., -1:].isnan())
+        turns = sums.bitwise_right_shift_(low_bits).bitwise_and_(2**RESULT_BITS - 1).float()
+        return [nans.add_(turns, alpha=2.0**-RESULT_BITS).to(self.dtype), *states]
+
+    def compose_ragged(self, x: Tensor, operands: Sequence[Tensor], ends: Tensor, output_ends: Tensor) -> list[Tensor]:
+        y, *state = self.compose(zero_tails(x, ends), operands)
+        return [zero_tails(y, output_ends), *state]
 
     def reach(self, inputs: Sequence[Type]) -> Sequence[Reach]:
-        raise UnstreamableError("it sums up the whole past")
+        return [Reach()] * len(inputs)
+
+    def add_to_step(self, step: StepBuilder, inputs: Sequence[Value]) -> Sequence[Value]:
+        x, before = step.starting_with(inputs[0], 0), step.carried(3 * inputs[0].channels)
+        y, after = step.build.add_node(replace(self, has_state=True), [x, before])
+        step.carry(before, after)
+        return [y]

@@ -23,6 +23,19 @@ class Input(Source):
         return [self.type]
 
 
+@dataclass(frozen=True)
+class Carried(Source):
+    """In a stream, what the step before left at this output port. In the first step it is zero."""
+
+    port: int
+    type: Type
+    name = "carried"
+    state_rows = 1
+
+    def types(self, inputs: Sequence[Type]) -> Sequence[Type]:
+        return [self.type]
+
+
 class Constant(Source):
     """A value that is known before any kernel runs, and takes no room among the activations."""
 
@@ -37,6 +50,12 @@ class Weight(Constant):
 
     def types(self, inputs: Sequence[Type]) -> Sequence[Type]:
         return [self.type]
+
+
+class Ring(Weight):
+    """(slots, channels, rows): the last rows of a signal in each stream, which a kernel reads and writes in place."""
+
+    name = "ring"
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,21 @@
 """Exact streaming.
 
-Away from a signal's two ends, padding plays no part, and each layer needs only the last few rows of its input. The
-step graph (passes/streaming.py) keeps those as its history. At the two ends, the model's own graph decodes a few
-frames, so that every kind of padding is exactly what it is in a full decode.
+A stream lives in a slot: a fixed piece of device memory with its position and its history, which is the last few rows
+that each layer has read. A step advances any number of slots at once. All that it decides, it decides on the device
+from each row's position, so a stream's first step is the same launches as its hundredth, and a CUDA graph can hold it.
 
-    frames   0 ....... inputs_from ....... frames_consumed ....... frames
-                       |-- inputs, kept for the end of the stream --|
-                                           |-- less than a quantum -|
-    samples  0 ....... first_steady_row ....... samples_emitted ....... the end
-             |-- model's graph --|------ step graph ------|-- flush: model's graph --|
+The step's graph (passes/streaming.py) moves in quanta, the fewest frames that add whole rows to every layer:
 
-streams   the public classes
-streamer  one batched step, and the ends
-plan      whether a model can stream, and its step graph
+    frames     start ...... 0 ............................. position ..... frames
+               |- pre-roll -|--------- consumed, in quanta --------|-- held --|
+    samples                 0 ................. emitted ...................... the end
+                            |------ by steps ---------|------- by flush -------|
+
+slots      the public class for a server, which checks its arguments
+streams    `stream()` and `streams()`, on slots from a pool
+streamer   what all of those share for one model, with check, which compares a stream with the full decode
+table      so many slots, and their steps
+step       one step at one size, with positions, which works out where each row stands, and noise
+state      the slots' memory
+plan       whether a model can stream; timeline has the arithmetic of the diagram
 """

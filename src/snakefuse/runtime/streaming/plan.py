@@ -3,26 +3,27 @@
 from typing import NamedTuple, NoReturn
 
 from snakefuse.frontends.torch.trace import DRAWS, Call, expect, pick, refs_in
-from snakefuse.ir.graph import Graph
-from snakefuse.ir.length import FRAMES, ONE, Condition, Length
-from snakefuse.passes.pipeline import run_pass
-from snakefuse.passes.streaming import step_graph
+from snakefuse.geometry import ceil_div
+from snakefuse.ir.length import FRAMES, ONE, Condition
 from snakefuse.passes.timing import Timing, reaches_of, refuse, timing_of
 from snakefuse.runtime.plan import ModelPlan
 from snakefuse.runtime.ports import Port
+from snakefuse.runtime.streaming.timeline import Timeline
 
 _ENDINGS = ("squeeze", "unsqueeze", "cpu", "to", "contiguous", "double")  # which may as well be done piece by piece
 _ROUNDING_TRIALS = range(1, 200)  # floats that round the wrong way do so often
 
 
 class StreamPlan(NamedTuple):
-    step: Graph
+    model: ModelPlan
     timing: Timing
+    timeline: Timeline
+    inputs: list[Port]  # the arguments that the kernels read
+    noises: dict[Port, str]  # the imports that are drawn, and by which function
     output: Port
-    ready: Length  # the output's rows that so many frames determine
     ending: list[Call]  # torch's calls from the output to the model's result
-    noises: dict[int, str]  # the imports that are drawn, and by which function
-    least_frames: int  # from which on the model's own graph takes every length, and its left padding is known
+    lookahead: int  # in frames
+    unplanned: list[int]  # the few short lengths at which the model's code goes another way
 
 
 def plan_stream(plan: ModelPlan) -> StreamPlan:
@@ -31,18 +32,26 @@ def plan_stream(plan: ModelPlan) -> StreamPlan:
     reaches = reaches_of(plan.graph)
     _check_lengths(plan)
     output, ending = _output(plan, calls)
-    noises = {
-        port.index: calls[port.index].name for stage in plan.stages for port in stage.imports if port.index in calls
-    }
+    imports = {port.index: port for stage in plan.stages for port in stage.imports}
     for index, call in calls.items():
-        if (index in noises and call.name not in DRAWS) or call.function is expect:
+        if (index in imports and call.name not in DRAWS) or call.function is expect:
             _refuse_call(call, calls)
 
     result = plan.graph.outputs[output.index]
     timing = timing_of(plan.graph, result, reaches)
-    step = run_pass(step_graph, plan.graph, output.index, timing)
     least_frames = max(map(_met_from, [*plan.conditions, *timing.conditions]), default=1)
-    return StreamPlan(step, timing, output, timing.ready[result], ending, noises, least_frames)
+    least_quanta, ready = ceil_div(least_frames - timing.start, timing.quantum), timing.ready[result]
+    return StreamPlan(
+        plan,
+        timing,
+        Timeline(timing.start, timing.quantum, least_quanta, ready.at(timing.start), timing.rate(ready), result.length),
+        inputs=[port for index, port in imports.items() if index not in calls],
+        noises={port: calls[index].name.removesuffix("_like") for index, port in imports.items() if index in calls},
+        output=output,
+        ending=ending,
+        lookahead=max(0, ceil_div(-max(ready.offsets), ready.slope)),
+        unplanned=[each for each in range(1, least_frames) if not all(it.is_met(each) for it in plan.conditions)],
+    )
 
 
 def _check_lengths(plan: ModelPlan) -> None:

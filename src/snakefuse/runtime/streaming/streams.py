@@ -1,57 +1,67 @@
 """What `stream()` and `streams()` return, and long inputs in bounded memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.frontends.torch.trace import OtherPathError
 from snakefuse.ir.length import Size
 from snakefuse.runtime.calling import checked_arguments, plain_torch
-from snakefuse.runtime.streaming.streamer import Streamer, StreamState
+from snakefuse.runtime.streaming.pool import Lease, Pool
+from snakefuse.runtime.streaming.step import Request
+from snakefuse.runtime.streaming.streamer import POOLED_QUANTA, Streamer
+from snakefuse.runtime.streaming.table import RejectedError
 
 Flatten: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]  # see Nesting
 
-
-class Source(Protocol):
-    """A capture of the model."""
-
-    @property
-    def streamer(self) -> Streamer: ...
-
-    @property
-    def wide(self) -> "Source": ...
-
-    def decode_short_stream(self, args: Sequence[Any]) -> Tensor: ...
+_LONG_QUANTA = 1024  # in place of POOLED_QUANTA, for an input that is given whole
 
 
-class _Open(NamedTuple):
-    """A stream, with the capture that it began on."""
+@dataclass
+class _Item:
+    """One item of a stream's batch, which has a slot of its own."""
 
-    source: Source
-    state: StreamState
+    streamer: Streamer
+    pool: Pool
+    lease: Lease
+    # During a push or a flush:
+    chunks: dict[int, Tensor] = field(default_factory=dict)  # as a Request has them
+    frames: int = 0
+    pieces: list[Tensor] = field(default_factory=list)
+
+    def cut(self, start: int, frames: int) -> dict[int, Tensor]:
+        """These frames of its chunk, with zeros past the end of that."""
+        if (start, frames) == (0, self.frames):
+            return self.chunks
+        parts = dict(self.chunks)
+        for index, rate in ((each.index, each.length.slope) for each in self.streamer.plan.inputs if each.length.slope):
+            part = parts[index][..., start * rate : (start + frames) * rate]
+            parts[index] = F.pad(part, (0, frames * rate - part.shape[2])) if part.shape[2] < frames * rate else part
+        return parts
 
 
 class Streams:
     """Independent streams, each under a key of the caller's, that advance in one batched step.
 
-    A push works on copies of the streams' states, and puts them in place as its last act. So an error or an interrupt
-    leaves every stream as it was.
+    An error or an interrupt leaves every stream as it was.
     """
 
-    def __init__(self, current: Callable[[], Source], flatten: Flatten) -> None:
-        """`current` gives the capture for a stream that begins now."""
-        self._current, self._latest, self._flatten = current, current(), flatten
-        self._latest.streamer  # noqa: B018 - which raises if the model cannot stream
-        self._open: dict[Hashable, _Open] = {}
+    def __init__(self, current: Callable[[], Streamer], flatten: Flatten, quanta: int = POOLED_QUANTA) -> None:
+        """`current` gives the model for a stream that begins now."""
+        self._current, self._latest, self._flatten, self._quanta = current, current(), flatten, quanta
+        self._open: dict[Hashable, list[_Item]] = {}
 
     @property
     def lookahead(self) -> int:
         """The frames by which the output lags, rounded up."""
-        return self._latest.streamer.lookahead
+        return self._latest.plan.lookahead
 
     def __len__(self) -> int:
         return len(self._open)
@@ -66,55 +76,109 @@ class Streams:
         """
         if not isinstance(chunks, Mapping):
             raise TypeError(f"chunks must map each stream's key to its chunk, got {type(chunks).__name__}")
-        if is_capturing(self._latest.streamer.arguments.device):
-            raise RuntimeError("a stream keeps count on the host, so a CUDA graph cannot hold a push")
+        if is_capturing(self._latest.arguments.device):
+            raise RuntimeError("a stream keeps count on the host, so a CUDA graph cannot hold a push. Use slots()")
         if not self._open.keys() >= chunks.keys():
             self._latest = self._current()
-        streams: dict[Hashable, _Open] = {}
-        checked: dict[Hashable, tuple[Sequence[Any], Size]] = {}
-        for key, chunk in chunks.items():
-            source, state = self._open.get(key) or (self._latest, None)
-            args = self._flatten(chunk if isinstance(chunk, tuple) else (chunk,))
-            _, size = checked[key] = _checked(source.streamer, state, args)
-            streams[key] = _Open(source, state.copy() if state else source.streamer.begin(size.batch))
+        given = {key: self._checked(key, chunk) for key, chunk in chunks.items()}
+        streams = self._working_copies({key: size.batch for key, (_, size) in given.items()})
+        for key, (args, size) in given.items():
+            signals = streams[key][0].streamer.signals(args)
+            for number, item in enumerate(streams[key]):
+                item.chunks = {index: each[number, None] if len(each) > 1 else each for index, each in signals.items()}
+                item.frames = size.frames
 
-        pieces: dict[Any, list[Tensor]] = {key: [] for key in streams}
-        for source, keys in _by_source(streams).items():
-            streamer, frames = source.streamer, {key: checked[key][1].frames for key in keys}
-            with plain_torch(streamer.arguments.device):
-                for start in range(0, max(frames.values()), streamer.piece):
-                    going = {key: streams[key] for key in keys if frames[key] > start}
-                    for key, (its_source, state) in going.items():
-                        count = min(streamer.piece, frames[key] - start)
-                        its_source.streamer.take(state, streamer.arguments.cut(checked[key][0], count, start), count)
-                    for key, piece in _advance(going).items():
-                        pieces[key].append(piece)
-                    streams |= going
-        audio = {key: _joined(streams[key], each) for key, each in pieces.items()}
-        self._open.update(streams)
-        return audio
+        items = [item for each in streams.values() for item in each]
+        try:
+            with _undone_on_error(items):
+                for (streamer, pool), group in _by_pool(items).items():
+                    with plain_torch(streamer.arguments.device):
+                        longest = max(each.frames for each in group)
+                        for start in range(0, max(longest, 1), pool.piece):
+                            going = [each for each in group if each.frames > start or not start]
+                            self._run(going, start, min(pool.piece, longest - start))
+                audio = {key: _joined(each) for key, each in streams.items()}
+                self._open.update(
+                    {key: [_Item(it.streamer, it.pool, it.lease) for it in streams[key]] for key in streams}
+                )
+                return audio
+        except RejectedError:
+            for key, (args, _) in given.items():
+                for codes in streams[key][0].streamer.checks.codes:
+                    codes.check(args)
+            raise
 
     def flush(self, *keys: Any) -> dict[Any, Tensor]:
         """End these streams, and return the rest of each. Their keys are then free for new ones."""
         for key in keys:
             if key not in self._open:
                 raise ValueError(f"there is no stream with the key {key!r}: it has ended, or nothing was pushed to it")
-        ends = _ends({key: self._open[key] for key in keys if self._open[key].state.frames})
-        rests = {key: ends[key] if key in ends else _joined(self._open[key], []) for key in keys}
-        for key in rests:
-            del self._open[key]
-        return rests
+        streams = self._working_copies(dict.fromkeys(keys, 0))
+        items = [item for each in streams.values() for item in each]
+        with _undone_on_error(items):
+            for (streamer, _), group in _by_pool(items).items():
+                with plain_torch(streamer.arguments.device):
+                    self._run(group, 0, None)
+            rests = {key: _joined(each) for key, each in streams.items()}
+            self._open = {key: each for key, each in self._open.items() if key not in rests}
+            return rests
 
     def discard(self, *keys: Any) -> None:
         """End these streams, if they exist, without their rest."""
         for key in keys:
             self._open.pop(key, None)
 
+    def _checked(self, key: Hashable, chunk: Any) -> tuple[Sequence[Any], Size]:
+        items = self._open.get(key)
+        arguments = (items[0].streamer if items else self._latest).arguments
+        try:
+            args, size = checked_arguments(arguments, self._flatten(chunk if isinstance(chunk, tuple) else (chunk,)))
+        except OtherPathError as error:
+            raise ValueError(f"this model's chunks must have the example's batch size, because {error}") from None
+        if size.batch != (batch := len(items) if items else max(1, size.batch)):
+            raise ValueError(f"this stream's chunks have a batch of {batch}, got {size.batch}")
+        return args, size
+
+    def _working_copies(self, batches: Mapping[Hashable, int]) -> dict[Hashable, list[_Item]]:
+        """A new key gets so many slots."""
+        streamer, joining = self._latest, sum(batch for key, batch in batches.items() if key not in self._open)
+        pool = streamer.pool(self._quanta)
+        new = (_Item(streamer, pool, lease) for lease in (pool.open(joining) if joining else ()))
+        return {
+            key: [replace(each, pieces=[]) for each in self._open.get(key) or [next(new) for _ in range(batch)]]
+            for key, batch in batches.items()
+        }
+
+    def _run(self, items: list[_Item], start: int, frames: int | None) -> None:
+        """A step on so many frames, or a flush. An item that fp16 fails moves to fp32 for good, and tries again."""
+        for (streamer, pool), group in _by_pool(items).items():
+            with pool.lock, pool.table.workspace.lock:
+                index = pool.index_of([each.lease for each in group])
+                if frames is None:
+                    audio, samples = streamer.flush(pool.table, index)
+                else:
+                    parts = [each.cut(start, frames) for each in group]
+                    chunks = {port: torch.cat([each[port] for each in parts]) for port in parts[0]}
+                    counts = torch.tensor([min(frames, each.frames - start) for each in group], device="cpu")
+                    audio, samples = pool.table.run(Request(chunks, index, None, counts), frames)
+                failed, audio = [], audio.clone()
+                for row, (item, count) in enumerate(zip(group, samples.tolist(), strict=True)):
+                    if count < 0:
+                        failed.append((item, pool.table.state.save(item.lease.slot)))
+                    else:
+                        item.pieces.append(audio[row : row + 1, :, :count])
+            for item, state in failed:
+                item.streamer, item.pool = streamer.wide, streamer.wide.pool(self._quanta)
+                (item.lease,) = item.pool.open(1)
+                with item.pool.lock:
+                    item.pool.table.state.restore(item.lease.slot, state)
+            self._run([item for item, _ in failed], start, frames)
+
 
 class Stream:
     """Decodes chunk by chunk. The pieces joined equal the full decode."""
 
-    def __init__(self, current: Callable[[], Source], flatten: Flatten) -> None:
+    def __init__(self, current: Callable[[], Streamer], flatten: Flatten) -> None:
         self._current, self._flatten = current, flatten
         self.reset()
 
@@ -131,34 +195,35 @@ class Stream:
     def flush(self) -> Tensor:
         """The rest of the audio."""
         self._check_open()
-        streamer = self._source.streamer
         if self._streams:
             rest = self._streams.flush(None)[None]
         else:
-            rest = streamer.finished(streamer.empty(streamer.arguments.size.batch))
+            arguments, channels = self._streamer.arguments, self._streamer.plan.output.channels
+            rest = self._streamer.finished(torch.empty(arguments.size.batch, channels, 0, device=arguments.device))
         self._is_flushed = True
         return rest
 
     def reset(self) -> None:
         """Forget all that was pushed, and start again on the model as it is now."""
-        source = self._current()
-        self._source, self._streams, self._is_flushed = source, Streams(lambda: source, self._flatten), False
+        streamer = self._current()
+        self._streamer, self._streams, self._is_flushed = streamer, Streams(lambda: streamer, self._flatten), False
 
     def _check_open(self) -> None:
         if self._is_flushed:
             raise RuntimeError("this stream has been flushed; call reset() to start it again")
 
 
-def decode_in_pieces(source: Source, args: Sequence[Any], frames: int) -> Tensor:
+def decode_in_pieces(streamer: Streamer, args: Sequence[Any], frames: int) -> Tensor:
     """Straight into the result, so that the audio is never held twice."""
-    stream, streamer = Stream(lambda: source, tuple), source.streamer
+    quanta = _LONG_QUANTA if streamer.pool().table.has_rings else POOLED_QUANTA
+    streams, size = Streams(lambda: streamer, tuple, quanta), streamer.pool(quanta).piece
     axis, done, result = streamer.time_axis, 0, None
-    for start in range(0, frames + streamer.piece, streamer.piece):
-        count = min(streamer.piece, frames - start)
-        piece = stream.push(*streamer.arguments.cut(args, count, start)) if count > 0 else stream.flush()
+    for start in range(0, frames + size, size):
+        chunk = tuple(streamer.arguments.cut(args, min(size, frames - start), start)) if start < frames else None
+        piece = (streams.push({0: chunk}) if chunk else streams.flush(0))[0]
         if result is None:
             shape = [*piece.shape]
-            shape[axis] = streamer.rows(frames)
+            shape[axis] = streamer.plan.timeline.length.at(frames)
             result = piece.new_empty(shape)
         result.narrow(axis, done, piece.shape[axis]).copy_(piece)
         done += piece.shape[axis]
@@ -166,60 +231,30 @@ def decode_in_pieces(source: Source, args: Sequence[Any], frames: int) -> Tensor
     return result
 
 
-def _advance(streams: dict[Hashable, _Open]) -> dict[Hashable, Tensor]:
-    """The new audio of each. A stream that fp16 has failed moves to fp32 for good, and is replaced in `streams`."""
-    audio = {}
-    for source, keys in _by_source(streams).items():
-        streamer, states = source.streamer, [streams[key].state for key in keys]
-        emitted = [state.samples_emitted for state in states]
-        pieces = streamer.advance(states)
-        for number in streamer.out_of_range(states, pieces):
-            wide = source.wide
-            streams[keys[number]] = _Open(wide, state := wide.streamer.adopt(states[number], emitted[number]))
-            (pieces[number],) = wide.streamer.advance([state])
-        for key, piece in zip(keys, pieces, strict=True):
-            streamer.forget(streams[key].state)
-            audio[key] = streamer.finished(piece)
-    return audio
-
-
-def _ends(streams: Mapping[Hashable, _Open]) -> dict[Hashable, Tensor]:
-    rests: dict[Hashable, Tensor] = {}
-    for source, keys in _by_source(streams).items():
-        streamer, states = source.streamer, [streams[key].state for key in keys]
-        with plain_torch(streamer.arguments.device):
-            pieces = streamer.flush(states, source.decode_short_stream)
-            rests |= zip(keys, pieces, strict=True)
-            for number in streamer.out_of_range(states, pieces):
-                state = source.wide.streamer.adopt(states[number], states[number].samples_emitted)
-                rests |= _ends({keys[number]: _Open(source.wide, state)})
-    return rests
-
-
-def _by_source(streams: Mapping[Hashable, _Open]) -> dict[Source, list[Hashable]]:
-    keys = defaultdict(list)
-    for key, (source, _) in streams.items():
-        keys[source].append(key)
-    return keys
-
-
-def _checked(streamer: Streamer, state: StreamState | None, chunk: Sequence[Any]) -> tuple[Sequence[Any], Size]:
-    arguments = streamer.arguments
+@contextmanager
+def _undone_on_error(items: Iterable[_Item]) -> Iterator[None]:
+    copies = []
+    for (_, pool), group in _by_pool(items).items():
+        with pool.lock:
+            takes_several_steps = any(each.frames > pool.piece for each in group)
+            leases = [each.lease for each in group]
+            copies.append((pool, leases, pool.table.state.copy_of(pool.index_of(leases), takes_several_steps)))
     try:
-        args, size = checked_arguments(arguments, chunk)
-    except OtherPathError as error:
-        raise ValueError(f"this model's chunks must have the example's batch size, because {error}") from None
-    batch = state.batch if state else max(1, size.batch)
-    if size.batch != batch:
-        raise ValueError(f"this stream's chunks have a batch of {batch}, got {size.batch}")
-    if batch > 1:
-        pairs = zip(args, arguments.each, strict=True)
-        args = [value.expand(batch, *value.shape[1:]) if each.is_batched else value for value, each in pairs]
-    return args, size
+        yield
+    except BaseException:
+        for pool, _, put_back in copies:
+            with pool.lock:
+                put_back(pool.table.state)
+        raise
 
 
-def _joined(stream: _Open, pieces: list[Tensor]) -> Tensor:
-    streamer = stream.source.streamer
-    if not pieces:
-        return streamer.finished(streamer.empty(stream.state.batch))
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, streamer.time_axis)
+def _by_pool(items: Iterable[_Item]) -> dict[tuple[Streamer, Pool], list[_Item]]:
+    groups = defaultdict(list)
+    for each in items:
+        groups[each.streamer, each.pool].append(each)
+    return groups
+
+
+def _joined(items: list[_Item]) -> Tensor:
+    rows = [each.pieces[0] if len(each.pieces) == 1 else torch.cat(each.pieces, 2) for each in items]
+    return items[0].streamer.finished(rows[0] if len(rows) == 1 else torch.cat(rows))

@@ -19,6 +19,7 @@ from snakefuse.backends.triton.audio.sequence import (
     plan_normalise,
     plan_phase,
     plan_recurrence,
+    plan_window,
 )
 from snakefuse.backends.triton.audio.spectral import plan_spectral
 from snakefuse.backends.triton.audio.spectral_kernel import SpectralKernel
@@ -26,7 +27,7 @@ from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.launcher import Launcher, target_of
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
 from snakefuse.ir.ops.argmax import Argmax
-from snakefuse.ir.ops.attention import Attention
+from snakefuse.ir.ops.attention import Attention, AttentionStep
 from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.normalise import Normalise
@@ -35,6 +36,7 @@ from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
 from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.spectral import Istft, IstftBackward, Stft, StftBackward
+from snakefuse.ir.ops.window import Window
 from snakefuse.ir.problem import Problem
 
 # Each takes the problem's operation, the problem and the target.
@@ -44,10 +46,12 @@ _PLANNERS: dict[type, Callable[[Any, Problem, Target], AudioPlan]] = {
     Pad: plan_padding,
     Lookup: plan_lookup,
     Attention: plan_attention,
+    AttentionStep: plan_attention,
     Argmax: plan_argmax,
     Normalise: plan_normalise,
     Phase: plan_phase,
     Recurrence: plan_recurrence,
+    Window: plan_window,
     Antialias: plan_antialias,
     AntialiasBackward: plan_antialias,
     **dict.fromkeys((Stft, Istft, StftBackward, IstftBackward), plan_spectral),
@@ -120,11 +124,18 @@ class MomentsKernel(TritonAudioKernel):
 class RecurrentKernel(TritonAudioKernel):
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         assert ragged
-        (y,), (result, state) = ragged.outputs, self._plan.buffers
-        tensors = x, *operands, y, state.info.allocate(self._device), ragged.lengths, ragged.input_lengths
+        result, *_, scratch = self._plan.buffers
+        tensors = (
+            x,
+            *operands,
+            *ragged.outputs,
+            scratch.info.allocate(self._device),
+            ragged.lengths,
+            ragged.input_lengths,
+        )
         for step in range(result.info.shape[2]):
             self._launch(*tensors, *self._plan.scalars[:-1], step)
-        return [y]
+        return [*ragged.outputs]
 
 
 def _launcher(plan: AudioPlan, device: torch.device) -> Launcher:

@@ -1,6 +1,7 @@
 """Attention with an online softmax, for a block of one head's queries. ir/ops/attention.py has the definition.
 
 A head is held as two halves, which rotary positions turn into one another. Rows count from the block's first query.
+In a stream's step, the keys from before x's first row lie in a ring. It has room for x's too, so no block waits.
 """
 
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 
 from snakefuse.backends.triton.device import numbers
 from snakefuse.backends.triton.device.access import View
+from snakefuse.backends.triton.device.window import edges_of
 
 
 @triton.jit
@@ -35,11 +37,13 @@ def attend(
     x: View,
     frequencies: tl.tensor,
     slopes: tl.tensor,
+    edges: View | None,
+    cursor: View,
+    ring: View,
     y: View,
     lengths: tl.tensor,
     input_lengths: tl.tensor,
     row_blocks: tl.tensor,
-    first_query: tl.tensor,
     past: tl.tensor,
     future: tl.tensor,
     scale: tl.tensor,
@@ -54,26 +58,44 @@ def attend(
 ) -> None:
     index = tl.program_id(0)
     head, top, item = index % heads, index // heads % row_blocks * queries, (index // heads // row_blocks).to(tl.int64)
-    length, origin = tl.load(lengths + 1 + item), top + first_query
+    length = tl.load(lengths + 1 + item)
     i, columns = tl.arange(0, queries)[:, None], tl.arange(0, 2 * half)[None, :]
-    rows = x.data + item * x.batch + origin.to(tl.int64) * x.row
+    rows = x.data + item * x.batch + top.to(tl.int64) * x.row
     key_head = heads + head // (heads // key_heads)
     q_first, q_second = _halves(rows + i * x.row + head * width, top + i < length, i, frequencies, width, half)
 
-    start, available = tl.maximum(-past - top % block, -origin), tl.load(input_lengths + 1 + item) - origin
-    end = tl.where(top < length, tl.minimum(queries + block - 1 + future, available), start)
+    if edges is None:
+        first, available, in_first_block = 0, tl.load(input_lengths + 1 + item), top % block
+    else:
+        first, available = edges_of(edges, item)
+        first, available = first - (past + block - 1), available - (past + block - 1)
+        place = cursor.data + item * cursor.batch
+        newest, size = tl.load(place + 1).to(tl.int32) + top, tl.load(place + 2).to(tl.int32)
+        in_first_block = (tl.load(place + 3).to(tl.int32) + top) % block
+        kept = ring.data + tl.load(place).to(tl.int64) * ring.batch + (key_head - heads) * width
+        if head % (heads // key_heads) == 0:
+            is_new = (top + i < length) & (columns < width)
+            for part in tl.static_range(2):  # the keys, and the values
+                lanes = part * key_heads * width + columns
+                new = tl.load(rows + i * x.row + key_head * width + lanes, is_new)
+                tl.store(kept + (newest + i) % size * ring.row + lanes, new, is_new)
+
+    start = tl.maximum(-past - in_first_block, first - top)
+    end = tl.where(top < length, tl.minimum(queries + block - 1 + future, available - top), start)
     peak, total = tl.full((queries, 1), float("-inf"), tl.float32), tl.zeros((queries, 1), tl.float32)
     mixed = tl.zeros((queries, 2 * half), tl.float32)
     while start < end:
         j = start + tl.arange(0, keys)
         key_rows, has_key = rows + j[:, None].to(tl.int64) * x.row + key_head * width, j[:, None] < end
+        if edges is not None:
+            key_rows = tl.where(top + j[:, None] < 0, kept + (newest + j[:, None] + size) % size * ring.row, key_rows)
         k_first, k_second = _halves(key_rows, has_key, j[:, None], frequencies, width, half)
         scores = tl.dot(q_first, tl.trans(k_first), input_precision=precision)
         scores = tl.dot(q_second, tl.trans(k_second), scores, input_precision=precision) * scale
         ahead = j[None, :] - i
         if slopes is not None:
             scores -= tl.load(slopes + head) * tl.abs(ahead).to(tl.float32)
-        in_block = ahead + (top + i) % block
+        in_block = ahead + (in_first_block + i) % block
         scores = tl.where((in_block >= -past) & (in_block < block + future) & (j[None, :] < end), scores, float("-inf"))
 
         highest = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))

@@ -15,7 +15,9 @@ def advance(
     x: View,
     weight: tl.tensor,
     bias: tl.tensor,
+    initial: View | None,
     y: View,
+    final: View,
     state: tl.tensor,
     lengths: tl.tensor,
     batch: tl.tensor,
@@ -26,7 +28,10 @@ def advance(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """`state` is (batch, 3, units): h after an even step, h after an odd one, and c. Only a GRU has a `bias`."""
+    """`state` is (batch, 3, units): h after an even step, h after an odd one, and c. Only a GRU has a `bias`.
+
+    A stream begins with `initial`, and leaves `final` for its next step.
+    """
     unit_blocks: tl.constexpr = (units + height - 1) // height
     ours, others = tl.program_id(0) % unit_blocks * height + tl.arange(0, height), tl.arange(0, width)[None, :]
     has_unit = ours < units
@@ -43,22 +48,32 @@ def advance(
         is_live = has_unit & (step < length)
         row = (tl.where(step < length, length - 1 - step, step) if is_reversed else step).to(tl.int64)
         gates, held = x.data + item * x.batch + row * x.row + ours, state + item * 3 * units
-        before = held + (1 - step % 2) * units
-        h = tl.load(before + others, (others < units) & (step > 0), other=0)
+        before, cells, has_past = held + (1 - step % 2) * units, held + 2 * units, step > 0
+        if initial is not None:
+            given = initial.data + item * initial.batch
+            before, cells, has_past = tl.where(has_past, before, given), tl.where(has_past, cells, given + units), True
+        h = tl.load(before + others, (others < units) & has_past, other=0)
+        old_h, old_c = (
+            tl.load(before + ours, has_unit & has_past, other=0),
+            tl.load(cells + ours, has_unit & has_past, other=0),
+        )
         a = tl.sigmoid(tl.load(gates, is_live, other=0).to(tl.float32) + tl.sum(first * h, 1))
         b = tl.sigmoid(tl.load(gates + units, is_live, other=0).to(tl.float32) + tl.sum(second * h, 1))
         candidate, recalled = tl.load(gates + 2 * units, is_live, other=0).to(tl.float32), tl.sum(third * h, 1)
         if bias is None:
-            c = b * tl.load(held + 2 * units + ours, has_unit & (step > 0), other=0)
-            c += a * numbers.tanh(candidate + recalled)
+            c = b * old_c + a * numbers.tanh(candidate + recalled)
             gate = tl.load(gates + 3 * units, is_live, other=0).to(tl.float32) + tl.sum(fourth * h, 1)
             result = tl.sigmoid(gate) * numbers.tanh(c)
-            tl.debug_barrier()  # several warps may hold one unit, and all must have read the old c
-            tl.store(held + 2 * units + ours, c, has_unit)
         else:
             n = numbers.tanh(candidate + a * (recalled + tl.load(bias + ours, has_unit, other=0)))
-            result = n + b * (tl.load(before + ours, has_unit & (step > 0), other=0) - n)
-        tl.store(held + step % 2 * units + ours, result, has_unit)
+            result, c = n + b * (old_h - n), old_c
+        new_h, c = tl.where(is_live, result, old_h), tl.where(is_live, c, old_c)
+        tl.debug_barrier()  # several warps may hold one unit, and all must have read the old c
+        tl.store(held + step % 2 * units + ours, new_h, has_unit)
+        tl.store(held + 2 * units + ours, c, has_unit)
+        if initial is not None:
+            tl.store(final.data + item * final.batch + ours, new_h, has_unit)
+            tl.store(final.data + item * final.batch + units + ours, c, has_unit)
         places = y.data + item * y.batch + row * y.row + ours
         tl.store(places, tl.where(is_live, result, 0.0).to(y.data.dtype.element_ty), has_unit)
         item += 1

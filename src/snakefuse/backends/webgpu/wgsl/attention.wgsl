@@ -50,9 +50,15 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 //% endfor
   var peak = -1e38;
   var total = 0.0;
-  let first = row - at.y % params.block;
-  let end = select(0, first + min(params.block + params.future, input_length_of(at.x) - first), exists);
-  for (var other = max(0, first - params.past); other < end; other++) {
+//% if is_step
+  let edges = vec2i(load_edges(vec3i(at.x, 0, 0)).xy);
+  let first = row - (at.y + i32(load_cursor(vec3i(at.x, 0, 0)).w)) % params.block;
+//% else
+  let edges = vec2i(0, input_length_of(at.x));
+  let first = row - row % params.block;
+//% endif
+  let end = select(0, first + min(params.block + params.future, edges.y - first), exists);
+  for (var other = max(edges.x, first - params.past); other < end; other++) {
     let key = vec3i(at.x, other, key_column);
     let ahead = f32(other - row);
     var score = 0.0;

@@ -40,7 +40,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 
   let held = array(vec3i(top.x, 0, top.z), vec3i(top.x, 1, top.z), vec3i(top.x, 2, top.z));
   sum = Sum();
-  if params.first_row > 0 {
+  if params.has_past != 0 {
     sum = Sum(vec4i(load_state(held[0])), vec4i(load_state(held[1])), vec4i(load_state(held[2])));
   }
   for (var earlier = 0u; earlier < thread; earlier++) { sum = added(sum, runs[earlier]); }

@@ -11,7 +11,7 @@ var<workgroup> shares: array<mat4x4f, THREADS>;  // a column for each gate
 
 fn sigmoids(a: vec4f) -> vec4f { return vec4f(sigmoid_of(a.x), sigmoid_of(a.y), sigmoid_of(a.z), sigmoid_of(a.w)); }
 fn tanhs(a: vec4f) -> vec4f { return vec4f(tanh_of(a.x), tanh_of(a.y), tanh_of(a.z), tanh_of(a.w)); }
-fn recalled(at: vec3i) -> vec4f { return select(vec4f(0), load_state(at), params.step > 0); }
+fn recalled(at: vec3i) -> vec4f { return select(vec4f(0), load_state(at), params.has_past != 0); }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -29,7 +29,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
   }
   shares[thread] = s;
   workgroupBarrier();
-  if thread > 0 || params.step >= extent() { return; }
+  if thread > 0 { return; }
 
   for (var other = 1; other < THREADS; other++) { s += shares[other]; }
 //% for gate in range(gates)
@@ -39,11 +39,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 //% if gates == 4
   let c = sigmoids(x1 + s[1]) * recalled(vec3i(at.x, 1, at.z)) + sigmoids(x0 + s[0]) * tanhs(x2 + s[2]);
   let h = sigmoids(x3 + s[3]) * tanhs(c);
-  store_output1(vec3i(at.x, 1, at.z), c, lanes);
 //% else
+  let c = vec4f(0);
   let n = tanhs(x2 + sigmoids(x0 + s[0]) * (s[2] + load_bias(vec3i(0, 0, at.z))));
   let h = n + sigmoids(x1 + s[1]) * (recalled(vec3i(at.x, 0, at.z)) - n);
 //% endif
-  store_output1(vec3i(at.x, 0, at.z), h, lanes);
-  store_output0(at, select(vec4f(0), h, is_live), lanes);
+  store_output1(vec3i(at.x, 0, at.z), select(recalled(vec3i(at.x, 0, at.z)), h, is_live), lanes);
+  store_output1(vec3i(at.x, 1, at.z), select(recalled(vec3i(at.x, 1, at.z)), c, is_live), lanes);
+  if params.step < extent() { store_output0(at, select(vec4f(0), h, is_live), lanes); }
 }

@@ -44,9 +44,13 @@ class Region:
 
     def source_of(self, index: int) -> int:
         """The one signal that this tensor is made from."""
-        sources = self.sources_of(index, LINEAR)
+        sources = set(self.sources_of(index, LINEAR))
+        # A single head passes for a signal, and so does each step that turns it.
+        while len(self.shape(latest := max(sources))) > 3 and self._name(latest) in LINEAR:
+            given = (ref for ref in self.call(latest).refs if ref in self.on_values)
+            sources = sources - {latest} | {each for ref in given for each in self.sources_of(ref, LINEAR)}
         require(len(sources) == 1, "its arguments are not each made from one signal")
-        return sources[0]
+        return latest
 
     def sources_of(self, index: int, through: Collection[str]) -> list[int]:
         """The signals that this tensor is made from, by calls with these names."""
@@ -55,12 +59,14 @@ class Region:
             if each in self.views:
                 sources.append(each)
             else:
-                name = self.call(each).name.strip("_") if each in self.capture.trace.calls else "an argument"
-                require(name in through, f"no kernel has `{name}` in that place")
+                require(self._name(each) in through, f"no kernel has `{self._name(each)}` in that place")
                 queue += dict.fromkeys(
                     ref for ref in self.call(each).refs if ref in self.on_values and ref not in queue
                 )
         return sources
+
+    def _name(self, index: int) -> str:
+        return self.call(index).name.strip("_") if index in self.capture.trace.calls else "an argument"
 
     def tensors(self, signals: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """These (B, C, T) signals as the model has them. A folded one has its parts side by side."""
