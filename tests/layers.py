@@ -67,6 +67,13 @@ def problems(channels=192, length=1000):
     backward = backward_problem(conv(_trained(x), epilogue=trained))
     found = {name: problem_of(call) for name, call in calls.items()} | {"backward": backward}
     found["one row"] = problem_of(conv(_last(channels, 1, FLOAT), weight[..., :1], padding=0))._replace(is_ragged=True)
+    short = _last(channels, 8, batch=64)
+    steps = {"residual": conv(short, epilogue=residual(short))}
+    steps["transposed"] = lambda: sf.conv_transpose1d(short, weight, bias, 4, 2, epilogue=snake)
+    steps["depthwise"] = conv(short, weight[:, :1], groups=channels, epilogue=snake)
+    found |= {
+        f"{name}, shared": problem_of(call)._replace(is_ragged=True, is_step=True) for name, call in steps.items()
+    }
     return found | {f"{name}, ragged": found[name]._replace(is_ragged=True) for name in ("residual", "depthwise")}
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from backends.test_primitives import PRIMITIVES
 from harness import BFLOAT, FLOAT, HALF, problem_of
+from layers import SEQUENCES, sequence_problem, step_problems
 
 import snakefuse as sf
 from snakefuse.backends import BACKENDS
@@ -40,7 +41,9 @@ def problems():
         lambda: sf.pad1d(x, (2, 2), "reflect"),
         lambda: sf.antialias(last, snake),
     ]
-    return [*map(problem_of, calls), problem_of(lambda: sf.antialias(last, snake).sum().backward(), index=1)]
+    backward = problem_of(lambda: sf.antialias(last, snake).sum().backward(), index=1)
+    by_rows = [sequence_problem(*SEQUENCES[name]) for name in ("layer norm", "lookup")]
+    return [*map(problem_of, calls), backward, *by_rows, step_problems()["attention, step"]]
 
 
 @pytest.mark.parametrize(("target", "triple"), TARGETS, ids=[f"{each.name}-{triple}" for each, triple in TARGETS])
@@ -55,7 +58,16 @@ def test_it_needs_no_library_and_its_tiles_stay_in_registers(target, triple, mon
             packing._launcher.__wrapped__(kernel.weight_format)
 
     names = {"convolution", "packing", "elementwise", "antialias", "multiply", "transform", "resample", "transpose"}
-    assert {write.__name__ for write, *_ in addresses} == names | {"stage", "mix", "screen", "survey"}
+    assert {write.__name__ for write, *_ in addresses} == names | {
+        "stage",
+        "mix",
+        "screen",
+        "survey",
+        "row_by_row",
+        "normalise",
+        "look_up",
+        "attend",
+    }
     for write, *arguments in addresses:
         module, target_machine = compiler.optimised(str(write(*arguments)), target, triple)
         assembly = target_machine.emit_assembly(module)

@@ -33,6 +33,20 @@ def upsampler():
     return nn.Sequential(nn.Conv1d(C, 16, 5, padding=2), nn.ELU(), nn.ConvTranspose1d(16, C, 4, 2, 1))
 
 
+class Mixed(nn.Module):
+    """Strided, transposed, depthwise and narrow layers, with a skip and an operand for each item."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.ConvTranspose1d(C, 16, 8, 4, 2), nn.Conv1d(16, 24, 4, 2, 1)
+        self.depthwise, self.style = nn.Conv1d(24, 24, 3, padding=1, groups=24), nn.Linear(3, 24)
+        self.last = nn.Conv1d(24, 1, 3, padding=2, dilation=2)
+
+    def forward(self, x, speaker):
+        x = self.down(self.up(x).tanh()) * self.style(speaker)[..., None]
+        return self.last(x + self.depthwise(x))
+
+
 def joined(*steps, row=0):
     return torch.cat([audio[row, None, :, : samples[row]] for audio, samples in steps], -1)
 
@@ -48,6 +62,19 @@ def test_streams_join_wait_and_leave(on):
     assert {each.backend for each in launches} == {each.backend for each in fast.report().launches}
     for audio, x in zip(heard, inputs, strict=True):
         assert_close(audio[None], seeded(model, x[None]), fast.report().precision)
+
+
+def test_items_that_share_tiles_are_each_as_they_would_be_alone(on_kernels):
+    on, model = on_kernels, Mixed()
+    x, speakers = moved(on, (torch.randn(7, C, 9), torch.randn(7, 3)))
+    fast = accelerate(on, model, (x[:1], speakers[:1]), time_dim=(-1, None), strict=True)
+    slots, frames, index = fast.slots(7, max_frames=5), [4, 0, 1, 5, 5, 2, 3], [3, 6, 0, 1, 5, 4, 2]
+    x[4] = math.nan
+    steps = [slots.step((x[..., :4], speakers), index, start=[True] * 7)]
+    steps += [slots.step((x[..., 4:], speakers), index, frames=frames), slots.flush(index)]
+    for row in (0, 1, 2, 3, 5, 6):
+        expected = seeded(model, x[row, None, :, : 4 + frames[row]], speakers[row, None])
+        assert_close(joined(*steps, row=row), expected, fast.report().precision)
 
 
 @settings(max_examples=8)

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 import torch
 
 from snakefuse.backends.bound import BoundKernel, Launch
+from snakefuse.backends.contraction import is_conv, lower
 from snakefuse.backends.cpu import CpuBackend
 from snakefuse.backends.hopper import HopperBackend
 from snakefuse.backends.protocol import Backend
@@ -77,7 +78,8 @@ def choose(problem: Problem, forced: str | None) -> Backend:
             raise RuntimeError(f"the {backend.name} back end cannot run this {problem.operation.name}: {reason}")
         return backend
 
-    for backend in BACKENDS.values():
+    is_short = problem.is_step and is_conv(problem) and lower(problem).has_short_items
+    for backend in sorted(BACKENDS.values(), key=lambda each: not (is_short and each.shares_tiles)):
         if not backend.is_default_on(problem.device) or backend.declines(problem) or not backend.is_worthwhile(problem):
             continue
         fault = backend.toolchain_fault()

@@ -23,6 +23,7 @@ HALVES = (torch.float16, torch.bfloat16)
 # Tensor cores take at least 16 channels and 8 columns at a time, so layers this thin would mostly multiply padding.
 MAX_DEPTHWISE_CHANNELS = 4
 MAX_NARROW_COLUMNS = 2
+_FEWEST_SHARING, _MOST_SHARED_ROWS = 4, 64
 
 
 class View(NamedTuple):
@@ -69,6 +70,7 @@ class Contraction:
     outputs: tuple[View | None, ...]  # None for a sum, whose view depends on the tile
     is_convolution: bool  # if so, sums run down the rows; otherwise across the columns
     is_ragged: bool
+    is_step: bool
     is_unit: bool  # the prologue runs between two products: see hopper/units.py
 
     @cached_property
@@ -90,6 +92,12 @@ class Contraction:
     @property
     def is_narrow(self) -> bool:
         return self.is_convolution and self.columns <= MAX_NARROW_COLUMNS
+
+    @property
+    def has_short_items(self) -> bool:
+        """Whether a tile for each item would be mostly empty, so that items should share them."""
+        is_short = self.batch >= _FEWEST_SHARING and self.rows_per_phase <= _MOST_SHARED_ROWS
+        return self.is_step and is_short and None not in self.outputs and not self.is_unit
 
     @property
     def constants(self) -> list[float]:
@@ -150,6 +158,7 @@ def lower(problem: Problem) -> Contraction:
         ),
         is_convolution=operation.is_convolution,
         is_ragged=problem.is_ragged,
+        is_step=problem.is_step,
         is_unit=len(problem.weights) == 2,
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)

@@ -74,6 +74,7 @@ class Backend(ABC):
 
     name: str
     precisions: Sequence[str] = ("fp16", "bf16", "tf32", "fp32")  # of the models that it can be forced on
+    shares_tiles = False  # between items, so it is the first choice for a convolution that `has_short_items`
     needs_helpers = False  # it lacks some operators, so forcing it on a model only makes it the first choice
 
     @abstractmethod

@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     weight_is_snapshot: bool = False  # they never change, so they are packed only once
     allows_tf32: bool = False
     is_ragged: bool = False  # each item has its own length: see `Ragged` in backends/protocol.py
+    is_step: bool = False  # of streams, whose items may have only a few rows each
     allows_partial_sums: bool = False  # a sum may come with one more, last axis, which the caller sums over
 
     @property

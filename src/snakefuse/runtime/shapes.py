@@ -22,6 +22,7 @@ class Target(NamedTuple):
     backend: str | None  # the key of the one that is forced
     allows_tf32: bool
     example: Size  # what calls will be like
+    is_step: bool = False  # see Problem
 
 
 class Shapes:
@@ -58,6 +59,7 @@ class Shapes:
             weight_is_snapshot=True,
             allows_tf32=self._target.allows_tf32,
             is_ragged=True,
+            is_step=self._target.is_step,
         )
         return op.fit(problem)
 

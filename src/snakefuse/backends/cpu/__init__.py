@@ -2,7 +2,7 @@
 
 scope                    what it cannot do, and where torch is faster
 convolution              a product's kernel, from its `layer`, `layout`, `packing` and `winograd` scheme
-elementwise, moments, antialias, spectral, sequence, steps      the operators with no weight
+elementwise, moments, antialias, spectral, rows, sequence, window      the operators with no weight
 survey                   whether a weight's values suit Winograd
 stages, launch           what those are put together from, and how they are called
 machine, compiler, threads
@@ -17,16 +17,19 @@ from snakefuse.backends.cpu.antialias import Resampler
 from snakefuse.backends.cpu.convolution import Convolution
 from snakefuse.backends.cpu.elementwise import Elementwise
 from snakefuse.backends.cpu.moments import TwoPasses
+from snakefuse.backends.cpu.rows import RowByRow
 from snakefuse.backends.cpu.sequence import AllItems, InverseFft, ItemByItem
 from snakefuse.backends.cpu.spectral import Analysis, Synthesis
-from snakefuse.backends.cpu.steps import RingAttention, WindowCopy
+from snakefuse.backends.cpu.window import WindowCopy
 from snakefuse.backends.device import Device
 from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.backends.torch_device import torch_device
 from snakefuse.ir.ops.antialias import Antialias, AntialiasBackward
 from snakefuse.ir.ops.attention import AttentionStep
 from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.ops.lookup import Lookup
 from snakefuse.ir.ops.moments import Moments
+from snakefuse.ir.ops.normalise import Normalise
 from snakefuse.ir.ops.pad import Pad
 from snakefuse.ir.ops.phase import Phase
 from snakefuse.ir.ops.pointwise import Pointwise
@@ -69,8 +72,8 @@ class CpuBackend(Backend):
                 return TwoPasses(problem, machine.host())
             case Antialias() | AntialiasBackward():
                 return Resampler(operation, problem, machine.host())
-            case AttentionStep():
-                return RingAttention(problem)
+            case Normalise() | Lookup() | AttentionStep():
+                return RowByRow(operation, problem, machine.host())
             case Window():
                 return WindowCopy(problem)
             case Recurrence() | Phase(has_state=True):

@@ -55,7 +55,7 @@ class Convolution(Kernel):
         geometry, repair = layout.geometry, _bind_repair(work, layer, layout, read_weight)
         skipped, crop = divmod(spec.left, spec.stride) if spec.transposed else (-spec.left, 0)
         blocks = ceil_div(work.output_rows + crop, geometry.block_rows * geometry.phases)
-        bands = ceil_div(layer.columns, geometry.band_columns)
+        strips, bands = (ceil_div(layer.columns, each) for each in (geometry.width, geometry.band_columns))
         is_sum = [view is None for view in work.outputs]
         self._outputs = Outputs(problem.outputs, is_sum, slots=blocks if work.is_convolution else bands)
         prologue, epilogue, zeros = stages = _bind_stages(work, machine, self._outputs.slot_stride)
@@ -85,7 +85,7 @@ class Convolution(Kernel):
             address_of(convolution, machine),
             Record([*plan, *geometry, *chain(*layout.products)], keeps=[*stages, repair]),
             layout.scratch_floats,
-            units=work.batch * blocks * geometry.groups * bands,
+            units=work.batch * blocks * geometry.groups * (strips if work.is_convolution else bands),
             operations=rows * layer.columns * (layer.depth * work.taps + 32),
         )
 

@@ -45,7 +45,7 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
         return Blocks("narrow", 2048 // channels, 1, channels)
 
     # A ragged problem has one row only if it has no time axis.
-    if work.is_ragged and work.input_rows == work.output_rows == 1 and not uses_tf32:
+    if work.is_ragged and work.input_rows == work.output_rows == 1 and not (uses_tf32 or work.has_short_items):
         channels = cover(work.channels, 256)
         return Blocks("one_row", 1, cover(work.columns, min(64, 4096 // channels)), channels)
 
@@ -54,6 +54,8 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
         return Blocks("dense", 64, least_padding(work.columns, (64, 32, 16)), 16, stages=2)
     columns = least_padding(work.columns, (128, 64, 32, 16))
     channels = least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
+    if work.has_short_items:  # there are few rows in all, so only small blocks fill the GPU
+        return Blocks(contraction, 64, min(columns, 32), channels, stages=4)
     # Triton spreads an epilogue over all of a thread's elements at once, so a long one spills unless they are few.
     if _instructions(work) > (32 if None in work.outputs else 64):
         return Blocks(contraction, 64, min(columns, 64), channels, warps=8, stages=3)

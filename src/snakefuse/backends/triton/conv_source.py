@@ -29,7 +29,7 @@ def print_module(
         *(f"conv.{contraction}", "prologue", "epilogue"),
         *(f"{type(each).__name__}{tuple(each)}" for each in (geometry, options)),
     ]
-    split = work.prologue.operand_count
+    split, is_shared = work.prologue.operand_count, options.shares_blocks
     before = language_for([work.x.dtype], is_nvidia)
     after = language_for([view.dtype if view else torch.float32 for view in work.outputs], is_nvidia)
     lines = [
@@ -38,9 +38,12 @@ def print_module(
         "@triton.jit",
         "def prologue(value, at, operands, constants):",
         *print_body(
-            before, work.prologue, loads(work.operands[:split]), f"return {name_of(work.prologue.outputs[0].node)}"
+            before,
+            work.prologue,
+            loads(work.operands[:split], is_shared),
+            f"return {name_of(work.prologue.outputs[0].node)}",
         ),
-        *print_epilogue(after, work.epilogue, work.operands[split:], options.sums_down, work.is_ragged),
+        *print_epilogue(after, work.epilogue, work.operands[split:], options.sums_down, work.is_ragged, is_shared),
     ]
     return signature.module("fused_conv", lines, [f"conv.conv({', '.join(arguments)})"]), signature.values
 
@@ -80,7 +83,8 @@ def _sizes(work: Contraction, sizes: Sizes, signature: Signature) -> str:
     steps = str(sizes.steps) if work.is_convolution or is_interpreting() else signature.integer(sizes.steps)
     rows = [signature.integer(count) for count in (sizes.input_rows, sizes.output_rows)]
     channels = [_channel_count(work, count, signature) for count in (sizes.channels, sizes.columns, sizes.width)]
-    return f"Sizes{as_tuple([*rows, *channels, str(sizes.slices), signature.integer(sizes.row_blocks), steps])}"
+    counts = map(signature.integer, (sizes.row_blocks, sizes.items))
+    return f"Sizes{as_tuple([*rows, *channels, str(sizes.slices), *counts, steps])}"
 
 
 def _channel_count(work: Contraction, count: int, signature: Signature) -> str:

@@ -60,25 +60,29 @@ def make_plan(problem: Problem, target: Target) -> ConvPlan:
     packing = _packing(work, uses_tf32, problem.weight_is_snapshot) if is_packed else None
     weight = _packed_view(work, packing) if packing else work.weight
     is_wide = _needs_64_bits(problem, work)
-    by_descriptor = is_dense and target.has_tma and not is_wide and _fits_tma(work, weight)
+    is_shared = work.has_short_items
+    by_descriptor = is_dense and target.has_tma and not (is_wide or is_shared) and _fits_tma(work, weight)
     blocks = choose_blocks(work, target, uses_tf32, by_descriptor)
 
     groups = work.spec.groups
     width, slices = (work.columns * groups, 1) if work.is_depthwise else (work.columns, groups)
-    row_blocks, column_blocks = ceil_div(work.rows_per_phase, blocks.rows), ceil_div(width, blocks.columns)
+    together = work.batch if is_shared else 1
+    row_blocks, column_blocks = ceil_div(together * work.rows_per_phase, blocks.rows), ceil_div(width, blocks.columns)
     outputs = OutputBuffers(problem, row_blocks * work.phases if work.is_convolution else column_blocks)
 
     geometry = _geometry(work)
     steps = geometry.run_length * ceil_div(work.channels, blocks.channels)
     has_prologue = not work.prologue.is_identity
     options = Options(
-        blocks.rows, blocks.columns, blocks.channels, uses_tf32, is_wide, work.is_convolution, has_prologue
+        blocks.rows, blocks.columns, blocks.channels, uses_tf32, is_wide, work.is_convolution, has_prologue, is_shared
     )
-    sizes = Sizes(work.input_rows, work.output_rows, work.channels, work.columns, width, slices, row_blocks, steps)
+    sizes = Sizes(
+        work.input_rows, work.output_rows, work.channels, work.columns, width, slices, row_blocks, work.batch, steps
+    )
     text, scalars = print_module(
         work, weight, outputs.views, blocks.contraction, sizes, geometry, options, target.is_nvidia
     )
-    grid = work.batch * row_blocks * slices * work.phases * column_blocks
+    grid = work.batch // together * row_blocks * slices * work.phases * column_blocks
     descriptors = _descriptors(work, weight, blocks) if blocks.contraction == "dense_by_descriptor" else []
     return ConvPlan(text, blocks, grid, scalars, packing, descriptors, outputs)
 

@@ -122,10 +122,15 @@ def as_tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
 
-def loads(operands: Sequence[View]) -> list[str]:
-    """How a program reads each of these for its block."""
-    kinds = ["load_per_column" if not view.row else "load_full" if view.column else "load_per_row" for view in operands]
-    return [f"access.{kind}(operands[{slot}], at)" for slot, kind in enumerate(kinds)]
+def loads(operands: Sequence[View], is_shared: bool = False) -> list[str]:
+    """How a program reads each of these for its block, which several items may share."""
+
+    def kind(view: View) -> str:
+        if view.row:
+            return "load_full" if view.column else "load_per_row"
+        return "load_for_all_items" if is_shared and not view.batch else "load_per_column"
+
+    return [f"access.{kind(view)}(operands[{slot}], at)" for slot, view in enumerate(operands)]
 
 
 def print_body(language: Language, program: Program, operands: Sequence[str], *ending: str) -> list[str]:
@@ -140,7 +145,12 @@ def print_body(language: Language, program: Program, operands: Sequence[str], *e
 
 
 def print_epilogue(
-    language: Language, program: Program, operands: Sequence[View], sums_down: bool, is_ragged: bool
+    language: Language,
+    program: Program,
+    operands: Sequence[View],
+    sums_down: bool,
+    is_ragged: bool,
+    is_shared: bool = False,
 ) -> list[str]:
     """A function that applies the program to a block, and writes its outputs."""
     add_up = "sum_down" if sums_down else "sum_across"
@@ -152,7 +162,7 @@ def print_epilogue(
         for index, output in enumerate(program.outputs)
     ]
     header = ["@triton.jit", "def epilogue(value, at, operands, constants, outputs, share, lengths):"]
-    return header + print_body(language, program, loads(operands), *writes)
+    return header + print_body(language, program, loads(operands, is_shared), *writes)
 
 
 @cache

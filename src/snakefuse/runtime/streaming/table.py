@@ -33,7 +33,7 @@ class SlotTable:
         quanta = max(timeline.bounds_of_step(max_frames)[0], self._flush_quanta)
         rings = Rings(count + 1, quanta, device) if model.device.shares_memory else None
         step = step_graph(plan.model.graph, plan.output.index, plan.timing, rings)
-        executable = Executable(checked(step.graph, "step_graph"), model.target, model)
+        executable = Executable(checked(step.graph, "step_graph"), model.target._replace(is_step=True), model)
         self.workspace, self.has_rings = Workspace(executable), bool(step.rings)
         self.state = State(plan, step, state_layout(executable.storage), count)
         self.is_stale = torch.zeros((), dtype=torch.int32, device=device)

@@ -4,6 +4,9 @@ A unit of work is a band of columns in a block of rows. For a new block, the inp
 prologue, and for Winograd spread into one plane for each point. Each strip of the band then takes a list of products,
 which Winograd's inverse turns into rows. The few that it would get wrong are computed again, directly. Last, the band
 leaves through the epilogue.
+
+Short items, such as the streams of a step, share a block and so each weight that it loads. They lie one below the
+other in the panel, and the few rows that straddle two of them are computed and dropped.
 """
 
 from typing import Generic, NamedTuple
@@ -16,6 +19,8 @@ from snakefuse.backends.cpu.code.storage import Pointer
 from snakefuse.backends.cpu.code.transforms import Walk
 from snakefuse.backends.cpu.code.worker import Word, Worker, read_words
 from snakefuse.backends.cpu.machine import Machine
+
+_MOST_DROPPED = 6  # rows between two items, which cost about what loading the weights again does
 
 
 class Product(NamedTuple, Generic[Word]):
@@ -99,36 +104,67 @@ class _Driver:
     def write(self) -> Function:
         f, worker, plan, shape = self._f, self._worker, self._plan, self._shape
         extent, height = worker.extent(plan.output_rows), shape.block_rows * shape.phases
-        blocks, bands = (extent + plan.crop).ceil_div(height), shape.columns.ceil_div(shape.band_columns)
-        gathered = f.variable(f.index(-1))
-        for unit in worker.units(plan.batch * blocks * shape.groups * bands, together=bands):
+        blocks, (together, spacing) = (extent + plan.crop).ceil_div(height), self._sharing(extent)
+        tasks, gathered = plan.batch.ceil_div(together) * blocks * shape.groups, f.variable(f.index(-1))
+        bands = shape.columns.ceil_div(band_columns := self._band_columns(tasks))
+        for unit in worker.units(tasks * bands, together=bands):
             task, band = unit // bands, unit % bands
-            item, block, group = task // shape.groups // blocks, task // shape.groups % blocks, task % shape.groups
-            top, left = block * height - plan.crop, band * shape.band_columns
+            run, block, group = task // shape.groups // blocks, task // shape.groups % blocks, task % shape.groups
+            items = run * together, ((run + 1) * together).at_most(plan.batch)
+            top, left = block * height - plan.crop, band * band_columns
             first, stop = top.at_least(0), (top + height).at_most(extent)
-            end = worker.length(item, extent).at_least(first).at_most(stop)
-            columns = (shape.columns - left).at_most(shape.band_columns)
-            place = Block(item, first, end - first, group * shape.columns + left, columns)
-            with f.when(end > first):
-                tiles = (end - top).ceil_div(shape.phases * shape.tile_rows * shape.dilation)
-                with f.when(gathered.get().differs(task)):
-                    self._gather(item, block, group, tiles, kept=(first - top, end - top))
-                    gathered.set(task)
+            columns, all_tiles = (shape.columns - left).at_most(band_columns), f.variable(f.index(0))
+
+            for item in f.range(*items):
+                end, below = worker.length(item, extent).at_most(stop), (item - items[0]) * spacing
+                with f.when(end > first):
+                    tiles = (end - top).ceil_div(shape.phases * shape.tile_rows * shape.dilation)
+                    all_tiles.set(below + tiles)
+                    with f.when(gathered.get().differs(task)):
+                        self._gather(item, block, group, tiles, below, kept=(first - top, end - top))
+            with f.when(all_tiles.get() > 0):
+                gathered.set(task)
                 for column in f.range(left, left + columns, shape.width):
-                    self._strip(item, group, column, worker.scratch + shape.band + (column - left), tiles)
-                panel = worker.scratch + shape.band + (first - top) * shape.band_pitch
-                slot = plan.sums_rows.differs(0).select(block, band)
-                self._panels.emit(plan.epilogue, place._replace(panel=panel.address, pitch=shape.band_pitch, slot=slot))
-            worker.run(plan.zeros, place._replace(row=end, rows=stop - end))
+                    self._strip(items[0], group, column, worker.scratch + shape.band + (column - left), all_tiles.get())
+            for item in f.range(*items):
+                end, below = worker.length(item, extent).at_least(first).at_most(stop), (item - items[0]) * spacing
+                panel = worker.scratch + shape.band + (below * shape.phases + first - top) * shape.band_pitch
+                place = Block(item, first, end - first, group * shape.columns + left, columns)
+                with f.when(end > first):
+                    slot = plan.sums_rows.differs(0).select(block, band)
+                    self._panels.emit(
+                        plan.epilogue, place._replace(panel=panel.address, pitch=shape.band_pitch, slot=slot)
+                    )
+                worker.run(plan.zeros, place._replace(row=end, rows=stop - end))
         return f
 
-    def _gather(self, item: Value, block: Value, group: Value, tiles: Value, kept: tuple[Value, Value]) -> None:
-        """`tiles` counts those of one phase of the dilation. `kept` is the range of the outputs to be stored."""
+    def _band_columns(self, tasks: Value) -> Value:
+        """Fewer than there is room for, where the threads outnumber the blocks. A sum over the columns keeps its bands,
+        since they decide its bits."""
+        shape, parts = self._shape, self._worker.call.threads.ceil_div(tasks.at_least(1))
+        bands = shape.columns.ceil_div(shape.band_columns).ceil_div(parts) * parts
+        narrowed = shape.columns.ceil_div(shape.width * bands) * shape.width
+        return self._plan.sums_rows.differs(0).select(narrowed, shape.band_columns)
+
+    def _sharing(self, extent: Value) -> tuple[Value, Value]:
+        """How many items a block takes, and the rows from one to the next. With Winograd it takes one, or an item's
+        levels would decide how its neighbour is rounded."""
+        plan, shape = self._plan, self._shape
+        rows = (extent + plan.crop).ceil_div(shape.phases).at_least(1)
+        spacing = rows + (shape.span - 1) // shape.stride
+        may_share = plan.spread.equals(0) & plan.item_floats.equals(0) & (spacing <= rows + _MOST_DROPPED)
+        return may_share.select((shape.block_rows - rows).at_least(0) // spacing + 1, 1), spacing
+
+    def _gather(
+        self, item: Value, block: Value, group: Value, tiles: Value, below: Value, kept: tuple[Value, Value]
+    ) -> None:
+        """To so many rows below the panel's top. `tiles` counts those of one phase of the dilation. `kept` is the range
+        of the outputs to be stored."""
         worker, plan, shape = self._worker, self._plan, self._shape
         signal = Signal(worker.input_length(item, plan.input_rows), plan.mode, plan.before, plan.after)
         first = plan.origin + block * shape.block_rows * shape.stride
         rows = (tiles * shape.tile_rows * shape.dilation - 1) * shape.stride + shape.span
-        panel, pitch = worker.scratch.address, shape.pitch
+        panel, pitch = (worker.scratch + below * shape.stride * shape.pitch).address, shape.pitch
         place = Block(item, first, rows, group * shape.channels, shape.channels, panel, pitch)
         self._panels.gather(plan.prologue, signal, place)
         with self._f.when(self._is_winograd):

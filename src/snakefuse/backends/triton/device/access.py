@@ -70,6 +70,11 @@ def load_per_column(view: View, at: Site) -> tl.tensor:
 
 
 @triton.jit
+def load_for_all_items(view: View, at: Site) -> tl.tensor:
+    return tl.load(view.data + at.columns * view.column, at.has_column, other=0).to(tl.float32)
+
+
+@triton.jit
 def constant(value: tl.tensor) -> tl.tensor:
     return tl.full((1, 1), value, tl.float32)
 

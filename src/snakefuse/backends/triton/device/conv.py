@@ -6,6 +6,8 @@
     depthwise  for groups of very few input channels: a block spans many groups, and each column reads its own
     narrow     for groups of very few output channels: a block is one column, reduced across the input channels
     one_row    a matrix times a vector, of which `dense` would pad the vector to a tile
+
+Where the items are short, a block's rows run on from one item into the next, and each row knows its own item.
 """
 
 from typing import NamedTuple
@@ -36,6 +38,7 @@ class Sizes(NamedTuple):
     width: tl.tensor  # the columns that blocks divide among them: one group's, or for `depthwise` all
     slices: tl.tensor  # how many such widths there are
     row_blocks: tl.tensor
+    items: tl.tensor
     steps: tl.tensor  # of the contraction's loop
 
 
@@ -66,13 +69,15 @@ class Options(NamedTuple):
     is_wide: bool  # some offset needs 64 bits
     sums_down: bool
     has_prologue: bool
+    shares_blocks: bool  # between items
 
 
 class Block(NamedTuple):
-    batch: tl.tensor
+    batch: tl.tensor  # one for each row, if items share it
     group: tl.tensor
     phase: tl.tensor
-    first_row: tl.tensor  # counted within the phase
+    first_row: tl.tensor  # counted within the phase, as are its rows
+    rows: tl.tensor
     first_column: tl.tensor  # counted within the width
 
 
@@ -105,14 +110,22 @@ def conv(
     phase, index = index % geometry.phases, index // geometry.phases
     group, index = index % sizes.slices, index // sizes.slices
     row_block, batch = index % sizes.row_blocks, index // sizes.row_blocks
-    block = Block(batch, group, phase, row_block * options.rows, column_block * options.columns)
-    if lengths is not None:  # noqa: SIM102 - only this test is made at compile time
-        if block.first_row * geometry.phases >= tl.load(lengths):
+    first_row = row_block * options.rows
+    rows = first_row + tl.arange(0, options.rows)[:, None]
+    if options.shares_blocks:
+        height = tl.maximum((tl.load(lengths) + geometry.phases - 1) // geometry.phases, 1)
+        if first_row >= sizes.items * height:
+            return
+        batch = tl.minimum(rows // height, sizes.items - 1)  # what is left over lies past the last item's extent
+        rows -= batch * height
+    elif lengths is not None:  # noqa: SIM102 - only this test is made at compile time
+        if first_row * geometry.phases >= tl.load(lengths):
             return
 
+    block = Block(batch, group, phase, first_row, rows, column_block * options.columns)
     accumulator = contract(inputs, sizes, block, prologue, geometry, options)
 
-    rows = (block.first_row + tl.arange(0, options.rows)[:, None]) * geometry.phases + phase
+    rows = rows * geometry.phases + phase
     columns = block.first_column + tl.arange(0, options.columns)[None, :]
     at = Site(batch, rows, group * sizes.width + columns, rows < sizes.output_rows, columns < sizes.width)
     share = row_block * geometry.phases + phase if options.sums_down else column_block
@@ -147,7 +160,7 @@ def load_input(
     options: Options,
 ) -> tl.tensor:
     """pad(prologue(x)) at one tap, in x's dtype."""
-    rows = offset + (block.first_row + tl.arange(0, options.rows)[:, None]) * geometry.input_step
+    rows = offset + block.rows * geometry.input_step
     last = sizes.input_rows - 1
     rows = padded(rows, sizes.input_rows, geometry.reflects, geometry.replicates, geometry.wraps)
     at = Site(block.batch, rows, channels, (rows >= 0) & (rows <= last), has_channel)
@@ -164,7 +177,9 @@ def dense(
 ) -> tl.tensor:
     weight = inputs.weight
     columns = block.first_column + tl.arange(0, options.columns)[None, :]
-    weights = weight.data + block.batch * weight.batch + block.group * weight.group + columns * weight.column
+    weights = weight.data + block.group * weight.group + columns * weight.column
+    if not options.shares_blocks:
+        weights += block.batch * weight.batch
     accumulator = tl.zeros((options.rows, options.columns), tl.float32)
     for step in range(sizes.steps):
         tap, offset, exists = find_tap(step % geometry.run_length, block, geometry)
