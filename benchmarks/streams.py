@@ -1,217 +1,184 @@
-"""Times streams and long audio, and prints a Markdown table.
+"""Times streams from codes, at the codecs' published sizes with random weights, and prints Markdown tables.
 
-    python benchmarks/streams.py
-    python benchmarks/streams.py --parts push batch hour    # without the 100,000 pushes
-    python benchmarks/streams.py --device cpu --small       # a trial: narrow models and short runs
+    python benchmarks/streams.py                      # all the parts that suit the device
+    python benchmarks/streams.py --parts omni churn
 
-The models are those of tests/zoo.py, with random weights. The parts:
+omni   GPU: Qwen3-TTS's step beside vllm-omni's, each in a CUDA graph of the caller's
+churn  GPU: `streams().push` for 64 streams, of which one leaves and one joins each time
+steps  Mimi's and VibeVoice's step
+soak   GPU: memory over 100,000 steps with churn
+hour   GPU: an hour of DAC 44k in one call, beside ten seconds
+one    CPU: one stream of Mimi and of SNAC, beside the model's own streaming decode or a sliding window
 
-push   Qwen3's conv stack in 4-frame chunks, beside stateless eager fp16 under a CUDA graph
-batch  64 such streams in one step, beside eager fp16 with 25 frames of left context
-hour   an hour of DAC 44k in one call, beside ten seconds
-soak   memory over 100,000 pushes
-
-Each time is by the wall clock around one synchronised call, Python included. A stream's opening pushes and its flush
-also run the ordinary plan, so they have rows of their own.
+Each time is by the wall clock around one synchronised call, Python included.
 """
 
 import argparse
-import copy
 import gc
-import os
 import statistics
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
+import page
 import torch
-from torch import Tensor, nn
+from from_codes import snr
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import snakefuse as sf
 from snakefuse.cli.bench.timing import Call, wall_microseconds
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from zoo import ZOO
+from whole_codecs import DECODERS, omni_streaming
+from zoo import ZOO, module_of
 
-CHUNK, CONTEXT = 4, 25  # frames
-OPENING_PUSHES = 12  # more than any stream here takes to settle
+Rows = Iterator[dict[str, str]]
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+SETTLING = 130 if DEVICE.type == "cpu" else 260  # steps that fill every window
+SNAC_WINDOW = 4  # frames, as Orpheus decodes them again for each new one
 
 
-@dataclass
-class Bench:
-    device: torch.device
-    full: bool
+def draw(name: str, streams: int, frames: int) -> tuple[Any, ...]:
+    return tree_map_only(Tensor, lambda each: each.to(DEVICE), DECODERS[name].draw(streams, frames))
 
-    def row(self, what: str, figure: str) -> None:
-        print(f"| {what} | {figure} |", flush=True)
 
-    @property
-    def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
+@cache
+def built(name: str) -> tuple[Any, Any]:
+    model = DECODERS[name].build(full=True)
+    module_of(model).to(DEVICE)
+    return model, sf.accelerate(model, draw(name, 1, 16), time_dim=DECODERS[name].time_dim, strict=True)
 
-    def milliseconds(self, call: Call, repeats: int = 1) -> float:
-        return wall_microseconds(call, self.device, repeats) / 1e3
 
-    def warm_milliseconds(self, call: Call, repeats: int) -> float:
-        for _ in range(3):
-            call()
-        return self.milliseconds(call, repeats if self.full else 1)
-
-    def latents(self, name: str, batch: int, frames: int) -> Tensor:
-        """Drawn on the device, since an hour of them is over a gigabyte."""
-        channels = ZOO[name].inputs(1, 1, self.full)[0].shape[1]
-        return torch.randn(batch, channels, frames, device=self.device)
-
-    @cached_property
-    def qwen(self) -> nn.Module:
-        return ZOO["code2wav_stack"].build(self.full).to(self.device)
-
-    @cached_property
-    def fast_qwen(self) -> nn.Module:
-        return sf.accelerate(self.qwen, self.latents("code2wav_stack", 1, 4 * CHUNK))
-
-    def eager_qwen(self, batch: int, frames: int) -> Call:
-        """In fp16, except on a CPU."""
-        dtype = torch.float16 if self.on_gpu else torch.float32
-        return partial(copy.deepcopy(self.qwen).to(dtype), self.latents("code2wav_stack", batch, frames).to(dtype))
-
-    def graphed(self, call: Call) -> Call:
-        if not self.on_gpu:
-            return call
+def milliseconds(call: Call, repeats: int = 30, warm_ups: int = SETTLING) -> float:
+    for _ in range(warm_ups):
         call()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call()
-        return graph.replay
+    return wall_microseconds(call, DEVICE, repeats) / 1e3
 
 
-def time_streams(bench: Bench, name: str, push: Call, flush: Call, repeats: int) -> list[float]:
-    """Print the opening and the flush, and return the times of the pushes between them."""
-
-    def launches() -> int:
-        with sf.record() as recorded:
-            push()
-        return len(recorded)
-
-    def life() -> tuple[list[float], float]:
-        return [bench.milliseconds(push) for _ in range(OPENING_PUSHES)], bench.milliseconds(flush)
-
-    cold, cold_flush = life()
-    counts = [launches() for _ in range(OPENING_PUSHES)]
-    opening = max((index + 1 for index, count in enumerate(counts) if count != counts[-1]), default=1)
-    steady = [bench.milliseconds(push) for _ in range(repeats if bench.full else 3)]
-    flush()
-    pushes, flushes = zip(*(life() for _ in range(3 if bench.full else 1)), strict=True)
-    medians = [statistics.median(each) for each in zip(*pushes, strict=True)]
-
-    def listed(times: list[float]) -> str:
-        return ", ".join(f"{each:.2f}" for each in times[:opening])
-
-    bench.row(f"{name}: opening pushes", f"{listed(medians)} ms (the first time: {listed(cold)})")
-    bench.row(f"{name}: flush", f"{statistics.median(flushes):.2f} ms (the first time: {cold_flush:.2f})")
-    return steady
+def captured(call: Callable[[], Any]) -> Callable[[], Any]:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return lambda: graph.replay() or result
 
 
-def one_stream(bench: Bench) -> None:
-    stream, chunk = bench.fast_qwen.stream(), bench.latents("code2wav_stack", 1, CHUNK)
+def beside_omni(streams: int, frames: int) -> dict[str, str]:
+    (model, fast), omni = built("qwen_tts"), omni_streaming()
+    (chunk,), index = draw("qwen_tts", streams, frames), torch.arange(streams, dtype=torch.int32, device=DEVICE)
+    start, positions, turned = torch.ones_like(index, dtype=torch.bool), torch.zeros_like(index), chunk.mT.int()
+    ours = captured(partial(fast.slots(streams, max_frames=frames).step, chunk, index, start=start))
+    decoder = omni.StreamingCodecDecoder(module_of(model), max(streams, 2), torch.bfloat16)
+    theirs = partial(omni.StreamingDecodeGraphs(decoder, [streams], frames), turned.contiguous(), index, positions)
 
-    def flush() -> None:
-        stream.flush()
-        stream.reset()
-
-    times = sorted(time_streams(bench, "One stream", partial(stream.push, chunk), flush, repeats=500))
-    bench.row("One stream: a push, median", f"{statistics.median(times):.3f} ms")
-    bench.row("One stream: a push, 99th percentile", f"{times[len(times) * 99 // 100]:.3f} ms")
-    eager = bench.eager_qwen(1, CHUNK)  # it must outlive its graph
-    theirs = bench.warm_milliseconds(bench.graphed(eager), 100)
-    bench.row("Stateless eager fp16 under a CUDA graph", f"{theirs:.3f} ms")
-
-    latents = bench.latents("code2wav_stack", 1, 10 * CHUNK)
-    streamed = torch.cat([*map(stream.push, latents.split(CHUNK, -1)), stream.flush()], -1)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = bench.qwen(latents).double()
-    snr = 20 * (exact.norm() / (streamed - exact).norm()).log10()
-    bench.row(
-        "One stream: SNR against the full decode in fp32", f"{snr:.1f} dB in {bench.fast_qwen.report().precision}"
-    )
-
-
-def many_streams(bench: Bench) -> None:
-    count = 64 if bench.full else 3
-    streams, name = bench.fast_qwen.streams(), f"{count} streams"
-    chunks = dict(enumerate(bench.latents("code2wav_stack", count, CHUNK).split(1)))
-    ours = statistics.median(
-        time_streams(bench, name, partial(streams.push, chunks), partial(streams.flush, *chunks), 50)
-    )
-    bench.row(f"{name}: a step, median", f"{ours:.2f} ms")
-    theirs = bench.warm_milliseconds(bench.eager_qwen(count, CONTEXT + CHUNK), 5)
-    bench.row(f"Eager fp16, batch {count}, {CONTEXT} frames of left context", f"{theirs:.2f} ms")
-    bench.row(f"{name}: throughput over eager's", f"{theirs / ours:.1f}×")
+    pieces = []
+    for _ in range(8):
+        pieces.append((ours()[0][0].flatten().clone(), theirs()[0].clone()))
+        start.zero_()
+        positions += frames
+    expected = model(chunk[:1].repeat(1, 1, len(pieces))).flatten()
+    our_snr, their_snr = (snr(torch.cat(each), expected) for each in zip(*pieces, strict=True))
+    positions.fill_(1000)
+    our_time, their_time = map(milliseconds, (ours, theirs))
+    return {
+        "Qwen3-TTS, streams × frames": f"{streams}×{frames}",
+        "snakefuse, ms": f"{our_time:.2f}",
+        "vllm-omni in bf16, ms": f"{their_time:.2f}",
+        "SNR, dB": f"{our_snr} and {their_snr}",
+    }
 
 
-def hour(bench: Bench) -> None:
-    entry, durations = ZOO["dac_44k"], (10, 3600) if bench.full else (1, 5)
-    short, long = (bench.latents("dac_44k", 1, round(each * entry.frames_per_second)) for each in durations)
-    fast = sf.accelerate(entry.build(bench.full).to(bench.device), short)
-
-    def speed(latents: Tensor, milliseconds: float) -> float:
-        return latents.shape[-1] / entry.frames_per_second / milliseconds * 1e3
-
-    short_speed = speed(short, bench.warm_milliseconds(partial(fast, short), 20))
-    bench.row(f"DAC 44k, {durations[0]} s", f"{short_speed:,.0f}× real time")
-
-    gc.collect()
-    if bench.on_gpu:
-        weights_and_inputs = torch.cuda.memory_allocated() - fast.report().activation_bytes
-        torch.cuda.reset_peak_memory_stats()
-    output_bytes = []
-    first, again = (bench.milliseconds(lambda: output_bytes.append(fast(long).nbytes)) for _ in range(2))
-    name, long_speed = f"DAC 44k, {durations[1]:,} s", speed(long, again)
-    bench.row(name, f"{long_speed:,.0f}× real time, in {again / 1e3:.2f} s (the first time: {first / 1e3:.2f})")
-    bench.row(f"{name}: share of the short throughput", f"{long_speed / short_speed:.0%}")
-    if bench.on_gpu:  # torch counts no other device's memory
-        peak = (torch.cuda.max_memory_allocated() - weights_and_inputs - output_bytes[0]) / 1e6
-        bench.row(f"{name}: peak memory beside weights, input and output", f"{peak:.0f} MB")
+def omni() -> Rows:
+    return (beside_omni(*each) for each in [(1, 1), (1, 4), (16, 1), (64, 1), (64, 4), (256, 1)])
 
 
-def soak(bench: Bench) -> None:
-    stream, chunk = bench.fast_qwen.stream(), bench.latents("code2wav_stack", 1, CHUNK)
-    pushes = 100_000 if bench.full else 100
+def churn() -> Rows:
+    streams, (chunk,) = built("qwen_tts")[1].streams(), draw("qwen_tts", 1, 1)
+    streams.push(dict.fromkeys(range(64), chunk))
 
-    def megabytes_after(count: int) -> dict[str, float]:
-        for _ in range(count):
-            stream.push(chunk)
+    def push(leaving: int) -> None:
+        streams.flush(leaving)
+        streams.push(dict.fromkeys(range(leaving + 1, leaving + 65), chunk))
+
+    times = [milliseconds(partial(push, leaving), 1, 0) for leaving in range(300)]
+    yield {
+        "Qwen3-TTS": "64×1 with churn",
+        "Median, ms": f"{statistics.median(times):.2f}",
+        "Worst": f"{max(times):.2f}",
+    }
+
+
+def steps() -> Rows:
+    many = 64 if DEVICE.type == "cuda" else 16
+    for name, streams in [("mimi", 1), ("mimi", many), ("vibevoice", 1), ("vibevoice", many)]:
+        slots, chunk = built(name)[1].slots(streams), draw(name, streams, 1)
+        index = torch.arange(streams, device=DEVICE)
+        slots.step(chunk, index, start=[True] * streams)
+        step = partial(slots.step, chunk, index)
+        yield {
+            "A step of one frame": f"{name}, {streams} stream(s)",
+            "ms": f"{milliseconds(step, 10, SETTLING if name == 'mimi' else 5):.2f}",
+            "MB for each slot": f"{slots.bytes_per_slot / 1e6:.1f}",
+        }
+
+
+def soak() -> Rows:
+    slots, chunk, index = built("qwen_tts")[1].slots(4), draw("qwen_tts", 4, 1), torch.arange(4, device=DEVICE)
+    slots.step(chunk, index, start=[True] * 4)
+
+    def megabytes_after(count: int) -> float:
+        for step in range(count):
+            slots.step(chunk, index, start=index == step % 101)
         gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return {"host": resident / 1e6} | ({"GPU": torch.cuda.memory_allocated() / 1e6} if bench.on_gpu else {})
+        return torch.cuda.memory_allocated() / 1e6
 
-    before, after = megabytes_after(max(OPENING_PUSHES, pushes // 100)), megabytes_after(pushes)
-    for where in before:  # the host's allocator wanders by about 2 MB
-        growth = after[where] - before[where]
-        bench.row(f"{pushes:,} pushes: {where} memory", f"{growth:+.2f} MB, from {before[where]:,.0f}")
+    yield {"Qwen3-TTS": "GPU memory, MB", **{f"{n:,} steps": f"{megabytes_after(n):.2f}" for n in (1000, 100_000)}}
 
 
-PARTS: dict[str, Callable[[Bench], None]] = {"push": one_stream, "batch": many_streams, "hour": hour, "soak": soak}
+def hour() -> Rows:
+    entry = ZOO["dac_44k"]
+    (example,) = entry.inputs(1, round(10 * entry.frames_per_second), full=True)
+    fast = sf.accelerate(entry.build(full=True).to(DEVICE), example.to(DEVICE))
+    for seconds in (10, 3600):
+        latents = torch.randn(1, example.shape[1], round(seconds * entry.frames_per_second), device=DEVICE)
+        weights_and_input = torch.cuda.memory_allocated() - fast.report().activation_bytes
+        torch.cuda.reset_peak_memory_stats()
+        output = fast(latents).nbytes
+        peak = torch.cuda.max_memory_allocated() - weights_and_input - output
+        yield {
+            "DAC 44k": f"{seconds:,} s",
+            "× real time": f"{seconds * 1e3 / milliseconds(partial(fast, latents), 3, 2):,.0f}",
+            "MB beside weights, input and output": f"{peak / 1e6:.0f}",
+        }
+
+
+def one() -> Rows:
+    for name in ("moshi", "snac_24k"):
+        (model, fast), chunk = built(name), draw(name, 1, 1)
+        first = milliseconds(partial(fast.stream().push, *chunk), 1, 0)
+        later = milliseconds(partial(fast.stream().push, *chunk))
+        if name == "moshi":
+            with module_of(model).streaming(1):
+                eager = milliseconds(partial(model, *chunk))
+        else:
+            eager = milliseconds(partial(model, *draw(name, 1, SNAC_WINDOW)), warm_ups=3)
+        times = {"The first push": first, "A later one": later, "Eager fp32": eager}
+        yield {"One frame, ms": name, **{column: f"{each:.1f}" for column, each in times.items()}}
+
+
+PARTS = {each.__name__: each for each in ([omni, churn, steps, soak, hour] if DEVICE.type == "cuda" else [one, steps])}
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--small", action="store_true", help="narrow models and short runs")
-    options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no CUDA device: try --device cpu --small")
-    bench = Bench(torch.device(options.device), not options.small)
-    torch.manual_seed(0)
-
-    print(f"{torch.cuda.get_device_name() if bench.on_gpu else 'CPU, with eager in fp32'}, torch {torch.__version__}\n")
-    print("| | Measured |\n|---|--:|", flush=True)
-    for part in options.parts:
-        PARTS[part](bench)
+    torch.backends.cudnn.allow_tf32 = False
+    for part in parser.parse_args().parts:
+        print(page.table([*PARTS[part]()]), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ torch.save({name: each.grad for name, each in vocoder.named_parameters()}, f"{fo
 dist.destroy_process_group()
 """
 
+# With clusters on, Ray swaps 127.0.0.1 for the machine's outward address, and listens there.
+LOCAL_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0, "OMP_NUM_THREADS": 1}
 ON_LOCAL_RAY = """
 import runpy, sys, ray
 from unittest import mock
@@ -99,10 +101,8 @@ def test_a_folder_is_decoded_on_ray(tmp_path):
     (tmp_path / "damaged.npy").write_bytes(b"")
 
     arguments = SCRIPT.with_name("decode_on_ray.py"), tmp_path / "model", tmp_path, tmp_path / "out", "--cpu-actors", 2
-    # With clusters on, Ray swaps 127.0.0.1 for the machine's outward address, and listens there.
-    local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0}
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        result = run_python("-c", ON_LOCAL_RAY, folder, *arguments, OMP_NUM_THREADS=1, **local)
+        result = run_python("-c", ON_LOCAL_RAY, folder, *arguments, **LOCAL_RAY)
     assert "Decoded 4 of 5 files on 2 CPU actor(s)" in result.stdout, result.stderr
     assert "damaged.npy: " in result.stderr
     assert result.returncode == 1

@@ -5,8 +5,10 @@ Each comes narrow, for the tests, and at its published size, for the benchmarks.
 
 import copy
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -88,6 +90,14 @@ def _qwen_tts(full):
     small |= {"upsample_rates": [4, 3], "upsampling_ratios": [2]}
     config = qwen.Qwen3TTSTokenizerV2DecoderConfig(**({"codebook_dim": 512, "head_dim": 64} if full else small))
     return qwen.Qwen3TTSTokenizerV2Decoder(config)._forward_exact
+
+
+def omni_streaming():
+    """vllm-omni's hand-written step for that decoder. Of vLLM it needs only Triton."""
+    platform = SimpleNamespace(is_cuda=lambda: True, synchronize=torch.cuda.synchronize)
+    sys.modules["vllm.triton_utils"] = SimpleNamespace(triton=peer("triton"), tl=peer("triton.language"))
+    sys.modules["vllm_omni.platforms"] = SimpleNamespace(current_omni_platform=platform)
+    return peer("vllm_omni.model_executor.models.qwen3_tts.tokenizer_12hz.streaming_decoder")
 
 
 def _code2wav(full):

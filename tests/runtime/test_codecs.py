@@ -87,9 +87,10 @@ def test_decode(name, target):
         assert_close(got[None, ..., :count], tensors_of(expected)[0], precision)
 
     if name in STREAMABLE:
-        stream, chunks = fast.stream(), [(0, 14), (14, 15), (15, 16), (16, 28)]
+        stream, chunks = fast.stream(), [(0, 1), (1, 14), (14, 15), (15, 28)]
         pieces = [*(stream.push(*window(codec, args, 28, slice(None), *each)) for each in chunks), stream.flush()]
         assert_close(torch.cat(pieces, -1), tensors_of(seeded(model, *args))[0], precision)
+        assert bool(pieces[0].numel()) == (name not in ("encodec", "dac"))  # which reflect, and look ahead
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -14,6 +14,7 @@ For each precision, in the order that `pipeline` has:
     overflow   makes an overflow in fp16 reach the output
 For a stream:
     streaming  derives the graph of one step, from timing
+    widen      the same graph in fp32, for a stream that fp16 cannot hold
 For a back end, and then for each size:
     claims     replaces the subgraphs that it runs as one kernel
     storage    which values have buffers, and where the others lie in those

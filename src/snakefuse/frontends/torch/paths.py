@@ -22,7 +22,7 @@ from snakefuse.ir.length import FRAMES, Condition, Size
 from snakefuse.ir.ops.attention import Attention
 from snakefuse.ir.ops.sources import Weight
 
-_MOST_PATHS = 4
+_MOST_PATHS = 6
 _LONG, _MANY = 2**30, 2**20  # frames and items past every branch
 
 
@@ -37,28 +37,15 @@ class Analysis(NamedTuple):
 
 def joined(first: Analysis, trace_with: Callable[[Answers], Analysis | None]) -> Analysis | None:
     """`first`, made to hold on every path, or None. `trace_with` follows the path that has these answers."""
-    paths = [first]
-    # One row may have a path to itself. That is left to the original, rather than traced for.
-    attending = (node for node in first.partition.graph.nodes if isinstance(node.op, Attention))
+    paths, attending = [first], (node for node in first.partition.graph.nodes if isinstance(node.op, Attention))
     least = max([2, *(frames_for(node.length, 2) for node in attending)])
-    while missing := next(
-        (size for size in _sizes(paths) if size.frames >= least and not any(p.takes(size) for p in paths)), None
-    ):
-        if len(paths) == _MOST_PATHS or not all(map(_is_whole, paths)):
-            return None
-        path = trace_with({each.key: each.answer(missing) for path in paths for each in path.lowered.branches.values()})
-        if path is None or not path.takes(missing):
-            return None
-        paths.append(path)
+    if not _cover(paths, least, trace_with):
+        return None
+    # One row often has a path to itself, which a stream's first frame takes. If that differs, the original has it.
+    paths = with_one if _cover(with_one := [*paths], 1, trace_with) else paths
 
-    sizes = list(_sizes(paths))
+    build, sizes = first.lowered.build, list(_sizes(paths))
     longest = next(each for each in paths if each.takes(sizes[0]))
-    for path in paths:
-        frames = max((size.frames for size in sizes if path.takes(size)), default=0)
-        if not (_is_whole(path) and _are_alike(path, longest, frames)):
-            return None
-
-    build = first.lowered.build
     for path in paths:
         build.conditions |= path.lowered.build.conditions
         known = {each.reason for each in build.roundings}  # which names its line of the model
@@ -72,6 +59,26 @@ def joined(first: Analysis, trace_with: Callable[[Answers], Analysis | None]) ->
         lambda build, node, inputs: build.add_node(ops[node], inputs) if isinstance(node.op, Attention) else None,
     )
     return first._replace(partition=first.partition._replace(graph=graph))
+
+
+def _cover(paths: list[Analysis], least: int, trace_with: Callable[[Answers], Analysis | None]) -> bool:
+    """Adds the paths of the other sizes with at least so many frames. Returns whether all compute the same."""
+    while missing := next(
+        (size for size in _sizes(paths) if size.frames >= least and not any(p.takes(size) for p in paths)), None
+    ):
+        if len(paths) == _MOST_PATHS or not all(map(_is_whole, paths)):
+            return False
+        path = trace_with({each.key: each.answer(missing) for path in paths for each in path.lowered.branches.values()})
+        if path is None or not path.takes(missing):
+            return False
+        paths.append(path)
+
+    sizes = list(_sizes(paths))
+    longest = next(each for each in paths if each.takes(sizes[0]))
+    most_frames = (max((size.frames for size in sizes if path.takes(size)), default=0) for path in paths)
+    return all(
+        _is_whole(path) and _are_alike(path, longest, most) for path, most in zip(paths, most_frames, strict=True)
+    )
 
 
 def _sizes(paths: Sequence[Analysis]) -> Iterator[Size]:
