@@ -19,7 +19,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import onnx
 import onnxruntime
 import torch
 from peers import eager_channels_last
@@ -28,8 +27,6 @@ from torch import Tensor, nn
 import snakefuse as sf
 from snakefuse.backends.cpu import compiler
 from snakefuse.cli.bench.workloads import HEADLINE, MATMULS, Workload
-from snakefuse.cli.demo import fetch
-from snakefuse.cli.demo.vocoder import VOCODERS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from zoo import ZOO
@@ -71,19 +68,6 @@ def in_onnxruntime(model: bytes, inputs: dict[str, Tensor]) -> Call:
     return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
-def published_vocoder(name: str, inputs: dict[str, Tensor]) -> Call:
-    """The part of the voice's own ONNX model that follows these inputs."""
-    export = fetch._EXPORTS[name]
-    model, feed = onnx.load(fetch._download(name, export)), {export.inputs[key]: each for key, each in inputs.items()}
-    del model.graph.value_info[:]
-    model.graph.value_info.extend(
-        onnx.helper.make_tensor_value_info(key, onnx.TensorProto.FLOAT, each.shape) for key, each in feed.items()
-    )
-    part = onnx.utils.Extractor(model).extract_model(list(feed), [export.output])
-    call = in_onnxruntime(part.SerializeToString(), feed)
-    return lambda: call() / VOCODERS[name].onnx_gain
-
-
 def direct(call: Call) -> Tensor:
     with sf.use_backend("cpu", winograd=False):
         return call()
@@ -110,15 +94,9 @@ def layer(workload: Workload) -> dict[str, Maker]:
 
 
 def model(name: str) -> dict[str, Maker]:
-    if name in VOCODERS:
-        voice, vocoder = fetch.fetch(name), VOCODERS[name]
-        network, arguments = Frozen(partial(vocoder.network, voice.weights)), vocoder.arguments(voice.inputs)
-        time_dim, peer = vocoder.time_dim, partial(published_vocoder, name, voice.inputs)
-    else:
-        entry = ZOO[name]
-        network, arguments = entry.build(full=True), entry.inputs(1, round(SECONDS * entry.frames_per_second), True)
-        time_dim, peer = entry.time_dim, partial(exported, network, *arguments)
-    fast = sf.accelerate(network, arguments, time_dim=time_dim)
+    entry = ZOO[name]
+    network, arguments = entry.build(full=True), entry.inputs(1, round(SECONDS * entry.frames_per_second), True)
+    fast, peer = sf.accelerate(network, arguments, time_dim=entry.time_dim), partial(exported, network, *arguments)
     makers = {
         "snakefuse": lambda: partial(fast, *arguments),
         "eager": lambda: partial(network, *arguments),
@@ -228,7 +206,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="+", choices=SECTIONS)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--models", nargs="+", default=["dac", "bigvgan", "piper", "kokoro"])
+    parser.add_argument("--models", nargs="+", default=["dac", "bigvgan"])
     parser.add_argument("--skip", nargs="+", default=[], choices=["compile", "onnxruntime", "eager-last", "direct"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # the exporter's and the peers' own

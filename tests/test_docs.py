@@ -27,7 +27,7 @@ def test_the_readmes_sketch_runs():
     (code,) = re.findall(r"```py\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
     model, latents, played = SimpleNamespace(decoder=torch.nn.ConvTranspose1d(8, 1, 4, 2)), torch.randn(1, 8, 50), []
     names = {"model": model, "example": latents, "latents": latents, "chunks": latents.split(7, -1)}
-    exec(code, names | {"play": played.append})
+    exec(code, names | {"play": played.append, "batch": latents[..., :2], "index": [0], "is_new": [True]})
     torch.testing.assert_close(torch.cat(played, -1), model.decoder(latents))
 
 

@@ -5,7 +5,7 @@ One rule explains the operators: `op(..., prologue=g, epilogue=f)` equals `f(op(
 The names exported here are the public API. Every other submodule is private.
 """
 
-from snakefuse import models, nn
+from snakefuse import models, nn, onnx
 from snakefuse.ops.activation import FusedActivation, clamp, snake
 from snakefuse.ops.antialias import antialias
 from snakefuse.ops.context import record, use_backend
@@ -34,6 +34,7 @@ __all__ = [
     "matmul",
     "models",
     "nn",
+    "onnx",
     "pack",
     "pad1d",
     "record",

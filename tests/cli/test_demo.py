@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import socket
@@ -8,12 +9,13 @@ import numpy
 import pytest
 import torch
 from cli.running import DEVICES, assert_fails_in_one_line, fastest_backend, run
-from harness import IS_EXHAUSTIVE, run_python
+from engines import seeded
+from harness import run_python
+from onnx_models.exports import Model, exported
+from zoo import peer
 
 import snakefuse as sf
-from snakefuse.cli.demo import eager
-from snakefuse.cli.demo import voice as voices
-from snakefuse.cli.demo.vocoder import VOCODERS
+from snakefuse.cli.demo.vocoder import KOKORO, PIPER
 
 
 def demo(*arguments):
@@ -30,7 +32,7 @@ def assert_fastest_backend_ran(output, device):
     assert "reference" not in backends
     assert re.search(f"Device: .*, {'fp32' if device == 'cpu' else 'fp16'}\n", output)
     assert "warning" not in output
-    assert len(re.findall(r"ms, eager torch [\d.]+ ms", output)) == (1 if device == "cpu" else 2)
+    assert len(re.findall(r"ms, eager torch [\d.]+ ms", output)) == 1
 
 
 def read_wav(path):
@@ -39,13 +41,8 @@ def read_wav(path):
         return file.getframerate(), numpy.frombuffer(file.readframes(file.getnframes()), numpy.int16) / 32767
 
 
-def save_format_1(path, voice, network, weights, gain=1.0, **inputs):
-    exact = network(
-        {name: each.double() for name, each in weights.items()},
-        **{name: each.double() for name, each in inputs.items() if name != "f0"},
-    )
-    tensors = {f"weights/{name}": each for name, each in weights.items()} | inputs
-    tensors["audio"] = exact.float().flatten() * gain
+def save_format_1(path, voice, weights, audio, **inputs):
+    tensors = {f"weights/{name}": each for name, each in weights.items()} | inputs | {"audio": audio.detach().flatten()}
     numpy.savez(path, version=1, voice=voice, text="Noise", **{name: each.numpy() for name, each in tensors.items()})
     return path
 
@@ -62,7 +59,10 @@ def piper(tmp_path):
     shapes |= {f"{name}.bias": (shape[name.startswith("ups")],) for name, shape in layers.items()}
     shapes["conv_post.weight"] = (1, 32, 7)
     weights = {name: torch.randn(shape) * 0.02 for name, shape in shapes.items()}
-    return save_format_1(tmp_path / "voice.npz", "piper", eager.piper, weights, latents=torch.randn(1, 192, 6))
+    generator, latents = sf.models.HiFiGAN(PIPER).remove_weight_norm(), torch.randn(1, 192, 6)
+    generator.load_state_dict(weights)
+    with sf.use_backend("reference"):
+        return save_format_1(tmp_path / "voice.npz", "piper", weights, generator(latents), latents=latents)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -79,10 +79,15 @@ def test_piper_from_a_saved_voice(device, piper, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_kokoro_from_a_saved_voice(device, tmp_path):
-    weights = VOCODERS["kokoro"].untrained().remove_weight_norm().state_dict()
-    inputs = {"latents": (1, 512, 3), "style": (1, 128), "f0": (1, 3), "source": (1, 22, 181)}
-    inputs = {name: torch.randn(shape) for name, shape in inputs.items()}
-    saved = save_format_1(tmp_path / "voice.npz", "kokoro", eager.kokoro, weights, gain=1.5, **inputs)
+    """Its audio is from Kokoro's own generator, on the source that that made."""
+    theirs, sources = peer("kokoro.istftnet").Generator(**KOKORO).eval(), []
+    theirs.noise_convs[1].register_forward_pre_hook(lambda layer, args: sources.extend(args))
+    inputs = {"latents": torch.randn(1, 512, 3), "style": torch.randn(1, 128), "f0": torch.full((1, 3), 150.0)}
+    audio = seeded(theirs, *inputs.values())
+    torch.save(theirs.state_dict(), tmp_path / "generator.pt")
+    (tmp_path / "config.json").write_text(json.dumps(KOKORO))
+    weights = sf.models.ISTFTNet.from_pretrained(tmp_path).remove_weight_norm().state_dict()
+    saved = save_format_1(tmp_path / "voice.npz", "kokoro", weights, 1.5 * audio, **inputs, source=sources[0])
     output = demo("--from", saved, "--out", tmp_path / "out.wav", "--device", device).output
     assert_fastest_backend_ran(output, device)
     assert decibels(output) >= (100 if device == "cpu" else 55)
@@ -97,10 +102,11 @@ def test_kokoro_from_a_saved_voice(device, tmp_path):
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:100_000]), "damaged"),
         (lambda path: numpy.savez(path, other=1), "not a voice"),
-        (lambda path: numpy.savez(path, **{**numpy.load(path), "version": 2}), "newer snakefuse"),
+        (lambda path: numpy.savez(path, **{**numpy.load(path), "version": 3}), "newer snakefuse"),
         (lambda path: numpy.savez(path, **{**numpy.load(path), "voice": "hal"}), "holds hal.*newer snakefuse"),
         (lambda path: numpy.savez(path, **{**numpy.load(path), "weights/ups.0.bias": 0}), "weights/ups.0.bias"),
         (lambda path: numpy.savez(path, **{**numpy.load(path), "latents": 0}), "array latents"),
+        (lambda path: numpy.savez(path, version=2, voice="piper", text="", ids=[1], ends=[1]), "array model"),
     ],
 )
 def test_a_bad_voice_leaves_the_old_output(change, message, piper, tmp_path):
@@ -125,29 +131,35 @@ def test_with_no_network(tmp_path):
     assert re.fullmatch("snakefuse: cannot download.*no network.*\n", result.stderr)
 
 
-def from_its_first_frames(network, arguments, accelerate=sf.accelerate, **options):
-    """A build runs the original on its example several times."""
-    frames = arguments[0].shape[-1]
-    example = (each[..., : each.shape[-1] // frames * (24 - frames)] if each.dim() == 3 else each for each in arguments)
-    return accelerate(network, tuple(example), **options)
+def test_an_old_file_cannot_say_other_words(piper, tmp_path):
+    result = demo("--from", piper, "--text", "Hello", "--out", tmp_path / "out.wav")
+    assert_fails_in_one_line(result, "holds only a vocoder")
 
 
 @pytest.mark.network
-@pytest.mark.parametrize(("name", "in_fp32", "in_fp16"), [("piper", 100, 55), ("kokoro", 95, 55)])
-def test_a_trained_voice_speaks(name, in_fp32, in_fp16, tmp_path, monkeypatch):
-    monkeypatch.setattr("snakefuse.cli.commands.demo._compare", lambda *_: None)  # timing is most of the run
-    if name == "kokoro" and not IS_EXHAUSTIVE:
-        monkeypatch.setattr(sf, "accelerate", from_its_first_frames)
-    saved = tmp_path / "voice.npz"
-    result = demo("--voice", name, "--out", tmp_path / "a.wav", "--save", saved, "--device", "cpu")
+def test_a_trained_voice_speaks_the_user_s_words(tmp_path, monkeypatch):
+    peer("piper")
+    monkeypatch.setattr("snakefuse.cli.commands.demo.beside_onnxruntime", lambda *_: "")  # timing is most of the run
+    saved, options = tmp_path / "voice.npz", ("--device", "cpu")
+    result = demo("--text", "Hi. Off we go!", "--out", tmp_path / "a.wav", "--save", saved, *options)
     if "cannot download" in result.output and "CI" not in os.environ:
         pytest.skip("no network")
-    assert decibels(result.output) >= in_fp32
-    assert voices.load(saved).audio.abs().max() > 0.1
-    if name == "piper" or IS_EXHAUSTIVE:
-        demo("--from", saved, "--out", tmp_path / "b.wav", "--device", "cpu")
-        assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()
-
+    assert decibels(result.output) >= 95
+    rate, samples = read_wav(tmp_path / "a.wav")
+    assert 0.5 < len(samples) / rate < 3
+    assert abs(samples).max() > 0.1
     # The CPU's kernels round where a GPU's do.
-    in_half = demo("--from", saved, "--out", tmp_path / "c.wav", "--device", "cpu", "--precision", "fp16").output
-    assert in_fp16 <= decibels(in_half) < in_fp32
+    in_half = demo("--from", saved, "--out", tmp_path / "b.wav", "--precision", "fp16", *options).output
+    assert '"Hi. Off we go!"' in in_half
+    assert 50 <= decibels(in_half) < 95
+    numpy.testing.assert_allclose(read_wav(tmp_path / "b.wav")[1], samples, atol=1e-2)
+
+
+def test_check_takes_an_onnx_file(tmp_path):
+    (tmp_path / "voice.onnx").write_bytes(exported(Model(), torch.randn(1, 8, 9)))
+    output = run("check", tmp_path / "voice.onnx", "--device", "cpu").output
+    assert "in0 (1, 8, 40)" in output
+    assert "In onnxruntime: nothing" in output
+    assert decibels(output) > 100
+    assert re.search(r"Speed: .* onnxruntime on the CPU", output)
+    assert_fails_in_one_line(run("check", tmp_path / "missing.onnx"), "doesn't exist")

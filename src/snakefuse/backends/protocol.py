@@ -94,6 +94,14 @@ class Backend(ABC):
     def open(self, device: torch.device) -> "Device":
         """Memory and a queue for one model, whose inputs and outputs are tensors on this device of torch's."""
 
+    def check_can_run(self, device: torch.device, precision: str) -> None:
+        """A whole model that it is forced on."""
+        reason = self.rejects_device(device) or self.toolchain_fault()
+        if precision not in self.precisions:
+            reason = reason or f"it takes {' and '.join(self.precisions)}, got {precision}"
+        if reason:
+            raise RuntimeError(f"the {self.name} back end cannot run this model: {reason}")
+
     def is_default_on(self, device: torch.device) -> bool:
         """Whether it may be picked for this device without being named."""
         return self.rejects_device(device) is None

@@ -45,6 +45,10 @@ def in_one_line() -> Iterator[None]:
             if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error):
                 fail("there is not enough memory for this model and this much audio")
             fail(str(error))
+        except Exception as error:
+            if not type(error).__module__.startswith("onnxruntime"):  # whose errors share no class
+                raise
+            fail(str(error))
 
 
 def _tell(message: str) -> None:

@@ -1,1 +1,4 @@
-"""Front ends, each of which turns one kind of model into a graph. Nothing after them knows which did."""
+"""Front ends, each of which turns one kind of model into a graph. Nothing after them knows which did.
+
+statistics and filters are what their rules share.
+"""

@@ -65,7 +65,10 @@ class ISTFTNet(Generator):
         check_input("f0", f0, parameter, batch=x.shape[0], frames=x.shape[-1])
         if x.shape[0] == 0:
             raise ValueError(f"x must have at least one item, got the shape {tuple(x.shape)}")
-        source, activated = as_operand(self.m_source(f0), parameter), as_operand(x, parameter)
+        return self._from_source(x, style, self.m_source(f0))
+
+    def _from_source(self, x: Tensor, style: Tensor, source: Tensor) -> Tensor:
+        source, activated = (as_operand(each, self.conv_post.bias) for each in (source, x))
         for index in range(len(self.ups)):
             activated = self._stage(index, activated, source, style)
 

@@ -23,7 +23,7 @@ from snakefuse.runtime.following import Follower
 from snakefuse.runtime.model import CapturedModel
 from snakefuse.runtime.nesting import Nesting
 from snakefuse.runtime.pickling import allow_copying, allow_pickling
-from snakefuse.runtime.plan import PRECISIONS
+from snakefuse.runtime.plan import check_precision
 from snakefuse.runtime.report import Report
 from snakefuse.runtime.stand_in import StandIn
 from snakefuse.runtime.streaming.slots import Slots
@@ -67,8 +67,7 @@ def accelerate(
         raise TypeError(
             f"example must be a tensor, a tuple of arguments or a dict of keywords, got {type(example).__name__}"
         )
-    if precision is not None and precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)} or None, got {precision!r}")
+    check_precision(precision)
     if backend is not None:
         check_backend_name(backend)
     original = model._unaccelerated if isinstance(model, Accelerated) else model

@@ -40,12 +40,7 @@ class Recipe(NamedTuple):
     def check(self) -> None:
         """Raises if it cannot be built here and now, whatever the model does."""
         if self.backend is not None:
-            backend, precision = FORCEABLE[self.backend], self.first_precision
-            reason = backend.rejects_device(self.device) or backend.toolchain_fault()
-            if precision not in backend.precisions:
-                reason = reason or f"it takes {' and '.join(backend.precisions)}, got {precision}"
-            if reason:
-                raise RuntimeError(f"the {backend.name} back end cannot run this model: {reason}")
+            FORCEABLE[self.backend].check_can_run(self.device, self.first_precision)
         if is_capturing(self.device):
             raise RuntimeError("the model has to be captured again: call it once before the CUDA graph's capture")
 

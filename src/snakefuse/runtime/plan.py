@@ -21,6 +21,11 @@ from snakefuse.runtime.ports import Port
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 
 
+def check_precision(precision: str | None) -> None:
+    if precision is not None and precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)} or None, got {precision!r}")
+
+
 class TorchStage(NamedTuple):
     """What torch does around one stage of the graph, in order. If it has no imports, the graph has no such stage."""
 

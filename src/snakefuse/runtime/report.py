@@ -1,6 +1,8 @@
 """What `accelerate` made of a model."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from snakefuse.backends.bound import Launch
@@ -20,13 +22,16 @@ class Report:
         backends = ", ".join(f"{count} on {backend}" for backend, count in counts.most_common())
         lines = ["Fused:"]
         lines += [f"  {each} [{launch.backend}]" for each, launch in zip(self.fused, self.launches, strict=True)]
-        lines.append("In torch:" if self.in_torch else "In torch: nothing")
-        lines += [
-            f"  {each}" + (f" ({count} times)" if count > 1 else "") for each, count in Counter(self.in_torch).items()
-        ]
+        where, left = self._left_over()
+        lines.append(f"In {where}:" + " nothing" * (not left))
+        lines += [f"  {each}" + (f" ({count} times)" if count > 1 else "") for each, count in Counter(left).items()]
         lines.append(f"Launches:  {len(self.launches)}" + (f" ({backends})" if backends else ""))
         lines.append(f"Precision: {self.precision}")
-        lines.append(f"SNR:       {self.snr:.1f} dB against the original")
+        snr = "not checked until the first call" if math.isnan(self.snr) else f"{self.snr:.1f} dB against the original"
+        lines.append(f"SNR:       {snr}")
         lines.append(f"Memory:    {self.activation_bytes / 1e6:.1f} MB of activations")
         # Any console can print ASCII, whatever the modules are called.
         return "\n".join(lines).encode("ascii", "backslashreplace").decode()
+
+    def _left_over(self) -> tuple[str, Sequence[str]]:
+        return "torch", self.in_torch

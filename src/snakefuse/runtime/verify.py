@@ -8,7 +8,6 @@ from functools import cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from snakefuse.frontends.torch.arguments import Arguments
@@ -19,31 +18,18 @@ from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
 from snakefuse.ir.length import Size
 from snakefuse.ops.context import Context, switched_to
+from snakefuse.runtime.agreement import JUDGES, LEAST_SNR, Agreement, agreement_of, worst_of
 from snakefuse.runtime.plan import make_plan
 from snakefuse.runtime.quiet import Floors, floors_of
 from snakefuse.runtime.runner import Runner
 
 _SAFER = {"fp16": "tf32", "bf16": "tf32", "tf32": "fp32"}
-# The least SNR in dB. Trained vocoders reach about 60 in fp16 and tf32, 42 in bf16 and over 95 in fp32.
-LEAST_SNR = {"fp16": 45, "bf16": 27, "tf32": 45, "fp32": 60}
-# An original that itself runs in a half type is no better a judge than this.
-_JUDGES = {torch.float16: 35, torch.bfloat16: 17}
-# How far the worst sample's error may stand above the error that the SNR allows on average, as a share of the peak.
-_WORST_SAMPLE = 3
 
 
 class Verified(NamedTuple):
     runner: Runner
     snr: float
     floors: Floors
-
-
-class _Agreement(NamedTuple):
-    snr: float
-    worst: float  # sample's error, as a share of the peak
-
-    def reaches(self, snr: float) -> bool:
-        return self.snr >= snr and self.worst <= _WORST_SAMPLE * 10 ** (-snr / 20)
 
 
 class _Case(NamedTuple):
@@ -56,7 +42,7 @@ class _Case(NamedTuple):
         return all(each.isfinite().all() for each in self.expected if isinstance(each, Tensor))
 
 
-_Check: TypeAlias = tuple[_Case, _Agreement]
+_Check: TypeAlias = tuple[_Case, Agreement]
 
 
 def verified_runner(example: Example, analysis: Analysis, precision: str, backend: str | None) -> Verified:
@@ -82,28 +68,26 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
 
     for size in usable[:2]:
         case_at(size)
-    judge = min((_JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
+    judge = min((JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
     is_delicate = any(node.op.needs_exact_input for node in runner.plan.graph.nodes)
     while True:
         least = min(LEAST_SNR[precision], judge)
         checked = _two_of(checks(runner), least, may_pass_over=is_delicate)
         if not checked:
             raise RuntimeError("the model cannot be captured: at each length that was tried it goes another way")
-        found = _worst([agreement for _, agreement in checked])
+        found = worst_of([agreement for _, agreement in checked])
         if found.reaches(least):
             case = next((case for case, _ in checked if not _has_silence(case.args)), checked[0][0])
             agrees = partial(_agrees, example, runner, case.size, least)
             return Verified(runner, found.snr, floors_of(case.args, agrees) if runner.may_leave_range else {})
 
-        fault = f"gives an SNR of {found.snr:.1f} dB and a worst error of {found.worst:.1e} of the peak"
-        fault = fault if math.isfinite(found.worst) else "overflows, or gives another shape"
         if precision not in _SAFER:
             raise RuntimeError(
-                f"the accelerated model does not agree with the original: even in fp32 it {fault}. A model that keeps "
+                f"the accelerated model does not agree with the original: even in fp32 it {found}. A model that keeps "
                 "state between calls, or draws random numbers outside torch, cannot be accelerated"
             )
         safer = _SAFER[precision] if arguments.device.type == "cuda" else "fp32"
-        warnings.warn(f"snakefuse: in {precision} the model {fault}; moving to {safer}", stacklevel=7)
+        warnings.warn(f"snakefuse: in {precision} the model {found}; moving to {safer}", stacklevel=7)
         precision, runner = safer, _compiling(analysis, safer, backend)
 
 
@@ -135,30 +119,14 @@ def _agrees(example: Example, runner: Runner, size: Size, snr: float, args: Sequ
         with Sandbox():
             results = runner.run_batch(args, size)
         case = _case(example, size, args)
-        return not case.is_finite or _worst([*map(_compare, results, case.expected)]).reaches(snr)
+        return not case.is_finite or agreement_of(results, case.expected).reaches(snr)
     return True
 
 
-def _agreement(runner: Runner, case: _Case) -> _Agreement:
+def _agreement(runner: Runner, case: _Case) -> Agreement:
     with Sandbox():
         results = runner.run_batch(case.args, case.size)
-    return _worst([*map(_compare, results, case.expected)])
-
-
-def _worst(found: Sequence[_Agreement]) -> _Agreement:
-    return _Agreement(min(each.snr for each in found), max(each.worst for each in found))
-
-
-def _compare(got: Any, expected: Any) -> _Agreement:
-    if not isinstance(expected, Tensor):
-        return _Agreement(math.inf, 0) if got == expected else _Agreement(-math.inf, math.inf)
-    if got.shape != expected.shape or not got.isfinite().all():
-        return _Agreement(-math.inf, math.inf)
-    if torch.equal(got, expected):
-        return _Agreement(math.inf, 0)
-    dtype = torch.promote_types(expected.dtype, torch.float32)
-    signal, error = expected.to(dtype).abs(), (got.to(dtype) - expected.to(dtype)).abs()
-    return _Agreement(20 * (signal.norm() / error.norm()).log10().item(), (error.max() / signal.max()).item())
+    return agreement_of(results, case.expected)
 
 
 def inputs_at(arguments: Arguments, size: Size) -> list[Any]:

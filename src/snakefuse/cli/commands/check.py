@@ -1,5 +1,6 @@
 """snakefuse check"""
 
+import math
 from functools import partial
 from typing import Annotated
 
@@ -9,10 +10,12 @@ import typer
 import snakefuse as sf
 from snakefuse.cli import common
 from snakefuse.cli.codecs.load import load
-from snakefuse.cli.placement import AdapterOption, BackendOption, DeviceOption, place
+from snakefuse.cli.placement import AdapterOption, BackendOption, DeviceOption, Placement, place
+from snakefuse.cli.sessions import beside_onnxruntime, made_up_feed, session_on
 from snakefuse.cli.speed import beside_eager, eager_dtype, eager_on, milliseconds
 
 _MOST_SECONDS = 600
+_STEPS_PER_SECOND = 40  # of an ONNX model's input, as Piper has about so many ids
 
 
 def check(
@@ -25,13 +28,15 @@ def check(
     backend: BackendOption = None,
     adapter: AdapterOption = None,
 ) -> None:
-    """Accelerate a model's decoder, and print the report, the SNR and the speed beside eager torch."""
+    """Accelerate a decoder or an .onnx file, and print the report, the SNR and the speed beside the original."""
     where = place(device, backend, adapter)
     common.check_precision(precision)
     if seconds is None:
         seconds = 10 if where.device.type == "cuda" else 1
     if not 0 < seconds <= _MOST_SECONDS:
         common.fail(f"--seconds must be above 0 and at most {_MOST_SECONDS}, got {seconds:g}")
+    if model.lower().endswith(".onnx"):
+        return _check_onnx(model, where, precision, math.ceil(seconds * _STEPS_PER_SECOND))
 
     with common.in_one_line(), torch.no_grad():
         codec = load(model)
@@ -54,3 +59,14 @@ def check(
             # Last, since it converts the model in place.
             theirs = milliseconds(partial(codec.decoder.to(half), latents.to(half)), where.device)
             typer.echo(f"           {beside_eager(ours, theirs, f'eager in {report.precision}')}")
+
+
+def _check_onnx(path: str, where: Placement, precision: str | None, length: int) -> None:
+    with common.in_one_line():
+        session = session_on(where, path, precision, seed=0)
+        feed = made_up_feed(session, length)
+        typer.echo(f"Device:    {where.name}")
+        typer.echo(f"Input:     made up: {', '.join(f'{name} {each.shape}' for name, each in feed.items())}")
+        session.run(None, feed)
+        typer.echo(str(session.report()))
+        typer.echo(f"Speed:     {beside_onnxruntime(session, path, [feed])}")

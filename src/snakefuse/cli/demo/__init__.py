@@ -1,7 +1,6 @@
-"""Real speech through `accelerate`: Piper's and Kokoro's trained vocoders.
+"""Real speech from Piper's and Kokoro's trained voices.
 
-eager     the two networks in eager torch: what is accelerated, and what that is timed against
-vocoder   each voice's network, with its shapes and arguments
-voice     a vocoder's weights, its inputs and onnxruntime's output; saved and loaded
-fetch     makes a voice from its published ONNX model
+voice    a published ONNX model and what it is to say
+vocoder  what a file of format 1 holds instead: a vocoder's weights and its inputs
+files    either of those as a file
 """

@@ -10,13 +10,14 @@ from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.ir.length import ONE, Size
 from snakefuse.ir.operator import UnstreamableError
 from snakefuse.ops.context import Context, switched_to
+from snakefuse.runtime.agreement import LEAST_SNR
 from snakefuse.runtime.checks import Checks
 from snakefuse.runtime.runner import Runner
 from snakefuse.runtime.streaming.noise import Noises
 from snakefuse.runtime.streaming.state import Counters
 from snakefuse.runtime.streaming.step import Request
 from snakefuse.runtime.streaming.streamer import Streamer
-from snakefuse.runtime.verify import LEAST_SNR, inputs_at
+from snakefuse.runtime.verify import inputs_at
 
 _BOTH_ROUND = 6  # dB, as each of the two may be as far from the original as is allowed
 _EQUAL_CODES = 0.8  # at least; a tie between two changes all that a residual quantiser finds after it

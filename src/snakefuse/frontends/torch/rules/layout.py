@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from snakefuse.frontends.torch.rules.resampling import every
+from snakefuse.frontends.filters import every
 from snakefuse.frontends.torch.rules.table import fixed, rule
 from snakefuse.frontends.torch.views import Fill, Shown, Stacked, View, first_signal
 from snakefuse.geometry import ceil_div

@@ -5,7 +5,7 @@ The items are equally long, so such a mean is that of each item's own. The graph
 
 from typing import Any
 
-from snakefuse.frontends.torch.rules.norms import mean_along
+from snakefuse.frontends.statistics import mean_along
 from snakefuse.frontends.torch.rules.table import operand, rule
 from snakefuse.frontends.torch.views import Pooled, View
 from snakefuse.ir.graph import Value

@@ -1,4 +1,4 @@
-"""Means and normalisation, in fp32. A variance sums squared deviations, since E[x²] - E[x]² would cancel."""
+"""Means and normalisation."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snakefuse.frontends.statistics import centred_along, mean_along, scaled, sum_along, variance_along
 from snakefuse.frontends.torch.rules.table import fixed, operand, rule, single
 from snakefuse.frontends.torch.views import Stacked, View
 from snakefuse.geometry import ConvSpec
@@ -15,40 +16,9 @@ from snakefuse.ir.types import UnsupportedError, require
 from snakefuse.passes.fold import Builder
 
 
-def sum_along(build: Builder, x: Value, axis: str) -> Value:
-    if axis == "t":
-        return build.sum(x)
-    if axis == "b":
-        raise UnsupportedError("it mixes the items of a batch")
-    return x if axis == "1" else build.sum_channels(x)
-
-
-def _count(build: Builder, x: Value, axis: str) -> Value:
-    return build.count(x.length) if axis == "t" else build.scalar(x.channels if axis == "c" else 1)
-
-
-def mean_along(build: Builder, x: Value, axis: str) -> Value:
-    return build.apply("div", sum_along(build, x, axis), _count(build, x, axis))
-
-
-def _centred(build: Builder, x: Value, axis: str) -> Value:
-    return build.apply("sub", x, mean_along(build, x, axis))
-
-
-def _variance(build: Builder, x: Value, axis: str, correction: float = 0) -> Value:
-    centred, count = _centred(build, x, axis), _count(build, x, axis)
-    squares = (
-        build.squared_deviations(x) if axis == "t" else sum_along(build, build.apply("mul", centred, centred), axis)
-    )
-    return build.apply("div", squares, build.apply("sub", count, correction) if correction else count)
-
-
 def _scaled(build: Builder, centred: Value, variance: Value, eps: float, weight: Any, bias: Any) -> Value:
     fixed(weight, bias, eps)
-    scale = build.apply("div", 1, build.apply("sqrt", build.apply("add", variance, eps)))
-    y = build.apply("mul", centred, scale)
-    y = y if weight is None else build.apply("mul", y, operand(build, weight))
-    return y if bias is None else build.apply("add", y, operand(build, bias))
+    return scaled(build, centred, variance, eps, *(None if it is None else operand(build, it) for it in (weight, bias)))
 
 
 @rule("sum")
@@ -74,7 +44,7 @@ def variance(
 ) -> Value:
     if isinstance(dim, bool):
         raise UnsupportedError("it works on several axes at once")
-    return _variance(build, input.signal, input.axis(dim), unbiased if correction is None else correction)
+    return variance_along(build, input.signal, input.axis(dim), unbiased if correction is None else correction)
 
 
 @rule("std")
@@ -111,7 +81,7 @@ def instance_norm(
     if running_mean is not None or running_var is not None:
         return batch_norm(build, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     x = input.shaped("bct")
-    return _scaled(build, _centred(build, x, "t"), _variance(build, x, "t"), eps, weight, bias)
+    return _scaled(build, centred_along(build, x, "t"), variance_along(build, x, "t"), eps, weight, bias)
 
 
 @rule("batch_norm")
@@ -144,7 +114,7 @@ def group_norm(
         return build.conv(values, averaging, None, ConvSpec())
 
     # A channel varies about its own mean, and that about its group's.
-    means, variances = mean_along(build, x, "t"), _variance(build, x, "t")
+    means, variances = mean_along(build, x, "t"), variance_along(build, x, "t")
     centre = group_mean(means)
     offsets = build.apply("sub", means, centre)
     variances = group_mean(build.apply("add", variances, build.apply("mul", offsets, offsets)))
@@ -156,7 +126,7 @@ def layer_norm(
     build: Builder, input: View, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> Value:
     x = _by_channel(input, normalized_shape)
-    return _scaled(build, _centred(build, x, "c"), _variance(build, x, "c"), eps, weight, bias)
+    return _scaled(build, centred_along(build, x, "c"), variance_along(build, x, "c"), eps, weight, bias)
 
 
 @rule("rms_norm")

@@ -4,8 +4,8 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from snakefuse.frontends.filters import every, filtered, repeated
 from snakefuse.frontends.torch.rounding import CHECKED_SAMPLES, picks_whole_frames
 from snakefuse.frontends.torch.rules.table import rule, single
 from snakefuse.frontends.torch.views import View
@@ -67,7 +67,7 @@ def average_pool(
     taps, padding = single(kernel_size), single(padding)
     require(not ceil_mode and (count_include_pad or not padding), "its windows differ in size")
     spec = ConvSpec(single(stride or taps), padding, padding)
-    return _filtered(build, input.shaped("ct"), torch.full((taps,), 1 / taps), spec)
+    return filtered(build, input.shaped("ct"), torch.full((taps,), 1 / taps), spec)
 
 
 @rule("max_pool1d")
@@ -88,15 +88,6 @@ def max_pool(
     return every(build, reduce(partial(build.apply, "max"), shifted), single(stride or taps))
 
 
-def repeated(build: Builder, x: Value, factor: int) -> Value:
-    return _filtered(build, x, torch.ones(factor), ConvSpec(factor, transposed=True))
-
-
-def every(build: Builder, x: Value, step: int) -> Value:
-    """Its rows 0, step, 2 step and so on."""
-    return x if step == 1 else _filtered(build, x, torch.ones(1), ConvSpec(step))
-
-
 def _linear_up(build: Builder, x: Value, factor: int) -> Value:
     """Each row's copies, plus a share of the step from the row before or to the row after. Written so, the copies of
     an oscillator's phase can be taken modulo a turn."""
@@ -104,10 +95,10 @@ def _linear_up(build: Builder, x: Value, factor: int) -> Value:
         steps = build.pad(build.pad(steps, -1, x.length - 1), 1, x.length + 1)
     else:
         padded = build.pad(x, 1, x.length + 2, "replicate")
-        steps = _filtered(build, padded, torch.tensor([-1.0, 1.0]), ConvSpec())
+        steps = filtered(build, padded, torch.tensor([-1.0, 1.0]), ConvSpec())
     offsets = (torch.arange(factor) + 0.5) / factor - 0.5
     shares = torch.cat([offsets.clamp(min=0), offsets.clamp(max=0)])
-    between = _filtered(build, steps, shares, ConvSpec(factor, factor, factor, transposed=True))
+    between = filtered(build, steps, shares, ConvSpec(factor, factor, factor, transposed=True))
     return build.apply("add", repeated(build, x, factor), between)
 
 
@@ -120,12 +111,7 @@ def _linear_down(build: Builder, x: Value, factor: float) -> Value:
     )
     skipped, taps = (step - 1) // 2, 2 - step % 2
     middles = build.pad(x, -skipped, x.length - 2 * skipped)
-    return _filtered(build, middles, torch.full((taps,), 1 / taps), ConvSpec(step))
-
-
-def _filtered(build: Builder, x: Value, taps: Tensor, spec: ConvSpec) -> Value:
-    weight = taps.to(build.device, torch.float32).repeat(x.channels, 1, 1)
-    return build.conv(x, weight, None, spec._replace(groups=x.channels), is_exact=True)
+    return filtered(build, middles, torch.full((taps,), 1 / taps), ConvSpec(step))
 
 
 def _whole(factor: float) -> int:

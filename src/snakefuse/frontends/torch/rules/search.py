@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from snakefuse.frontends.torch.rules.norms import sum_along
+from snakefuse.frontends.statistics import sum_along
 from snakefuse.frontends.torch.rules.table import fixed, rule
 from snakefuse.frontends.torch.views import View
 from snakefuse.geometry import ConvSpec
