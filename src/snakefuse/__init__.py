@@ -17,6 +17,7 @@ from snakefuse.ops.packing import pack
 from snakefuse.ops.padding import pad1d
 from snakefuse.ops.spectral import istft, stft
 from snakefuse.runtime.accelerate import accelerate
+from snakefuse.runtime.loading import load
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "get_include",
     "istft",
     "linear",
+    "load",
     "matmul",
     "models",
     "nn",

@@ -2,8 +2,9 @@
 
     PYTHONPATH=RELEASE/src python tests/released/make.py FOLDER
 
-The files here are from snakefuse 0.1.0 (commit b697b18) on torch 2.13.0. They stand for what users have stored,
-so a test that fails on them is never mended by making them again. A new format gets new files beside them.
+Its files are from snakefuse 0.1.0 (commit b697b18) on torch 2.13.0. They stand for what users have stored,
+so a test that fails on them is never mended by making them again. A new format gets new files beside them:
+format_1.* is a saved model, which runtime/test_saving.py describes.
 """
 
 import lzma

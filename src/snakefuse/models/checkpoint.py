@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from snakefuse.models import legacy_format
@@ -63,11 +65,6 @@ def read_file(path: Path) -> object:
 
 
 def _read_safetensors(path: Path) -> object:
-    try:
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-    except ImportError:
-        raise RuntimeError(f"reading {path} needs safetensors: install snakefuse with its extra [hub]") from None
     try:
         return load_file(path)
     except SafetensorError as error:

@@ -4,9 +4,11 @@ import copy
 import copyreg
 import inspect
 import math
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from snakefuse.frontends.torch.interception import is_recording
 from snakefuse.frontends.torch.trace import autocast_now, mapped
 from snakefuse.ir.operator import UnstreamableError
 from snakefuse.ops.context import check_backend_name, with_options
-from snakefuse.runtime.building import Recipe
+from snakefuse.runtime.building import Recipe, contents_of
 from snakefuse.runtime.calling import as_positional, from_keywords
 from snakefuse.runtime.following import Follower
 from snakefuse.runtime.model import CapturedModel
@@ -25,6 +27,7 @@ from snakefuse.runtime.nesting import Nesting
 from snakefuse.runtime.pickling import allow_copying, allow_pickling
 from snakefuse.runtime.plan import check_precision
 from snakefuse.runtime.report import Report
+from snakefuse.runtime.saving.file import write
 from snakefuse.runtime.stand_in import StandIn
 from snakefuse.runtime.streaming.slots import Slots
 from snakefuse.runtime.streaming.streams import Stream, Streams
@@ -139,6 +142,12 @@ class Accelerated(StandIn):
     def slots(self, count: int, *, max_frames: int = 16) -> Slots:
         """Device memory for so many streams, and a step for a server that advances them by up to `max_frames`."""
         return Slots(lambda: self._captured.streamer, self._nesting.flatten, count, max_frames)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `load`. Raises RuntimeError, naming them, if calls other than draws stay in torch."""
+        if isinstance(reason := self._follower.current(), str):
+            raise RuntimeError(f"this model cannot be saved as it is now, because {reason}")
+        write(contents_of(self._follower.recipe, self._nesting, self._function), Path(path))
 
     @property
     def graph_fault(self) -> Tensor:

@@ -1,7 +1,10 @@
 """From a model and its example to a checked capture. The model, and the rest of the process, are left as they were."""
 
+import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -11,14 +14,24 @@ from snakefuse.backends.cuda_graphs import is_capturing
 from snakefuse.frontends.torch.analyse import analyse
 from snakefuse.frontends.torch.arguments import Arguments
 from snakefuse.frontends.torch.capture import Example
+from snakefuse.frontends.torch.paths import Analysis
+from snakefuse.frontends.torch.reads import Reads
 from snakefuse.frontends.torch.sandbox import Sandbox
+from snakefuse.frontends.torch.snapshot import Snapshot
 from snakefuse.frontends.torch.trace import NO_AUTOCAST, on_a_copy
+from snakefuse.ir.text import to_text
 from snakefuse.ops.context import Context, switched_to
+from snakefuse.runtime.agreement import JUDGES
 from snakefuse.runtime.calling import plain_torch
 from snakefuse.runtime.checks import Checks
 from snakefuse.runtime.model import CapturedModel
+from snakefuse.runtime.nesting import Nesting
 from snakefuse.runtime.pickling import modules_of
-from snakefuse.runtime.verify import verified_runner
+from snakefuse.runtime.plan import make_plan
+from snakefuse.runtime.saving.description import describe
+from snakefuse.runtime.saving.file import Contents
+from snakefuse.runtime.saving.model import SavedModel
+from snakefuse.runtime.verify import Candidate, verified_runner
 
 
 class Recipe(NamedTuple):
@@ -32,6 +45,12 @@ class Recipe(NamedTuple):
     @property
     def device(self) -> torch.device:
         return Arguments(self.example.args, self.example.time_dim).device
+
+    @property
+    def saved(self) -> SavedModel | None:
+        """The model, if it was loaded from a file."""
+        owner = getattr(self.example.model, "__self__", self.example.model)
+        return owner if isinstance(owner, SavedModel) else None
 
     @property
     def first_precision(self) -> str:
@@ -51,22 +70,48 @@ class Recipe(NamedTuple):
 
 
 def build(recipe: Recipe) -> CapturedModel:
-    example, device = recipe.example, recipe.device
-    with torch.inference_mode(False), plain_torch(device), NO_AUTOCAST.entered(), switched_to(Context(None, ())):
-        if any(
-            isinstance(each, LazyModuleMixin) and each.has_uninitialized_params() for each in modules_of(example.model)
-        ):
-            on_a_copy(example.model, *example.args)  # its first call makes its weights
-        analysis = analyse(example)
-        recipe.check_strictly(analysis.partition.misses)
-        try:
-            runner, snr, floors = verified_runner(example, analysis, recipe.first_precision, recipe.backend)
-            checks = Checks(analysis.capture.snapshot, runner, floors)
-            captured = CapturedModel(example.model, runner, snr, checks)
-            with Sandbox():
-                captured.get_ready()
-        finally:
-            analysis.capture.undo()
+    with _plainly(recipe.device):
+        if model := recipe.saved:
+            halves = (JUDGES.get(each.dtype, math.inf) for each in model.example if isinstance(each, torch.Tensor))
+            return _checked(recipe, Candidate(model.plan, [model.trial], min(halves)), Snapshot(Reads()))
+        with _analysed(recipe.example) as analysis:
+            recipe.check_strictly(analysis.partition.misses)
+            captured = _checked(recipe, Candidate.of(analysis), analysis.capture.snapshot)
     if complaint := analysis.partition.complaint:
         warnings.warn(f"snakefuse: {complaint}", stacklevel=5)
+    return captured
+
+
+def contents_of(recipe: Recipe, nesting: Nesting, function: Callable[..., Any]) -> Contents:
+    """To save. A capture keeps only its fused graph, so the model is recorded again."""
+    if recipe.saved:
+        return recipe.saved.contents
+    with _plainly(recipe.device), _analysed(recipe.example._replace(autocast=NO_AUTOCAST)) as analysis:
+        parts = analysis.partition
+        description = describe(make_plan(analysis, "fp32"), parts.misses, recipe.example.model, nesting, function)
+        return Contents(description, to_text(parts.graph), parts.graph.weights)
+
+
+@contextmanager
+def _plainly(device: torch.device) -> Iterator[None]:
+    with torch.inference_mode(False), plain_torch(device), NO_AUTOCAST.entered(), switched_to(Context(None, ())):
+        yield
+
+
+@contextmanager
+def _analysed(example: Example) -> Iterator[Analysis]:
+    if any(isinstance(each, LazyModuleMixin) and each.has_uninitialized_params() for each in modules_of(example.model)):
+        on_a_copy(example.model, *example.args)  # its first call makes its weights
+    analysis = analyse(example)
+    try:
+        yield analysis
+    finally:
+        analysis.capture.undo()
+
+
+def _checked(recipe: Recipe, candidate: Candidate, snapshot: Snapshot) -> CapturedModel:
+    runner, snr, floors = verified_runner(recipe.example, candidate, recipe.first_precision, recipe.backend)
+    captured = CapturedModel(recipe.example.model, runner, snr, Checks(snapshot, runner, floors))
+    with Sandbox():
+        captured.get_ready()
     return captured

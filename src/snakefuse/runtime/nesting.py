@@ -31,6 +31,10 @@ class Nesting(NamedTuple):
             raise TypeError(f"the model was accelerated for {self.arguments} argument(s), got {len(args)}")
         return [item for index, each in enumerate(args) for item in self._items(index, each)]
 
+    def unflatten(self, items: Sequence[Any]) -> list[Any]:
+        remaining = iter(items)
+        return [pytree.tree_map(lambda _: next(remaining), self.outlines.get(at, 0)) for at in range(self.arguments)]
+
     def time_dims(self, time_dim: Any) -> Any:
         """An argument's axis serves all the tensors in it."""
         if not isinstance(time_dim, (tuple, list)) or len(time_dim) != self.arguments:
@@ -61,10 +65,7 @@ class Nesting(NamedTuple):
 
 
 def _call_nested(model: Callable[..., Any], nesting: Nesting, *items: Any) -> Any:
-    remaining = iter(items)
-    args = [
-        pytree.tree_map(lambda _: next(remaining), nesting.outlines.get(index, 0)) for index in range(nesting.arguments)
-    ]
+    args = nesting.unflatten(items)
     result = model(*args)
     after = [
         item

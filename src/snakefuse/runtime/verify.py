@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain, islice
@@ -19,7 +19,7 @@ from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
 from snakefuse.ir.length import Size
 from snakefuse.ops.context import Context, switched_to
 from snakefuse.runtime.agreement import JUDGES, LEAST_SNR, Agreement, agreement_of, worst_of
-from snakefuse.runtime.plan import make_plan
+from snakefuse.runtime.plan import ModelPlan, make_plan
 from snakefuse.runtime.quiet import Floors, floors_of
 from snakefuse.runtime.runner import Runner
 
@@ -45,14 +45,26 @@ class _Case(NamedTuple):
 _Check: TypeAlias = tuple[_Case, Agreement]
 
 
-def verified_runner(example: Example, analysis: Analysis, precision: str, backend: str | None) -> Verified:
-    """It checks at the example's size and at one that the capture has not seen, or where those go another way, at
-    sizes that it has."""
-    capture = analysis.capture
-    arguments, first, second = capture.arguments, *capture.sizes[:2]
-    runner = _compiling(analysis, precision, backend)  # while the original runs
-    sizes = dict.fromkeys([arguments.size, Size(first.batch, first.frames + second.frames), *capture.sizes])
-    usable = [size for size in sizes if not runner.obstacle(size.frames)]
+class Candidate(NamedTuple):
+    """What is to be checked, and how."""
+
+    plan: Callable[[str], ModelPlan]  # at a precision
+    sizes: Sequence[Size]  # of which the first two that the plan takes are tried
+    judge: float = math.inf  # the best SNR that the original can vouch for
+
+    @staticmethod
+    def of(analysis: Analysis) -> "Candidate":
+        """The example's size and one that the capture has not seen, or where those go another way, some it has."""
+        capture = analysis.capture
+        unseen = Size(capture.sizes[0].batch, capture.sizes[0].frames + capture.sizes[1].frames)
+        judge = min((JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
+        return Candidate(partial(make_plan, analysis), [capture.arguments.size, unseen, *capture.sizes], judge)
+
+
+def verified_runner(example: Example, candidate: Candidate, precision: str, backend: str | None) -> Verified:
+    runner = _compiling(candidate.plan(precision), backend)  # while the original runs
+    arguments = runner.plan.arguments
+    usable = [size for size in dict.fromkeys(candidate.sizes) if not runner.obstacle(size.frames)]
 
     @cache
     def case_at(size: Size) -> _Case:
@@ -68,10 +80,9 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
 
     for size in usable[:2]:
         case_at(size)
-    judge = min((JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
     is_delicate = any(node.op.needs_exact_input for node in runner.plan.graph.nodes)
     while True:
-        least = min(LEAST_SNR[precision], judge)
+        least = min(LEAST_SNR[precision], candidate.judge)
         checked = _two_of(checks(runner), least, may_pass_over=is_delicate)
         if not checked:
             raise RuntimeError("the model cannot be captured: at each length that was tried it goes another way")
@@ -87,8 +98,8 @@ def verified_runner(example: Example, analysis: Analysis, precision: str, backen
                 "state between calls, or draws random numbers outside torch, cannot be accelerated"
             )
         safer = _SAFER[precision] if arguments.device.type == "cuda" else "fp32"
-        warnings.warn(f"snakefuse: in {precision} the model {found}; moving to {safer}", stacklevel=7)
-        precision, runner = safer, _compiling(analysis, safer, backend)
+        warnings.warn(f"snakefuse: in {precision} the model {found}; moving to {safer}", stacklevel=8)
+        precision, runner = safer, _compiling(candidate.plan(safer), backend)
 
 
 def _two_of(checks: Iterator[_Check], snr: float, may_pass_over: bool) -> list[_Check]:
@@ -99,8 +110,8 @@ def _two_of(checks: Iterator[_Check], snr: float, may_pass_over: bool) -> list[_
     return good if len(good) == 2 else first
 
 
-def _compiling(analysis: Analysis, precision: str, backend: str | None) -> Runner:
-    runner = Runner(make_plan(analysis, precision), backend)
+def _compiling(plan: ModelPlan, backend: str | None) -> Runner:
+    runner = Runner(plan, backend)
     runner.workspace.binding(runner.plan.arguments.size).compile_ahead()
     return runner
 
