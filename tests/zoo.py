@@ -27,6 +27,7 @@ Model = Callable[..., Tensor]  # a module, or a method of one
 UNUSED_IMPORTS = {
     "vocos": ["encodec", "torchaudio", "torchaudio.functional", "torchaudio.functional.functional"],
     "dac": ["argbind", "audiotools", "audiotools.ml"],
+    "kokoro": ["loguru"],
     "moshi": ["sentencepiece"],
     "vllm_omni": ["vllm", "vllm.logger"],
 }

@@ -17,6 +17,7 @@ from snakefuse.ops.packing import pack
 from snakefuse.ops.padding import pad1d
 from snakefuse.ops.spectral import istft, stft
 from snakefuse.runtime.accelerate import accelerate
+from snakefuse.runtime.inside.swaps import report, restore
 from snakefuse.runtime.loading import load
 
 __version__ = "0.1.0"
@@ -40,6 +41,8 @@ __all__ = [
     "pack",
     "pad1d",
     "record",
+    "report",
+    "restore",
     "snake",
     "stft",
     "to_cutlass",

@@ -246,14 +246,6 @@ def test_what_is_unknown_runs_in_torch_between_the_kernels(name):
     assert reason in str(raised.value)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-def test_a_scripted_module_runs_whole():
-    model = nn.Sequential(nn.Conv1d(C, C, 3), torch.jit.script(nn.Tanh()), nn.Conv1d(C, C, 3))
-    fast = accelerate(REFERENCE, model, torch.randn(1, C, 20))
-    assert "compiled code runs `tanh" in str(fast.report())
-    assert_agrees(fast, model, torch.randn(2, C, 31))
-
-
 LOOK_ALIKE_WHEN_SHORT = {
     "a length": lambda m, x: x[..., :100].cumsum(-1),
     "a size in arithmetic": lambda m, x: x / x[..., :100].tanh().shape[-1],

@@ -17,7 +17,7 @@ from snakefuse.ops.context import forced_backend, note_composition
 from snakefuse.ops.gradients import Backward, Composition, Gradients, Mask, Planner
 from snakefuse.ops.schemas import define
 from snakefuse.ops.shapes import Shape
-from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
+from snakefuse.ops.watchers import are_plain, are_tracked, is_watched, why_composed
 
 Operation = TypeVar("Operation", bound=Operator)
 
@@ -81,11 +81,12 @@ class AudioOp(Generic[Operation]):
         return gradients.track(run, differentiate, inputs, bound.settings, bound.plans, not self._adjoint)
 
     def _through_torch(self, x: Tensor, operands: list[Tensor], settings: tuple[Any, ...]) -> list[Tensor]:
-        if torch.compiler.is_compiling() or not is_transformed():
+        if not (reason := why_composed()):
             return self._op(x, operands, *settings)
         operation = self._operation(*settings)
-        self._describe(operation, x, operands)
-        note_composition(operation.name, "torch.func and forward-mode gradients need the torch composition")
+        if not torch._C._is_tracing():  # where sizes are tensors
+            self._describe(operation, x, operands)
+        note_composition(operation.name, reason)
         return [output.clone() for output in operation.compose(x, operands)]
 
     def _run(self, x: Tensor, operands: Sequence[Tensor], *settings: Any) -> list[Tensor]:

@@ -20,7 +20,7 @@ from snakefuse.ops.gradients import track
 from snakefuse.ops.library import OPS, differentiate
 from snakefuse.ops.packing import tensor_of
 from snakefuse.ops.shapes import check_call
-from snakefuse.ops.watchers import are_plain, are_tracked, is_transformed, is_watched
+from snakefuse.ops.watchers import are_plain, are_tracked, is_watched, why_composed
 
 
 def route(
@@ -80,10 +80,10 @@ def _can_stand_for(given: Sequence[Any], prepared: Sequence[Any], is_tracked: bo
 
 def _through_torch(call: Call) -> list[Tensor]:
     tensors = call.x, call.weight, call.bias, call.operands
-    if not torch.compiler.is_compiling() and is_transformed():
+    if reason := why_composed():
         operation, _ = dispatch.operation_of(call.name, *call.settings)
         check_call(operation, *tensors)
-        note_composition(call.name, "torch.func and forward-mode gradients need the torch composition")
+        note_composition(call.name, reason)
         return operation.apply(*tensors)
     outputs: list[Tensor] = OPS[call.name](*tensors, *call.settings)
     return outputs

@@ -1,5 +1,6 @@
 """Whether anything in torch might look at a call, so that it has to go through its torch.library op."""
 
+import sys
 from collections.abc import Iterable
 
 import torch
@@ -22,6 +23,14 @@ def is_watched() -> bool:
 def is_transformed() -> bool:
     """Under torch.func or forward-mode gradients, where a custom op would drop tangents without a word."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def why_composed() -> str:
+    """Why a call must be written out in torch's own operators, if it must."""
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        return "ONNX has only the standard operators"
+    is_needed = not torch.compiler.is_compiling() and is_transformed()
+    return "torch.func and forward-mode gradients need the torch composition" if is_needed else ""
 
 
 def are_plain(tensors: Iterable[Tensor | None]) -> bool:

@@ -1,198 +1,114 @@
-"""`accelerate`, and the module that it returns."""
+"""`accelerate`, from its arguments to a recipe."""
 
-import copy
-import copyreg
-import inspect
-import math
-import os
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
-import torch
 from torch import Tensor, nn
 
-from snakefuse.frontends.torch.capture import Example
-from snakefuse.frontends.torch.interception import is_recording
+from snakefuse.frontends.torch.arguments import Arguments
+from snakefuse.frontends.torch.capture import Example, OtherLengthsError
 from snakefuse.frontends.torch.trace import autocast_now, mapped
-from snakefuse.ir.operator import UnstreamableError
 from snakefuse.ops.context import check_backend_name, with_options
-from snakefuse.runtime.building import Recipe, contents_of
-from snakefuse.runtime.calling import as_positional, from_keywords
-from snakefuse.runtime.following import Follower
-from snakefuse.runtime.model import CapturedModel
+from snakefuse.runtime.accelerated import Accelerated
+from snakefuse.runtime.building import Recipe
+from snakefuse.runtime.calling import from_keywords
+from snakefuse.runtime.inside.choosing import swap_inside
 from snakefuse.runtime.nesting import Nesting
-from snakefuse.runtime.pickling import allow_copying, allow_pickling
 from snakefuse.runtime.plan import check_precision
-from snakefuse.runtime.report import Report
-from snakefuse.runtime.saving.file import write
-from snakefuse.runtime.stand_in import StandIn
-from snakefuse.runtime.streaming.slots import Slots
-from snakefuse.runtime.streaming.streams import Stream, Streams
+from snakefuse.runtime.time_axes import inferred_time_dim
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+Given: TypeAlias = Tensor | tuple[Any, ...] | dict[str, Any]
+TimeDim: TypeAlias = int | tuple[int | None, ...] | None
 
 
-class _Entered(threading.local):
-    """The accelerated models that this thread is inside."""
+@overload
+def accelerate(
+    model: Callable[..., Any],
+    example: Given,
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+    time_dim: TimeDim = None,
+    strict: bool = False,
+    inside: Literal[False] = False,
+) -> Accelerated: ...
 
-    def __init__(self) -> None:
-        self.ids: list[int] = []
 
-
-_entered = _Entered()
+@overload
+def accelerate(
+    model: Model,
+    example: Given,
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+    strict: bool = False,
+    inside: Literal[True],
+) -> Model: ...
 
 
 def accelerate(
     model: Callable[..., Any],
-    example: Tensor | tuple[Any, ...] | dict[str, Any],
+    example: Given,
     *,
     precision: str | None = None,
     backend: str | None = None,
-    time_dim: int | tuple[int | None, ...] = -1,
+    time_dim: TimeDim = None,
     strict: bool = False,
-) -> "Accelerated":
+    inside: bool = False,
+) -> Any:
     """Rebuild a module or a bound method from fused kernels, for any length and batch size. The model is not changed.
 
     example    an input, a tuple of arguments or a dict of keywords, on the model's device. Axis 0 is the batch.
                Tensors may lie inside lists, tuples and dicts.
     precision  "fp16" (a GPU's default), "bf16", "tf32" or "fp32" (a CPU's). Inputs and outputs keep the model's dtypes.
     backend    the back end to use, and not the fastest for each layer
-    time_dim   the time axis, or one for each argument, with None for an argument that has none
+    time_dim   the time axis, or one for each argument, with None for an argument that has none. By default it is the
+               last, or else whichever the model lets change.
     strict     raise RuntimeError if any call but a random draw would stay in torch
+    inside     the model is a whole pipeline: swap the parts that pay in place, and return it. `restore` undoes that.
 
     The result is checked against the model. If it disagrees, this warns and moves to a safer precision, or raises.
     Later calls follow whatever is changed in the model.
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a bound method, got {model!r:.60}")
-    if not isinstance(example, (Tensor, tuple, list, dict)):
+    if not isinstance(example, (Tensor, tuple, list, Mapping)):
         raise TypeError(
             f"example must be a tensor, a tuple of arguments or a dict of keywords, got {type(example).__name__}"
         )
     check_precision(precision)
     if backend is not None:
         check_backend_name(backend)
-    original = model._unaccelerated if isinstance(model, Accelerated) else model
-    if isinstance(example, dict):
-        example = from_keywords(original.forward if isinstance(original, nn.Module) else original, example)
     example = (example,) if isinstance(example, Tensor) else example
-    copies = mapped(lambda each: each.detach().clone() if isinstance(each, Tensor) else each, list(example))
+    recipe = partial(Recipe, precision=precision, backend=with_options(backend), is_strict=strict)
+    if inside:
+        if time_dim is not None:
+            raise ValueError("with inside=True each part's time axes are worked out, so leave time_dim out")
+        run = partial(model, **example) if isinstance(example, Mapping) else partial(model, *example)
+        swap_inside(model, run, partial(_built, recipe=partial(recipe, is_part=True), time_dim=None))
+        return model
+    original = model._unaccelerated if isinstance(model, Accelerated) else model
+    if isinstance(example, Mapping):
+        example = from_keywords(original.forward if isinstance(original, nn.Module) else original, dict(example))
+    return _built(original, example, recipe, time_dim)
+
+
+def _built(model: Callable[..., Any], args: Any, recipe: Callable[[Example], Recipe], time_dim: TimeDim) -> Accelerated:
+    copies = mapped(lambda each: each.detach().clone() if isinstance(each, Tensor) else each, list(args))
     nesting = Nesting.of(copies)
-    flat = Example(nesting.taking_items(original), nesting.flatten(copies), nesting.time_dims(time_dim), autocast_now())
-    fast = Accelerated(original, nesting, Recipe(flat, precision, with_options(backend), strict))
-    fast.refresh()
-    return fast
+    example = Example(nesting.taking_items(model), nesting.flatten(copies), -1, autocast_now())
 
+    def with_axes(axes: Any) -> Accelerated:
+        fast = Accelerated(model, nesting, recipe(example._replace(time_dim=axes)))
+        fast.refresh()
+        return fast
 
-class Accelerated(StandIn):
-    """Stands in for its model, and gives the answers that the model would."""
-
-    _follower: Follower
-    _nesting: Nesting
-    _has_own_lengths: bool
-    _replaced_forward: Callable[..., Any] | None  # the model's own when it was accelerated, if not its class's
-
-    def __init__(self, model: Callable[..., Any], nesting: Nesting, recipe: Recipe) -> None:
-        super().__init__(model if isinstance(model, nn.Module) else None)
-        vars(self)["_follower"], vars(self)["_nesting"] = Follower(recipe), nesting
-        vars(self)["_has_own_lengths"] = _takes(self._function, "lengths")
-        vars(self)["_replaced_forward"] = None if self._module is None else vars(model).get("forward")
-
-    def refresh(self) -> None:
-        """Capture the model again. Only a write to single elements through `.data` needs this."""
-        self._follower.refresh()
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """As the model. With `lengths=`, each item's frames, it returns the padded result and its items' lengths."""
-        if torch.compiler.is_compiling():  # not as a decorator, which would import the compiler for everyone
-            return torch.compiler.disable(Accelerated.forward)(self, *args, **kwargs)
-        entered = _entered.ids
-        if id(self) in entered and self._module is not None:  # as after `model.forward = fast.forward`
-            return (self._replaced_forward or partial(type(self._module).forward, self._module))(*args, **kwargs)
-        try:
-            entered.append(id(self))
-            return self._answer(args, kwargs)
-        finally:
-            entered.pop()
-
-    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        lengths = kwargs.pop("lengths", None) if kwargs and not self._has_own_lengths else None
-        if is_recording() and lengths is None:  # it is part of a larger model that is being accelerated
-            return self._unaccelerated(*args, **kwargs)
-        if kwargs or len(args) != self._nesting.arguments:
-            args = as_positional(self._function, self._nesting.arguments, args, kwargs)
-        return self._follower(self._nesting.flatten(args), lengths)
-
-    def report(self) -> Report:
-        """What was fused, what stayed in torch and why, the launches, the precision and the SNR. Print it."""
-        found = self._follower.current()
-        if isinstance(found, str):
-            return Report(self._follower.recipe.first_precision, math.inf, (), (), (f"the whole model: {found}",), 0)
-        return found.report()
-
-    def stream(self) -> Stream:
-        """A new stream. Raises RuntimeError, naming the cause, if the model cannot stream exactly."""
-        return Stream(lambda: self._captured.streamer, self._nesting.flatten)
-
-    def streams(self) -> Streams:
-        """A new set of streams that advance together, for serving."""
-        return Streams(lambda: self._captured.streamer, self._nesting.flatten)
-
-    def slots(self, count: int, *, max_frames: int = 16) -> Slots:
-        """Device memory for so many streams, and a step for a server that advances them by up to `max_frames`."""
-        return Slots(lambda: self._captured.streamer, self._nesting.flatten, count, max_frames)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file for `load`. Raises RuntimeError, naming them, if calls other than draws stay in torch."""
-        if isinstance(reason := self._follower.current(), str):
-            raise RuntimeError(f"this model cannot be saved as it is now, because {reason}")
-        write(contents_of(self._follower.recipe, self._nesting, self._function), Path(path))
-
-    @property
-    def graph_fault(self) -> Tensor:
-        """An int32 on the device, which a CUDA graph of yours sets if its audio was wrong: 1 for an input out of fp16's
-        range, 2 for weights that have changed, and 4 for a code out of range. The next call outside a graph raises,
-        and clears it."""
-        return self._follower.flag
-
-    @property
-    def _captured(self) -> CapturedModel:
-        found = self._follower.current()
-        if isinstance(found, str):
-            raise UnstreamableError(f"this model cannot stream exactly as it is now, because {found}")
-        return found
-
-    @property
-    def _unaccelerated(self) -> Callable[..., Any]:
-        model: Any = self._follower.recipe.example.model
-        original: Callable[..., Any] = model.args[0] if self._nesting.outlines else model
-        return original
-
-    @property
-    def _function(self) -> Callable[..., Any]:
-        return self._unaccelerated if self._module is None else self._module.forward
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        allow_pickling(self._follower.recipe.example.model)
-        return copyreg._reconstructor, (Accelerated, object, None), self.__getstate__()  # type: ignore[attr-defined]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerated":
-        allow_copying(self._follower.recipe.example.model, memo)
-        twin = memo[id(self)] = object.__new__(Accelerated)
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to()` and its like, here or on a parent, move the model."""
-        if self._module is not None:
-            self._module._apply(fn, recurse)
-            self._follower.drop_outdated()
-        return self
-
-
-def _takes(function: Callable[..., Any], name: str) -> bool:
     try:
-        return name in inspect.signature(function).parameters
-    except ValueError:  # compiled code has no signature
-        return False
+        return with_axes(-1 if time_dim is None else nesting.time_dims(time_dim))
+    except OtherLengthsError:
+        inferred = inferred_time_dim(example) if time_dim is None else None
+        if inferred is None or inferred == tuple(each.time_axis for each in Arguments(example.args, -1).each):
+            raise
+    return with_axes(inferred)

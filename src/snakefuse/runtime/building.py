@@ -33,6 +33,8 @@ from snakefuse.runtime.saving.file import Contents
 from snakefuse.runtime.saving.model import SavedModel
 from snakefuse.runtime.verify import Candidate, verified_runner
 
+_MOST_OF_A_PART = 0.2  # of its work, that may stay in torch
+
 
 class Recipe(NamedTuple):
     """What `accelerate` was given."""
@@ -41,6 +43,7 @@ class Recipe(NamedTuple):
     precision: str | None
     backend: str | None
     is_strict: bool
+    is_part: bool = False  # of a pipeline, whose inner parts can be taken in its place
 
     @property
     def device(self) -> torch.device:
@@ -76,9 +79,11 @@ def build(recipe: Recipe) -> CapturedModel:
             return _checked(recipe, Candidate(model.plan, [model.trial], min(halves)), Snapshot(Reads()))
         with _analysed(recipe.example) as analysis:
             recipe.check_strictly(analysis.partition.misses)
+            if recipe.is_part and (share := analysis.partition.share_in_torch) > _MOST_OF_A_PART:
+                raise RuntimeError(f"{share:.0%} of its work would stay in torch")
             captured = _checked(recipe, Candidate.of(analysis), analysis.capture.snapshot)
     if complaint := analysis.partition.complaint:
-        warnings.warn(f"snakefuse: {complaint}", stacklevel=5)
+        warnings.warn(f"snakefuse: {complaint}. For a whole pipeline, use inside=True", stacklevel=7)
     return captured
 
 

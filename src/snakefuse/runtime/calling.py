@@ -18,6 +18,10 @@ from snakefuse.ops.fusion import autocast_dtype
 _AS_IT_IS = nullcontext()
 
 
+class NeedsGradientsError(RuntimeError):
+    pass
+
+
 class Original:
     """Runs the model itself, where no capture can."""
 
@@ -50,7 +54,7 @@ def checked_arguments(arguments: Arguments, args: Sequence[Any]) -> tuple[Sequen
 
 def check_needs_no_gradients(args: Sequence[Any]) -> None:
     if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args):
-        raise RuntimeError(
+        raise NeedsGradientsError(
             "an accelerated model has no gradients, but its input requires them. "
             "Call it under torch.no_grad(), or train the original model"
         )

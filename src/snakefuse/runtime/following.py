@@ -93,8 +93,10 @@ class Follower:
                     "If it is in training mode, call model.eval()"
                 ) from None
             except StatefulError as error:
+                if self.recipe.is_part:
+                    raise
                 self.recipe.check_strictly([f"the whole model: {error}"])
-                warnings.warn(f"snakefuse: the whole model stays in torch, because {error}", stacklevel=4)
+                warnings.warn(f"snakefuse: the whole model stays in torch, because {error}", stacklevel=6)
                 self._departures.snapshot = Snapshot(error.reads)
                 self._departures.now((mode, _kinds(example.args))).put_off(str(error), may_keep_state=True)
 
@@ -107,6 +109,11 @@ class Follower:
             if (snapshot := self._departures.snapshot) and not snapshot.fingerprint.holds():
                 self._departures.snapshot = None
             self._follow_parameters()
+
+    @property
+    def latest(self) -> CapturedModel | None:
+        """Unchecked."""
+        return self._kept[0].captured if self._kept else None
 
     @property
     def flag(self) -> Tensor:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from snakefuse.frontends.torch.capture import Example
 from snakefuse.frontends.torch.trace import NO_AUTOCAST
 from snakefuse.ops.context import check_backend_name, with_options
-from snakefuse.runtime.accelerate import Accelerated
+from snakefuse.runtime.accelerated import Accelerated
 from snakefuse.runtime.building import Recipe
 from snakefuse.runtime.plan import check_precision
 from snakefuse.runtime.saving.file import read

@@ -98,7 +98,7 @@ def verified_runner(example: Example, candidate: Candidate, precision: str, back
                 "state between calls, or draws random numbers outside torch, cannot be accelerated"
             )
         safer = _SAFER[precision] if arguments.device.type == "cuda" else "fp32"
-        warnings.warn(f"snakefuse: in {precision} the model {found}; moving to {safer}", stacklevel=8)
+        warnings.warn(f"snakefuse: in {precision} the model {found}; moving to {safer}", stacklevel=10)
         precision, runner = safer, _compiling(candidate.plan(safer), backend)
 
 

@@ -12,7 +12,7 @@ from snakefuse.cli.codecs.audio import Audio, cropped, regrouped
 from snakefuse.cli.codecs.codec import Codec, Stream
 from snakefuse.geometry import ceil_div
 from snakefuse.ir.operator import UnstreamableError
-from snakefuse.runtime.accelerate import Accelerated
+from snakefuse.runtime.accelerated import Accelerated
 
 BLOCK_SAMPLES = 1 << 18  # of all groups of channels together: six seconds of mono at 44.1 kHz
 

@@ -63,6 +63,10 @@ class Example(NamedTuple):
     autocast: Autocast
 
 
+class OtherLengthsError(RuntimeError):
+    """The model takes its example, and nothing that is longer or shorter along the time axes that were given."""
+
+
 class _LoopError(UnrecordableError):
     """The model's own code loops over time."""
 
@@ -85,7 +89,7 @@ def capture(example: Example, opaque: dict[Hashable, str], tries_short: bool) ->
         return capture(example, {WHOLE_MODEL: str(failure)}, tries_short)
     with example.autocast.entered(), Sandbox():
         example.model(*arguments.resized(arguments.size))  # if the example itself is wrong, this says how
-    raise RuntimeError(
+    raise OtherLengthsError(
         f"the model cannot be captured for other lengths than the example's: {failure}. "
         "Check time_dim, or accelerate the part of the model that holds its convolutions"
     ) from failure

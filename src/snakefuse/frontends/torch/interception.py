@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -20,9 +20,11 @@ from torch import nn
 
 from snakefuse.forks import new_lock
 from snakefuse.frontends.torch.reads import Reads, is_library
+from snakefuse.frontends.torch.script import run_script
 
 _DRAWING = ("random", "getrandbits")
 _RESEEDING = ("manual_seed", "seed", "set_state", "set_offset")
+_TORCHS = set(dir(nn.Module)) - {"forward"}
 _NOTABLE = {"print", "write", *_DRAWING, *_RESEEDING}
 
 
@@ -37,6 +39,7 @@ class Listener(Protocol):
 class _Here(threading.local):
     reads: Reads | None = None
     listener: Listener | None = None
+    wrap: Callable[[MethodType, str], Any] | None = None
 
 
 _here = _Here()
@@ -53,18 +56,37 @@ def is_recording() -> bool:
 @contextmanager
 def intercepting(reads: Reads, listener: Listener | None = None) -> Iterator[None]:
     outer, profiler = (_here.reads, _here.listener), sys.getprofile()
+    with _patched(reads):
+        try:
+            _here.reads, _here.listener = reads, listener
+            sys.setprofile(_profiler(reads, listener))
+            yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            getattr(profiler, "enable", bool)()  # cProfile's has to be set by itself
+            _here.reads, _here.listener = outer
+
+
+@contextmanager
+def wrapping_methods(wrap: Callable[[MethodType, str], Any]) -> Iterator[None]:
+    """This thread gets `wrap(method, name)` for each method of a module that is not nn.Module's own."""
+    with _patched(Reads()):
+        try:
+            _here.wrap = wrap
+            yield
+        finally:
+            _here.wrap = None
+
+
+@contextmanager
+def _patched(reads: Reads) -> Iterator[None]:
     with _lock:
         if not _threads:
             _patch()
         _threads[reads] = threading.get_ident()
     try:
-        _here.reads, _here.listener = reads, listener
-        sys.setprofile(_profiler(reads, listener))
         yield
     finally:
-        sys.setprofile(profiler if callable(profiler) else None)
-        getattr(profiler, "enable", bool)()  # cProfile's has to be set by itself
-        _here.reads, _here.listener = outer
         with _lock:
             del _threads[reads]
             if not _threads:
@@ -105,7 +127,10 @@ def _get_attribute(module: nn.Module, name: str) -> Any:
     # torch looks for a parameter in `__dict__` only after its name has come by here.
     if _here.reads and (name != "__dict__" or not is_library(sys._getframe(1).f_globals.get("__name__"))):
         _unnoted(_here.reads.note_read, module, name)
-    return super(nn.Module, module).__getattribute__(name)
+    value = super(nn.Module, module).__getattribute__(name)
+    if _here.wrap and type(value) is MethodType and value.__self__ is module and not (_here.reads or name in _TORCHS):
+        return _here.wrap(value, name)
+    return value
 
 
 def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
@@ -122,11 +147,15 @@ def _call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _here.listener.call_module(module, call, args, kwargs) if _here.listener else call(module, *args, **kwargs)
 
 
-def _call_script(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript hides its calls, but keeps the Python function that it was made from."""
-    if is_recording() and (source := getattr(function, "_torchdynamo_inline", None)):
+def _call_script(script: Any, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript hides its calls. A function keeps the Python that it was made from, and anything else its graph."""
+    if not (is_recording() and _here.reads) or _here.reads.is_in_opaque_call:
+        return _unpatched[type(script), "__call__"](script, *args, **kwargs)
+    if source := getattr(script, "_torchdynamo_inline", None):
         return source(*args, **kwargs)
-    return _unpatched[torch.jit.ScriptFunction, "__call__"](function, *args, **kwargs)
+    args = (script.owner, *args) if isinstance(script, torch.ScriptMethod) else args
+    others = (kwargs.get(each.name, each.default_value) for each in script.schema.arguments[len(args) :])
+    return run_script(script.inlined_graph, [*args, *others], _here.reads.read_scripted)
 
 
 _PATCHES: dict[tuple[type, str], Callable[..., Any]] = {
@@ -134,6 +163,7 @@ _PATCHES: dict[tuple[type, str], Callable[..., Any]] = {
     (nn.Module, "__setattr__"): _set_attribute,
     (nn.Module, "__call__"): _call_module,
     (torch.jit.ScriptFunction, "__call__"): _call_script,
+    (torch.ScriptMethod, "__call__"): _call_script,
 }
 
 

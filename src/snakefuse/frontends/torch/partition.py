@@ -52,6 +52,7 @@ class Partition(NamedTuple):
     graph: Graph  # whose ports are those indices
     in_torch: list[str]  # for the report
     misses: list[str]  # those of them that are no plain random draws, which stay torch's so that a seed means the same
+    share_in_torch: float  # of the work
     complaint: str  # if most of the work stays in torch, what to tell the user
 
 
@@ -128,12 +129,14 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
     }
     misses = [line for index, line in lines.items() if calls[index].name not in DRAWS]
     complaint = "the whole model stays in torch; report() says why"
-    complaint = _complaint(capture.trace, calls, lowered.reasons) if exports else complaint
-    return Partition(calls, imports, exports, sizes, guesses, stages, graph, [*lines.values()], misses, complaint)
+    share = sum(call.work for call in calls.values()) / max(1, sum(call.work for call in trace.calls.values()))
+    share, complaint = (share, _complaint(share, calls, lowered.reasons)) if exports else (1.0, complaint)
+    return Partition(
+        calls, imports, exports, sizes, guesses, stages, graph, [*lines.values()], misses, share, complaint
+    )
 
 
-def _complaint(trace: Trace, in_torch: dict[int, Call], reasons: dict[int, str]) -> str:
-    share = sum(call.work for call in in_torch.values()) / max(1, sum(call.work for call in trace.calls.values()))
+def _complaint(share: float, in_torch: dict[int, Call], reasons: dict[int, str]) -> str:
     if share <= 0.5:
         return ""
     index = max(in_torch, key=lambda each: in_torch[each].work)

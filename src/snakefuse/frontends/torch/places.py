@@ -230,3 +230,16 @@ class Data(Place):
 
     def _version_now(self) -> int:
         return 0 if self.holder.is_inference() else int(self.holder._version)
+
+
+class ScriptFields(Fields):
+    """Some attributes of a scripted module, which makes a new object for each read of a submodule or a list."""
+
+    def readers(self) -> list[Callable[[], Any]]:
+        return [self.read]
+
+    def _get(self, name: str) -> Any:
+        value = super()._get(name)
+        return (
+            hash(value) if isinstance(value, torch._C.ScriptModule) else tuple(value) if type(value) is list else value
+        )

@@ -31,6 +31,7 @@ from snakefuse.frontends.torch.places import (
     Globals,
     Items,
     Place,
+    ScriptFields,
     ThreadLocals,
     Variable,
     is_equal_tensor,
@@ -181,6 +182,11 @@ class Reads:
                 self.note_code(code, vars(value))
             else:
                 self.follow(value, name, is_outside)
+
+    def read_scripted(self, module: Any, name: str) -> Any:
+        for value in self._place(ScriptFields, module, "a scripted module", False).add([name]):
+            self.follow(value, name)
+        return getattr(module, name)
 
     def note_tensor(self, tensor: Tensor, label: str) -> None:
         if id(tensor) not in self.tensors:

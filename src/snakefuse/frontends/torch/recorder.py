@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from snakefuse.frontends.torch.aten import spelling_of
 from snakefuse.frontends.torch.bytecode import guards_a_raise
 from snakefuse.frontends.torch.memos import Hashing, containers_in_sight, is_memo
 from snakefuse.frontends.torch.reads import Reads
@@ -156,6 +157,9 @@ class Recorder(TorchFunctionMode):
         # An epilogue's tracer is no tensor, and keeps its own record.
         if self._is_busy or not all(issubclass(each, Tensor) for each in types):
             return func(*args, **kwargs)
+        if spelling := spelling_of(func):
+            with self:
+                return spelling(*args, **kwargs)
         name = _name_of(func)
         if name == "data":  # which would be a view that no operator makes
             name, func = "detach", Tensor.detach
@@ -214,7 +218,7 @@ class Recorder(TorchFunctionMode):
             for tensor in written_by(operator, args, kwargs):
                 self._note_write(tensor)
             result = operator(*args, **kwargs)
-            self._work += work_of(operator, args, result)
+            self._work += work_of(operator.overloadpacket.__name__, args, result)
             self._is_replayable &= is_replayable(operator, (args, kwargs), result, self._device)
             # `torch.tensor` makes its result before any operator sees it.
             known = [] if "lift_fresh" in operator.__name__ else list(map(storage_of, given))

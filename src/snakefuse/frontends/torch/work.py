@@ -7,11 +7,11 @@ from snakefuse.frontends.torch.trace import tensors_in
 _PRODUCTS = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "addmm": 1, "baddbmm": 1}  # with their left side's place
 
 
-def work_of(operator: Any, args: Any, result: Any) -> int:
-    name, given, made = operator.overloadpacket.__name__, tensors_in(args), tensors_in(result)
+def work_of(name: str, args: Any, result: Any) -> int:
+    given, made = tensors_in(args), tensors_in(result)
     if len(given) < 2 or not (made and made[0].numel() and given[0].numel() and given[1].dim()):
         return 0
-    if name in _PRODUCTS:
+    if name in _PRODUCTS and given[_PRODUCTS[name]].dim():
         return made[0].numel() * given[_PRODUCTS[name]].shape[-1]
     if name in ("convolution", "conv1d", "conv_transpose1d"):
         is_transposed = args[6] if name == "convolution" else name == "conv_transpose1d"

@@ -145,13 +145,13 @@ class Filters:
 
     def __init__(self, x: Tensor, up: Tensor | None, down: Tensor | None, ratio: int) -> None:
         self.dtype = working_dtype(x.dtype)
-        self._ratio, self._channels = ratio, x.shape[1]
+        self._ratio, self._channels = ratio, int(x.shape[1])  # under a trace, sizes are tensors
         up, down = (
             kaiser_sinc(default_taps(ratio), ratio, self.dtype, x.device) if each is None else each.to(self.dtype)
             for each in (up, down)
         )
         self._up, self._down = (each.expand(self._channels, 1, -1) for each in (up * ratio, down))
-        up_taps, down_taps = up.shape[-1], down.shape[-1]
+        up_taps, down_taps = int(up.shape[-1]), int(down.shape[-1])
         margin = up_taps // ratio - 1
         self._before_up = Pad(margin, margin, "replicate")
         crop = margin * ratio + (up_taps - ratio) // 2
