@@ -93,6 +93,12 @@ def small_graph():
     return build.finish({1: build.add(Conv("conv1d"), x, build.weight("w", torch.ones(2, 4, 3)))})
 
 
+def test_a_new_weight_never_takes_an_old_one_s_name():
+    build = GraphBuilder({"bias": torch.zeros(1), "bias.2": torch.ones(1)})  # as a pass finds them
+    build.column("bias", torch.full((1,), 2.0))
+    assert [each.item() for each in build.weights.values()] == [0, 1, 2]
+
+
 def test_odd_labels_and_numbers_read_back():
     graph = small_graph()
     again = read_back(graph)

@@ -144,8 +144,9 @@ class GraphBuilder:
 
     def _named(self, name: str, tensor: Tensor, type: Type) -> Value:
         """The name follows the label, and gets a number if that is taken."""
-        key = f"{self.label}.{name}" if self.label else name
-        key += f".{len(self.weights)}" * (key in self.weights)
+        plain = f"{self.label}.{name}" if self.label else name
+        numbered = (f"{plain}.{number}" for number in itertools.count(len(self.weights)))
+        key = next(each for each in itertools.chain([plain], numbered) if each not in self.weights)
         self.weights[key] = tensor
         return self.add(Weight(key, type))
 
