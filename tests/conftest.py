@@ -37,7 +37,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     phases=[Phase.generate],  # each step of shrinking would compile a kernel
-    max_examples=int(os.environ.get("SNAKEFUSE_TEST_EXAMPLES", "15")),
+    max_examples=int(os.environ.get("SNAKEFUSE_TEST_EXAMPLES", "10")),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

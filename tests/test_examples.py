@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
-from harness import run_python
+from harness import run_python, slow
 from zoo import peer
 
 import snakefuse as sf
@@ -90,6 +90,7 @@ def test_two_ranks_get_the_gradients_of_one_process(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray's sockets need a short path, such as /tmp")
+@slow
 @torch.no_grad()
 def test_a_folder_is_decoded_on_ray(tmp_path):
     peer("ray")

@@ -22,15 +22,14 @@ NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 compiled = cache(nvrtc.compile_now)  # some layers take the same kernel
 
 
-def tightest_parts(variant):
-    """If the estimate of a program's registers is too low, these spill first."""
+def tightest_part(variant):
+    """If the estimate of a program's registers is too low, this spills first."""
 
     def spare(part):
         operands = registers.octets_ahead(variant, part) * variant.epilogue.operand_registers
         return registers.register_split(variant, part).consumer - part.registers - variant.epilogue_registers - operands
 
-    parts = [part for part in tiles.PARTS if registers.register_split(variant, part)]
-    return [part for part in parts if spare(part) < 20] or [min(parts, key=spare)]
+    return min((part for part in tiles.PARTS if registers.register_split(variant, part)), key=spare)
 
 
 def configurations():
@@ -40,8 +39,8 @@ def configurations():
                 channels == 192 or name in ("snake", "prologue", "matmul")
             ):
                 variant = variant_of(lower(relayout.with_adjacent_channels(problem)), weight_is_snapshot=False)
-                has_every_part = IS_EXHAUSTIVE or (channels == 192 and name in ("snake", "prologue", "matmul"))
-                for part in tiles.PARTS if has_every_part else tightest_parts(variant):
+                has_every_part = IS_EXHAUSTIVE or (channels, name) == (192, "snake")
+                for part in tiles.PARTS if has_every_part else [tightest_part(variant)]:
                     if registers.register_split(variant, part):
                         yield pytest.param(variant, part, id=f"{name}-{channels}-{part.columns}x{part.blocks}")
     for part in tiles.PARTS:

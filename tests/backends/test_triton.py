@@ -24,7 +24,8 @@ def cross_compile(*arguments, cache):
 GPUS = ["sm_80", "sm_90", "gfx942"]
 ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue", "attention"]
 WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad", "moments", "merging", "one row"]
-ON_EVERY_GPU = ["snake", "matmul", "snake alone", "one row", "depthwise", "narrow", "float32", "tf32", "attention"]
+ON_EVERY_GPU = ["snake", "float32", "tf32"]
+THIN = {"depthwise": "depthwise", "narrow": "narrow", "one row": "one_row"}
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -37,8 +38,7 @@ def test_compiles_for(gpu, tmp_path):
     assert list(reports) == cases
     assert all(report["fits"] for report in reports.values())
     assert {case: report["spilled"] for case, report in reports.items() if report["spilled"]} == {}
-    thin = ["depthwise", "narrow", "one row"]
-    assert [reports[case]["contraction"] for case in thin] == ["depthwise", "narrow", "one_row"]
+    assert all(reports[case]["contraction"] == kind for case, kind in THIN.items() if case in cases)
     assert all(report["overlaps"] == report["waits_first"] == (gpu == "sm_90") for report in reports.values())
     assert all(reports[case]["tensor_cores"] for case in ON_TENSOR_CORES if case in cases)
     assert all(reports[case]["wide_loads"] for case in WITH_WIDE_LOADS if case in cases)

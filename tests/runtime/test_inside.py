@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from engines import assert_close, no_warnings, seeded
-from harness import IS_EXHAUSTIVE
+from harness import slow
 from pipelines import PIPELINES
 from torch import nn
 
@@ -17,10 +17,10 @@ from snakefuse.frontends.torch.results import flatten
 pytestmark = no_warnings
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (name in ("kokoro", "qwen_tts"))) for name in PIPELINES]
+)
 def test_other_people_s_pipelines(name):
-    if name in ("kokoro", "qwen_tts") and not IS_EXHAUSTIVE:
-        pytest.skip("it takes long to build; set SNAKEFUSE_TEST_ALL=1")
     model, draw, part = PIPELINES[name](False)
     args = draw(9)
     expected = flatten(seeded(model, *args))[0][0]

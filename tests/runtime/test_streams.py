@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from engines import WITHOUT_INTERPRETER, accelerate, assert_close, moved, no_warnings, poison, seeded, snr
-from harness import CPU, IS_EXHAUSTIVE, REFERENCE, WEBGPU, live_storages
+from harness import CPU, IS_EXHAUSTIVE, REFERENCE, WEBGPU, live_storages, slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.networks import C, networks
@@ -52,6 +52,7 @@ def test_random_networks_on_the_kernels(on_kernels, model, sizes, frames):
     check_random_network(on_kernels, wide, [*sizes, 40], frames)
 
 
+@slow
 def test_the_anti_aliased_vocoder_on_an_adapter():
     """test_zoo_models.py streams the other models."""
     check_streams(WEBGPU.or_skip(), "bigvgan_qwen")

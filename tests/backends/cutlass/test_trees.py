@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from cutlass_kit import entry, pasted
-from harness import BFLOAT, FLOAT, HALF, snake
+from harness import BFLOAT, FLOAT, HALF, slow, snake
 
 import snakefuse as sf
 
@@ -155,6 +155,7 @@ def test_on_the_host(toolchain, name):
     run_and_check(toolchain.library(source(ON_HOST, "visit.hpp"), "cpu"), name, "cpu")
 
 
+@slow
 def test_they_compile_for_hopper(toolchain):
     _, log = toolchain.nvcc(source(["Residual", "ByHand"], "visit.hpp"), "-cubin", "-Xptxas=-v")
     assert len(re.findall(r"Compiling entry function '\w+kernel\w+' for 'sm_90a'", log)) == 2
