@@ -7,6 +7,7 @@ operator     the questions that every operator answers
 ops/         one file for each operator, with its answers
 problem      one operator on tensors of known sizes: what a back end is asked for a kernel
 composition  what the operators' torch compositions share
+interpret    runs a graph by those compositions alone
 verify       checks a graph
 text         prints a graph, and reads it back
 """
