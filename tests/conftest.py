@@ -17,7 +17,7 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)  # the tests run side by side
 
 pytest.register_assert_rewrite("harness", "cutlass_kit")
-from harness import AUDIO_BACKENDS, BACKENDS, IS_EXHAUSTIVE, KERNEL_BACKENDS  # noqa: E402
+from harness import AUDIO_BACKENDS, BACKENDS, CRAMPED, IS_EXHAUSTIVE, KERNEL_BACKENDS  # noqa: E402
 
 from snakefuse.backends.webgpu import gpu  # noqa: E402
 
@@ -82,8 +82,9 @@ def _fresh_dynamo():
 
 @pytest.fixture(params=BACKENDS)
 def on(request):
-    """Each back end, on each device that it runs on."""
-    return request.param.or_skip()
+    """Each back end, on each device that it runs on. Low limits are tested by operator, and in a model's streams."""
+    is_of_models = request.path.parent.name in ("ir", "runtime") and request.path.name != "test_streams.py"
+    return request.param.or_skip(is_heavy=request.param == CRAMPED and is_of_models)
 
 
 @pytest.fixture(params=AUDIO_BACKENDS)

@@ -52,7 +52,7 @@ finally:
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_vocoder_learns(device, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(SCRIPT), "--out", str(tmp_path)])
     if device == "cpu":

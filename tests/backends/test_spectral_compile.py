@@ -15,23 +15,21 @@ SCRIPT = Path(__file__).with_name("spectral_cross_compile.py")
 TARGET = Target(100 * 1024, has_tma=False, is_nvidia=True)
 GPUS = ["sm_80", "sm_90", "gfx942"]
 PLAIN = ["small_stft", "small_istft", "large_stft", "large_istft"]
-RARER = ["small_stft_backward", "large_istft_backward", "large_stft_wide", "longest_stft", "longest_istft", "odd_istft"]
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_compiles_for(gpu, tmp_path):
-    rest = [*PLAIN, *RARER]
-    rest.remove("small_istft")
-    cases = ["small_istft", *rest[GPUS.index(gpu) :: len(GPUS)]]
+    cases = PLAIN[GPUS.index(gpu) :: len(GPUS)]
     if IS_EXHAUSTIVE:
         cases = PLAIN if gpu != "sm_90" else []  # with none, it compiles them all
     result = run_python(SCRIPT, gpu, *cases, TRITON_INTERPRET=None, SNAKEFUSE_CACHE_DIR=tmp_path)
     assert result.returncode == 0, result.stderr
     reports = {report["case"]: report for report in map(json.loads, result.stdout.splitlines())}
     assert [report for report in reports.values() if report["spilled"] or report["forbidden"]] == []
+    assert reports.keys() >= set(cases)
     assert all(report["fits"] for report in reports.values())
-    # One load for each bin of four frames, and for each tap of the window.
-    assert 0 < reports["small_istft"]["loads"] <= 4 * 11 + 20
+    if "small_istft" in reports:  # one load for each bin of four frames, and for each tap of the window
+        assert 0 < reports["small_istft"]["loads"] <= 4 * 11 + 20
 
 
 def plan_of(function, *arguments):

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import IS_EXHAUSTIVE, run_python
+from harness import IS_EXHAUSTIVE, run_python, slow
 from layers import audio_problems, problems
 
 pytest.importorskip("triton")
@@ -48,6 +48,7 @@ def test_compiles_for(gpu, tmp_path):
         assert not reports["float32"]["tensor_cores"]
 
 
+@slow
 def test_a_damaged_cache_is_rebuilt(tmp_path):
     healthy = cross_compile("sm_80", "clamp", cache=tmp_path)
     entries = {path: path.stat().st_size for path in (tmp_path / "triton").iterdir()}

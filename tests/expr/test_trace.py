@@ -6,6 +6,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import slow
 from torch import nn
 
 import snakefuse as sf
@@ -126,6 +127,7 @@ def test_gradients_of_activations(module):
     torch.testing.assert_close(torch.autograd.grad(fused(module, x).sum(), x), expected)
 
 
+@slow
 def test_dynamo_traces_every_spelling_alike():
     functions = [*EXPRESSIONS, *MODULES, *(getattr(torch, name) for name in UNARY.split())]
     functions += [FUNCTIONS[f"t.{name}(y)"] for name in BINARY.split()]

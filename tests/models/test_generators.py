@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import AUDIO_BACKENDS, CPU
+from harness import AUDIO_BACKENDS, CPU, slow
 from models.makers import CONFIGS, assert_same_audio, assert_same_gradients, inputs_for, randomise, seeded
 
 import snakefuse as sf
@@ -133,7 +133,9 @@ def test_copies_are_independent(model_type):
         model.freeze()
 
 
-@each_model
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(each, marks=[slow] * (each is sf.models.ISTFTNet)) for each in CONFIGS]
+)
 def test_compiles_into_one_graph(model_type):
     model, inputs = build(model_type, **SHALLOW), inputs_for(model_type)
     compiled = torch.compile(model, fullgraph=True, backend="eager")

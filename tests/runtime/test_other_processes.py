@@ -22,7 +22,7 @@ path.write_bytes(pickle.dumps((fast(x), fast.report().launches)))
 
 @pytest.mark.parametrize("target", [each for each in WITHOUT_INTERPRETER if each.id != "cramped_webgpu"])
 def test_a_spawned_worker_gives_the_same_bits(target, tmp_path):
-    on = target.or_skip()
+    on = target.or_skip(is_heavy=True)
     fast = accelerate(on, sf.models.BigVGAN(BIGVGAN), torch.randn(1, 10, 20))
     (x,) = moved(on, torch.randn(2, 10, 37))
     expected, report = fast(x), fast.report()  # so that it has kernels and graphs to leave behind

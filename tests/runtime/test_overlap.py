@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from engines import accelerate, assert_agrees, moved, no_warnings, poison, seeded
-from harness import HOPPER, REFERENCE, TRITON
+from harness import HOPPER, REFERENCE, TRITON, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from runtime.networks import C, Layer, networks
@@ -63,7 +63,8 @@ def on_reference(name, most_bytes):
 
 
 @pytest.mark.parametrize(
-    ("name", "most_bytes"), [("hifigan", 2**20), ("hifigan", 2**16), ("bigvgan", 2**30), ("kokoro", 2**16)]
+    ("name", "most_bytes"),
+    [("hifigan", 2**20), ("hifigan", 2**16), pytest.param("bigvgan", 2**30, marks=slow), ("kokoro", 2**16)],
 )
 def test_any_stream_may_race_ahead(name, most_bytes):
     model, fast = on_reference(name, most_bytes)

@@ -58,7 +58,7 @@ def test_the_anti_aliased_vocoder_on_an_adapter():
     check_streams(WEBGPU.or_skip(), "bigvgan_qwen")
 
 
-@pytest.mark.parametrize(("name", "lookahead"), [("dac", 10), ("code2wav_stack", 1)])
+@pytest.mark.parametrize(("name", "lookahead"), [("dac", 10), pytest.param("code2wav_stack", 1, marks=slow)])
 def test_each_sample_is_handed_out_as_soon_as_it_is_determined(name, lookahead):
     entry, model, fast = build(CPU, name)
     stream = fast.stream()

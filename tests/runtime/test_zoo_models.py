@@ -37,7 +37,7 @@ def cut(entry, args, item, frames):
 @pytest.mark.parametrize("target", WITHOUT_INTERPRETER)
 @pytest.mark.parametrize("name", ZOO)
 def test_any_length_any_batch_ragged_and_streamed(target, name):
-    on = target.or_skip(is_heavy=name != "dac_descript" or target == CRAMPED)
+    on = target.or_skip(is_heavy=name != "dac_44k" or target == CRAMPED)
     if on == REFERENCE and name not in ("dac", "vocos_center") and not IS_EXHAUSTIVE:
         pytest.skip("the cpu back end runs this model; set SNAKEFUSE_TEST_ALL=1")
     if on == CPU and name == "code2wav" and not IS_EXHAUSTIVE:

@@ -151,6 +151,7 @@ def run_and_check(library, name, device):
 
 
 @pytest.mark.parametrize("name", ON_HOST)
+@slow
 def test_on_the_host(toolchain, name):
     run_and_check(toolchain.library(source(ON_HOST, "visit.hpp"), "cpu"), name, "cpu")
 
