@@ -74,6 +74,23 @@ def test_other_people_s_converted_vocoders(vocoder, name):
     assert_agrees(fast, model, *ZOO[vocoder].inputs(1, 9))
 
 
+@pytest.mark.usefixtures("_fresh_dynamo")
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_the_compiler_rests_during_a_build_and_works_after_it(is_in_place):
+    model, graphs = Vocoder().eval(), []
+    options = {"fullgraph": True, "backend": lambda graph, inputs: graphs.append(graph) or graph}
+    compiled = model.compile(**options) or model if is_in_place else torch.compile(model, **options)
+    fast = sf.accelerate(compiled, latents(), backend="reference", strict=True)
+    x = latents(2, 9)
+    got = fast(x)
+    assert not graphs
+    assert_close(got, seeded(compiled, x), "fp32")
+    assert len(graphs) == 1
+    with sf.record() as launches:
+        fast(x)
+    assert tuple(launches) == fast.report().launches
+
+
 def test_a_scripted_model_s_changes_are_followed():
     model, x = torch.jit.script(Vocoder().eval()), latents()
     fast = accelerate(REFERENCE, model, x)

@@ -1,7 +1,7 @@
 """Trainable vocoders on the fused operators, which load their makers' checkpoints. Only `__all__` is public.
 
 bigvgan, hifigan, istftnet   one generator each
-adain, excitation            ISTFTNet's residual branch, and its harmonic source
+adain, excitation, fourier   ISTFTNet's residual branch, its harmonic source and its transforms
 generator                    what they share: loading, saving, freezing and the checks on inputs
 layers                       convolutions with weight norm or a packed weight, and the epilogues that join them
 source, checkpoint_names     a model's files in a folder or on the hub, and which of them is the checkpoint

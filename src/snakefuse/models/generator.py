@@ -138,4 +138,4 @@ def as_operand(x: Tensor, parameter: Any) -> Tensor:
         dtype = parameter.dtype
     if not x.is_cuda:
         return x.to(dtype)  # torch's own convolutions run, and they prefer torch's layout
-    return x.mT.to(dtype, memory_format=torch.contiguous_format, copy=True).mT
+    return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True).transpose(1, 2)

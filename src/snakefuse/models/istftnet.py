@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import ModuleList
 
@@ -12,12 +11,12 @@ from snakefuse.expr.evaluate import working_dtype
 from snakefuse.models.adain import Measured, StyledBranch
 from snakefuse.models.config import Entries, Stage, read_stages
 from snakefuse.models.excitation import Excitation
+from snakefuse.models.fourier import synthesised
 from snakefuse.models.frozen import on_packed_weights
 from snakefuse.models.generator import Generator, as_operand, check_input
 from snakefuse.models.layers import Conv, mean_of_branches, plus_skip, rounded_to, same_conv, upsampler
 from snakefuse.ops.activation import FusedActivation
 from snakefuse.ops.padding import pad1d
-from snakefuse.ops.spectral import istft
 
 _ACTIVATION, _LAST_ACTIVATION = FusedActivation.leaky_relu(0.1), FusedActivation.leaky_relu(0.01)
 
@@ -75,9 +74,7 @@ class ISTFTNet(Generator):
         # These are logarithms and angles of up to 56, so storing them in fp16 would cost the trained vocoder 17 dB.
         wide = working_dtype(activated.dtype)
         logarithms, angles = self.conv_post(activated, epilogue=rounded_to(wide)).chunk(2, 1)
-        window = torch.hann_window(self._n_fft, dtype=wide, device=x.device)
-        audio = istft(torch.polar(logarithms.exp(), angles.sin()), self._n_fft, self._hop, window=window)
-        return audio[:, None].to(x.dtype)
+        return synthesised(logarithms.exp(), angles.sin(), self._n_fft, self._hop)[:, None].to(x.dtype)
 
     def _stage(self, index: int, x: Tensor, source: Tensor, style: Tensor) -> Any:
         """Each stage activates its result for the next."""

@@ -12,10 +12,10 @@ def channels_last(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, got {type(x).__name__}")
     check_axes(x)
-    if is_channels_last(x) and x.mT.is_contiguous():
+    if is_channels_last(x) and x.transpose(-1, -2).is_contiguous():
         return x
     # Not .contiguous(), which leaves a tensor with one channel or one sample as it is, with no trace of the request.
-    return x.mT.clone(memory_format=torch.contiguous_format).mT
+    return x.transpose(-1, -2).clone(memory_format=torch.contiguous_format).transpose(-1, -2)
 
 
 def check_axes(x: Tensor) -> None:

@@ -33,7 +33,7 @@ def _matmul(a: Tensor, b: Weight, bias: None, prologue: None, epilogue: Pointwis
     if b.dim() == 1 and a.dim() > 1:
         product_shape("matmul", a.shape, (b.shape[0], 1))
         # As a row vector times a's transpose, the result's last axis is the product's columns.
-        return _call("matmul", b, a.mT, None, epilogue)
+        return _call("matmul", b, a.transpose(-1, -2), None, epilogue)
     if b.dim() == 1:
         return _call("matmul", a, b.unsqueeze(-1), None, epilogue, is_scalar=True)
     return _call("matmul", a, b, None, epilogue)

@@ -25,9 +25,13 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
 def why_composed() -> str:
     """Why a call must be written out in torch's own operators, if it must."""
-    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+    if is_exporting_to_onnx():
         return "ONNX has only the standard operators"
     is_needed = not torch.compiler.is_compiling() and is_transformed()
     return "torch.func and forward-mode gradients need the torch composition" if is_needed else ""

@@ -6,7 +6,7 @@ random operator a generator of its own, and tells each product not to use TF32.
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from snakefuse.forks import new_lock
+from snakefuse.frontends.torch import uncompiled
 from snakefuse.frontends.torch.trace import tensors_in
 
 _aten = torch.ops.aten
@@ -28,6 +29,15 @@ class Interceptor(TorchDispatchMode):
     def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
         self._handler = run
+
+    def __enter__(self) -> Self:
+        uncompiled.begin()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        uncompiled.end()
+        super().__exit__(*error)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
