@@ -73,9 +73,15 @@ def _calls(code: CodeType, variable: str) -> bool:
     """Python pushes a null beside whatever it is about to call."""
     steps = list(dis.get_instructions(code))
     return any(
-        step.opname.startswith("LOAD_")
-        and step.argval == variable
+        _last_loaded(step) == variable
         and after.opname not in ("LOAD_ATTR", "LOAD_METHOD")
         and "PUSH_NULL" in (before.opname, after.opname)
         for before, step, after in zip(steps, steps[1:], steps[2:], strict=False)
     )
+
+
+def _last_loaded(step: dis.Instruction) -> Any:
+    """From Python 3.13 on, one instruction may store or load two variables."""
+    if "LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF":
+        return None
+    return step.argval[-1] if isinstance(step.argval, tuple) else step.argval
