@@ -1,5 +1,6 @@
 """`save` and `load`, and what `load` makes of files that `save` did not write."""
 
+import os
 import pickle
 import random
 import re
@@ -154,6 +155,18 @@ def replacing(part, old, new):
         metadata[part] = metadata[part].replace(old, new)
 
     return edit
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    fast, pipe = sf.accelerate(torch.nn.Conv1d(2, 2, 1), torch.randn(1, 2, 9)), tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        fast.save(pipe)
+        assert pipe.is_fifo()
+        (tmp_path / "copy").write_bytes(reader.read())
+    x = torch.randn(1, 2, 5)
+    assert torch.equal(sf.load(tmp_path / "copy")(x), fast(x))
 
 
 def test_a_file_that_is_not_ours_is_named(saved, tmp_path):

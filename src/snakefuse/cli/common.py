@@ -1,8 +1,6 @@
 """What the subcommands share: one-line failures, the choice of precision, and safe output files."""
 
 import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +10,7 @@ from typing import Annotated, NoReturn
 import torch
 import typer
 
+from snakefuse.drafts import draft_of
 from snakefuse.runtime.plan import PRECISIONS
 
 PrecisionOption = Annotated[
@@ -86,20 +85,10 @@ def check_writable(path: Path | None) -> None:
 
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` unless the block raises."""
+    """`draft_of`, with its errors in one line."""
     try:
-        is_special = path.exists() and not path.is_file()  # a pipe or a device must not be replaced
-        target = Path(os.path.realpath(path))
-        with tempfile.TemporaryDirectory(dir=None if is_special else target.parent, prefix=".partial-") as folder:
-            draft = Path(folder, "draft")
+        with draft_of(path) as draft:
             yield draft
-            if is_special:
-                with draft.open("rb") as content, path.open("wb") as file:
-                    shutil.copyfileobj(content, file)
-            else:
-                with draft.open("rb+") as written:
-                    os.fsync(written)  # a network disk may report a failed write only now
-                draft.replace(target)
     except OSError as error:
         fail(f"cannot write {path}: {error.strerror}")
 

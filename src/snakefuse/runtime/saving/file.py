@@ -1,8 +1,6 @@
 """A saved model as one safetensors file. Its tensors are the weights, and its metadata has the rest as text."""
 
 import json
-import os
-import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from snakefuse.drafts import draft_of
 from snakefuse.runtime.saving.description import Description
 
 FORMAT, VERSION = "snakefuse model", "1"
@@ -33,13 +32,8 @@ def write(contents: Contents, path: Path) -> None:
     }
     texts = {"description": json.dumps(_plain(contents.description)), "graph": contents.graph}
     metadata = {"format": FORMAT, "version": VERSION, "checksum": checksum(texts, weights), **texts}
-    target = Path(os.path.realpath(path))
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
-        with Path(folder, "draft").open("wb") as draft:
-            draft.write(safetensors.torch.save(weights, metadata))
-            draft.flush()
-            os.fsync(draft)
-        Path(draft.name).replace(target)
+    with draft_of(path) as draft:
+        draft.write_bytes(safetensors.torch.save(weights, metadata))
 
 
 def read(path: Path) -> Contents:
