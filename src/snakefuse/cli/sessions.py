@@ -15,12 +15,12 @@ from snakefuse.onnx import InferenceSession
 _CPU = torch.device("cpu")
 
 
-def session_on(where: Placement, model: str | bytes, precision: str | None, seed: int) -> InferenceSession:
+def session_on(where: Placement, model: str | bytes, precision: str | None) -> InferenceSession:
     try:
         import onnxruntime
     except ImportError:
         fail("an ONNX model needs onnxruntime: install snakefuse with its extra [onnx]")
-    onnxruntime.set_seed(seed)
+    onnxruntime.set_seed(0)  # Piper draws its prosody
     on_cuda = [("CUDAExecutionProvider", {"device_id": where.device.index})] * (where.device.type == "cuda")
     with where.forced():
         return InferenceSession(model, None, [*on_cuda, "CPUExecutionProvider"], precision=precision)

@@ -2,7 +2,6 @@
 
 import copy
 import copyreg
-import inspect
 import math
 import os
 import threading
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from snakefuse.frontends.torch.interception import is_recording
 from snakefuse.ir.operator import UnstreamableError
 from snakefuse.runtime.building import Recipe, contents_of
-from snakefuse.runtime.calling import as_positional
+from snakefuse.runtime.calling import as_positional, parameters_of
 from snakefuse.runtime.compiling import ModelOperator
 from snakefuse.runtime.following import Follower
 from snakefuse.runtime.methods import rebound
@@ -54,7 +53,7 @@ class Accelerated(StandIn):
         super().__init__(model if isinstance(model, nn.Module) else None)
         vars(self)["_follower"], vars(self)["_nesting"] = Follower(recipe), nesting
         vars(self)["_operator"] = None
-        vars(self)["_has_own_lengths"] = _takes(self._function, "lengths")
+        vars(self)["_has_own_lengths"] = "lengths" in parameters_of(self._function)
         vars(self)["_replaced_forward"] = None if self._module is None else vars(model).get("forward")
 
     def refresh(self) -> None:
@@ -167,10 +166,3 @@ class Accelerated(StandIn):
             self._module._apply(fn, recurse)
             self._follower.drop_outdated()
         return self
-
-
-def _takes(function: Callable[..., Any], name: str) -> bool:
-    try:
-        return name in inspect.signature(function).parameters
-    except ValueError:  # compiled code has no signature
-        return False

@@ -1,7 +1,7 @@
 """How near the kernels' results are to the original's, and how near they have to be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 # The least SNR in dB. Trained vocoders reach about 60 in fp16 and tf32, 42 in bf16 and over 95 in fp32.
 LEAST_SNR = {"fp16": 45, "bf16": 27, "tf32": 45, "fp32": 60}
 # An original that itself runs in a half type is no better a judge than this.
-JUDGES = {torch.float16: 35, torch.bfloat16: 17}
+_JUDGES = {torch.float16: 35, torch.bfloat16: 17}
 # How far the worst sample's error may stand above the error that the SNR allows on average, as a share of the peak.
 _WORST_SAMPLE = 3
 
@@ -26,6 +26,11 @@ class Agreement(NamedTuple):
         if not math.isfinite(self.worst):
             return "overflows, or gives another shape"
         return f"gives an SNR of {self.snr:.1f} dB and a worst error of {self.worst:.1e} of the peak"
+
+
+def judged_by(dtypes: Iterable[torch.dtype]) -> float:
+    """The best SNR that an original with tensors of these dtypes can vouch for."""
+    return min((_JUDGES.get(each, math.inf) for each in dtypes), default=math.inf)
 
 
 def agreement_of(results: Sequence[Any], expected: Sequence[Any]) -> Agreement:

@@ -1,6 +1,5 @@
 """From a model and its example to a checked capture. The model, and the rest of the process, are left as they were."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,13 +20,13 @@ from snakefuse.frontends.torch.snapshot import Snapshot
 from snakefuse.frontends.torch.trace import NO_AUTOCAST, on_a_copy
 from snakefuse.ir.text import to_text
 from snakefuse.ops.context import Context, switched_to
-from snakefuse.runtime.agreement import JUDGES
+from snakefuse.runtime.agreement import judged_by
 from snakefuse.runtime.calling import plain_torch
 from snakefuse.runtime.checks import Checks
 from snakefuse.runtime.model import CapturedModel
 from snakefuse.runtime.nesting import Nesting
 from snakefuse.runtime.pickling import modules_of
-from snakefuse.runtime.plan import make_plan
+from snakefuse.runtime.plan import make_plan, precision_on
 from snakefuse.runtime.saving.description import describe
 from snakefuse.runtime.saving.file import Contents
 from snakefuse.runtime.saving.model import SavedModel
@@ -57,7 +56,7 @@ class Recipe(NamedTuple):
 
     @property
     def first_precision(self) -> str:
-        return self.precision or ("fp16" if self.device.type == "cuda" else "fp32")
+        return precision_on(self.device, self.precision)
 
     def check(self) -> None:
         """Raises if it cannot be built here and now, whatever the model does."""
@@ -75,8 +74,8 @@ class Recipe(NamedTuple):
 def build(recipe: Recipe) -> CapturedModel:
     with _plainly(recipe.device):
         if model := recipe.saved:
-            halves = (JUDGES.get(each.dtype, math.inf) for each in model.example if isinstance(each, torch.Tensor))
-            return _checked(recipe, Candidate(model.plan, [model.trial], min(halves)), Snapshot(Reads()))
+            judge = judged_by(each.dtype for each in model.example if isinstance(each, torch.Tensor))
+            return _checked(recipe, Candidate(model.plan, [model.trial], judge), Snapshot(Reads()))
         with _analysed(recipe.example) as analysis:
             recipe.check_strictly(analysis.partition.misses)
             if recipe.is_part and (share := analysis.partition.share_in_torch) > _MOST_OF_A_PART:

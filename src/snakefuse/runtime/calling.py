@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -58,6 +58,13 @@ def check_needs_no_gradients(args: Sequence[Any]) -> None:
             "an accelerated model has no gradients, but its input requires them. "
             "Call it under torch.no_grad(), or train the original model"
         )
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # compiled code has no signature
+        return {}
 
 
 def as_positional(function: Callable[..., Any], count: int, args: Any, kwargs: Any) -> tuple[Any, ...]:

@@ -18,7 +18,12 @@ from snakefuse.ir.types import UnsupportedError
 from snakefuse.passes.pipeline import optimise
 from snakefuse.runtime.ports import Port
 
+ROUNDING_TRIALS = range(1, 200)  # frames; floats that round the wrong way do so often
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
+
+
+def precision_on(device: torch.device, given: str | None) -> str:
+    return given or ("fp16" if device.type == "cuda" else "fp32")
 
 
 def check_precision(precision: str | None) -> None:

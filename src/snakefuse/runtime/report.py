@@ -30,8 +30,12 @@ class Report:
         snr = "not checked until the first call" if math.isnan(self.snr) else f"{self.snr:.1f} dB against the original"
         lines.append(f"SNR:       {snr}")
         lines.append(f"Memory:    {self.activation_bytes / 1e6:.1f} MB of activations")
-        # Any console can print ASCII, whatever the modules are called.
-        return "\n".join(lines).encode("ascii", "backslashreplace").decode()
+        return printable(lines)
 
     def _left_over(self) -> tuple[str, Sequence[str]]:
         return "torch", self.in_torch
+
+
+def printable(lines: Sequence[str]) -> str:
+    """Any console can print ASCII, whatever the modules are called."""
+    return "\n".join(lines).encode("ascii", "backslashreplace").decode()

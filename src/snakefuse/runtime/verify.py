@@ -18,7 +18,7 @@ from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
 from snakefuse.ir.length import Size
 from snakefuse.ops.context import Context, switched_to
-from snakefuse.runtime.agreement import JUDGES, LEAST_SNR, Agreement, agreement_of, worst_of
+from snakefuse.runtime.agreement import LEAST_SNR, Agreement, agreement_of, judged_by, worst_of
 from snakefuse.runtime.plan import ModelPlan, make_plan
 from snakefuse.runtime.quiet import Floors, floors_of
 from snakefuse.runtime.runner import Runner
@@ -57,7 +57,7 @@ class Candidate(NamedTuple):
         """The example's size and one that the capture has not seen, or where those go another way, some it has."""
         capture = analysis.capture
         unseen = Size(capture.sizes[0].batch, capture.sizes[0].frames + capture.sizes[1].frames)
-        judge = min((JUDGES.get(seen.dtype, math.inf) for seen in capture.seen.values()), default=math.inf)
+        judge = judged_by(seen.dtype for seen in capture.seen.values())
         return Candidate(partial(make_plan, analysis), [capture.arguments.size, unseen, *capture.sizes], judge)
 
 

@@ -63,7 +63,7 @@ def check(
 
 def _check_onnx(path: str, where: Placement, precision: str | None, length: int) -> None:
     with common.in_one_line():
-        session = session_on(where, path, precision, seed=0)
+        session = session_on(where, path, precision)
         feed = made_up_feed(session, length)
         typer.echo(f"Device:    {where.name}")
         typer.echo(f"Input:     made up: {', '.join(f'{name} {each.shape}' for name, each in feed.items())}")

@@ -66,10 +66,11 @@ def demo(
 
 
 def _speak(voice: Voice, out: Path, where: Placement, precision: str | None) -> None:
-    session = session_on(where, voice.model, precision, seed=0)  # Piper draws its prosody
+    session = session_on(where, voice.model, precision)
     audio = numpy.concatenate([session.run(None, feed)[0].ravel() for feed in voice.feeds()])
     _write(out, voice.name, voice.text, torch.from_numpy(audio))
-    _describe(where, session.report(), session.report().snr)
+    report = session.report()
+    _describe(where, report, report.snr)
     typer.echo(f"Speed:     {beside_onnxruntime(session, voice.model, voice.feeds())}")
 
 

@@ -53,6 +53,5 @@ def read_vocoder(name: str, text: str, frames: int, tensor: Callable[[str, tuple
         return Vocoder(name, text, generator, [tensor("latents", (1, 192, frames))], tensor("audio", (256 * frames,)))
     shapes = {"latents": (1, 512, frames), "style": (1, 128), "source": (1, 22, 60 * frames + 1)}
     inputs, audio = [tensor(*each) for each in shapes.items()], tensor("audio", (300 * frames,))
-    return Vocoder(
-        name, text, generator, inputs, audio, gain=1.5
-    )  # the export does not divide by the window's envelope
+    # The export does not divide by the window's envelope.
+    return Vocoder(name, text, generator, inputs, audio, gain=1.5)

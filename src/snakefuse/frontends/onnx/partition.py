@@ -70,17 +70,16 @@ def partition(file: OnnxFile, lowered: Lowered) -> list[Part]:
 
 def left_over(file: OnnxFile, lowered: Lowered, parts: list[Part]) -> list[str]:
     """A line for each layer that onnxruntime runs, and for each node at which a region of ours ends."""
-    left, ours = (
-        {n for each in parts if not each.region for n in each.nodes},
-        {it for p in parts for it in p.exports and p.outputs},
-    )
+    left = {number for part in parts if not part.region for number in part.nodes}
+    ours = {name for part in parts if part.region for name in part.outputs}
+
+    def reason(number: int) -> str:
+        if file.nodes[number].output[0] in lowered.views:
+            return "its region has too few layers"
+        return lowered.reasons.get(number, "no region reaches it")
+
     return [
-        f"{node.op_type}: "
-        + (
-            "its region has too few layers"
-            if node.output[0] in lowered.views
-            else lowered.reasons.get(number, "no region reaches it")
-        )
+        f"{node.op_type}: {reason(number)}"
         for number, node in file.nodes.items()
         if number in left and (any(each in node.op_type for each in _HEAVY) or ours.intersection(node.input))
     ]

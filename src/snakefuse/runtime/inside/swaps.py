@@ -14,7 +14,7 @@ from snakefuse.frontends.torch.interception import is_recording
 from snakefuse.frontends.torch.trace import tensors_in
 from snakefuse.runtime.accelerated import Accelerated
 from snakefuse.runtime.methods import or_original
-from snakefuse.runtime.report import Report
+from snakefuse.runtime.report import Report, printable
 
 _pipelines = weakref.WeakKeyDictionary["Swap", Callable[[], Any]]()  # one may be no module, and hold its own anywhere
 
@@ -80,7 +80,7 @@ class PipelineReport(list[Part]):
             f"{each.report.precision}, {each.report.snr:.1f} dB against the original"
             for each in self
         ]
-        return "\n".join(lines or ["No part is accelerated"]).encode("ascii", "backslashreplace").decode()
+        return printable(lines or ["No part is accelerated"])
 
 
 def report(model: Any) -> PipelineReport:

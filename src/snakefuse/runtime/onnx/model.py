@@ -16,6 +16,7 @@ from snakefuse.frontends.onnx.lower import lower
 from snakefuse.frontends.onnx.partition import Part, left_over, partition
 from snakefuse.runtime.onnx.engines import Engines
 from snakefuse.runtime.onnx.region import EXAMPLE, RegionRunner, Values, as_array
+from snakefuse.runtime.plan import precision_on
 from snakefuse.runtime.report import Report
 
 _TYPES = {f"tensor({name.lower()})": kind for name, kind in TensorProto.DataType.items()}
@@ -38,7 +39,7 @@ class OnnxModel:
 
     def __init__(self, source: str | bytes, engines: Engines, precision: str | None) -> None:
         self._engines, self.whole = engines, None
-        self._precision = precision or ("fp16" if engines.device.type == "cuda" else "fp32")
+        self._precision = precision_on(engines.device, precision)
         if engines.backend:
             FORCEABLE[engines.backend].check_can_run(engines.device, self._precision)
         self._steps: list[tuple[Part, Callable[[Values, Any], Sequence[Any]]]] = []

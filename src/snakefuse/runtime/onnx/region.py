@@ -16,7 +16,7 @@ from snakefuse.frontends.onnx.partition import Part
 from snakefuse.frontends.torch.trace import OtherPathError
 from snakefuse.ir.length import Size
 from snakefuse.passes.pipeline import optimise
-from snakefuse.runtime.agreement import JUDGES, LEAST_SNR, Agreement, agreement_of
+from snakefuse.runtime.agreement import LEAST_SNR, Agreement, agreement_of, judged_by
 from snakefuse.runtime.calling import plain_torch
 from snakefuse.runtime.executable import Executable
 from snakefuse.runtime.onnx.engines import Engines
@@ -121,7 +121,7 @@ class RegionRunner:
         while math.isnan(self.snr):
             if (found := self._agreement(values, args)) is None:
                 raise OtherPathError("its result is not finite")
-            least = min(LEAST_SNR[self.precision], *(JUDGES.get(each.dtype, math.inf) for each in args))
+            least = min(LEAST_SNR[self.precision], judged_by(each.dtype for each in args))
             if found.reaches(least):
                 if self.precision == "fp16":
                     self._floors = floors_of(args[:1], partial(self._agrees, values, args, least))

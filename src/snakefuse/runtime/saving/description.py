@@ -1,6 +1,5 @@
 """What a saved model says of itself beside its graph. Its fields are the format: a later one only adds to them."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +9,11 @@ from snakefuse.expr.program import DTYPE_NAMES
 from snakefuse.frontends.torch.arguments import Argument
 from snakefuse.frontends.torch.sandbox import Sandbox
 from snakefuse.frontends.torch.trace import DRAWS, Call, Ref, expect, on_a_copy
+from snakefuse.runtime.calling import parameters_of
 from snakefuse.runtime.nesting import Nesting
-from snakefuse.runtime.plan import ModelPlan
+from snakefuse.runtime.plan import ROUNDING_TRIALS, ModelPlan
 from snakefuse.runtime.ports import Port
 from snakefuse.runtime.saving.trees import Tree, encoded
-
-_ROUNDING_TRIALS = range(1, 200)  # floats that round the wrong way do so often
 
 
 class SavedTensor(NamedTuple):
@@ -106,7 +104,7 @@ def _check_is_whole(plan: ModelPlan, calls: dict[int, Call], misses: list[str]) 
     foreign = (each.index not in ours if type(each) is Ref else isinstance(each, Tensor) for each in plan.results)
     refuse(["it returns something that the kernels do not make"] * any(foreign))
     refuse(["it writes to its argument" for each in plan.effects if not each.place])
-    usable = [each for each in _ROUNDING_TRIALS if all(it.is_met(each) for it in plan.conditions)]
+    usable = [each for each in ROUNDING_TRIALS if all(it.is_met(each) for it in plan.conditions)]
     refuse(
         [f"at {each} frames {reason}" for agrees, reason in plan.roundings for each in usable if not agrees(each)][:1]
     )
@@ -120,8 +118,5 @@ def _saved_tensor(argument: Argument) -> SavedTensor:
 
 
 def _names(function: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())[:count]
-    except ValueError:  # compiled code has no signature
-        return []
+    parameters = list(parameters_of(function).values())[:count]
     return [each.name for each in parameters] if all(it.kind == it.POSITIONAL_OR_KEYWORD for it in parameters) else []

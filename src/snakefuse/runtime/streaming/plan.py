@@ -6,12 +6,11 @@ from snakefuse.frontends.torch.trace import DRAWS, Call, expect, pick, refs_in
 from snakefuse.geometry import ceil_div
 from snakefuse.ir.length import FRAMES, ONE, Condition
 from snakefuse.passes.timing import Timing, reaches_of, refuse, timing_of
-from snakefuse.runtime.plan import ModelPlan
+from snakefuse.runtime.plan import ROUNDING_TRIALS, ModelPlan
 from snakefuse.runtime.ports import Port
 from snakefuse.runtime.streaming.timeline import Timeline
 
 _ENDINGS = ("squeeze", "unsqueeze", "cpu", "to", "contiguous", "double")  # which may as well be done piece by piece
-_ROUNDING_TRIALS = range(1, 200)  # floats that round the wrong way do so often
 
 
 class StreamPlan(NamedTuple):
@@ -59,7 +58,7 @@ def _check_lengths(plan: ModelPlan) -> None:
         if not condition.is_met_when_long:
             refuse("forward", f"for some long inputs {reason}")
     for agrees, reason in plan.roundings:  # a stream cannot know where it will end
-        if wrong := next((frames for frames in _ROUNDING_TRIALS if not agrees(frames)), None):
+        if wrong := next((frames for frames in ROUNDING_TRIALS if not agrees(frames)), None):
             refuse("forward", f"at {wrong} frames {reason}")
     for index, argument in enumerate(plan.arguments.each):
         if argument.length and argument.length != FRAMES * argument.length.slope:
