@@ -144,14 +144,16 @@ def test_a_trained_voice_speaks_the_user_s_words(tmp_path, monkeypatch):
     result = demo("--text", "Hi. Off we go!", "--out", tmp_path / "a.wav", "--save", saved, *options)
     if "cannot download" in result.output and "CI" not in os.environ:
         pytest.skip("no network")
-    assert decibels(result.output) >= 95
+    assert decibels(result.output) >= 100
     rate, samples = read_wav(tmp_path / "a.wav")
     assert 0.5 < len(samples) / rate < 3
     assert abs(samples).max() > 0.1
+    demo("--from", saved, "--out", tmp_path / "again.wav", *options)
+    assert (tmp_path / "again.wav").read_bytes() == (tmp_path / "a.wav").read_bytes()
     # The CPU's kernels round where a GPU's do.
     in_half = demo("--from", saved, "--out", tmp_path / "b.wav", "--precision", "fp16", *options).output
     assert '"Hi. Off we go!"' in in_half
-    assert 50 <= decibels(in_half) < 95
+    assert 55 <= decibels(in_half) < 100
     numpy.testing.assert_allclose(read_wav(tmp_path / "b.wav")[1], samples, atol=1e-2)
 
 

@@ -45,5 +45,5 @@ def test_kokoro(tmp_path):
     got, expected = (
         kokoro.from_session(each, str(tmp_path / "voices.npz")).create("Go!", "demo")[0] for each in sessions
     )
-    assert snr(torch.from_numpy(got), torch.from_numpy(expected)) > 90
+    assert snr(torch.from_numpy(got), torch.from_numpy(expected)) > 95
     assert all(any(part in each for each in sessions[0].report().fused) for part in ("decode.0", "generator/conv_post"))
