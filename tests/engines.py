@@ -18,12 +18,13 @@ def accelerate(on, model, example, **options):
     """In the finest precision that the back end has. The launches must be its own, or for hopper its helper's."""
     getattr(model, "__self__", model).to(on.device)
     options = {"precision": "fp32" if on.finest == FLOAT else "fp16"} | options
-    with on.forced() if on.backend == "webgpu" else nullcontext():  # on `cpu`, with Winograd
+    with on.forced() if on.backend != "cpu" else nullcontext():  # on `cpu`, with Winograd
         fast = sf.accelerate(model, moved(on, example), backend=on.backend, **options)
     report = fast.report()
     assert report.precision == options["precision"]
     backends = {launch.backend for launch in report.launches}
-    assert backends == ({"hopper", "triton"} if on.backend == "hopper" else {on.backend})
+    assert on.backend in backends
+    assert backends <= on.team
     return fast
 
 

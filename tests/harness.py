@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
+import emulator
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,14 +49,36 @@ class Target:
         return backends.FORCEABLE[backends.key_for(self.backend, dict(self.options))]
 
     @property
+    def has_only_products(self):
+        """Outside an accelerated model, and none that is too thin for tensor cores."""
+        return self.backend in ("hopper", "cuda")
+
+    @property
+    def team(self):
+        """The back ends that may run its models."""
+        return {"hopper", "cuda"} if self.backend == "hopper" else {self.backend}
+
+    @property
+    def is_emulated(self):
+        return (self.backend, self.device) == ("cuda", "cpu")
+
+    @property
     def is_spared(self):
         """Triton's interpreter and a software adapter are slow, and get less than a GPU unless all is asked for."""
         is_software = self.backend == "webgpu" and self.implementation.gpu.adapter.is_software
-        return (is_software or self == INTERPRETER) and not IS_EXHAUSTIVE
+        return (is_software or self == INTERPRETER or self.is_emulated) and not IS_EXHAUSTIVE
 
     def or_skip(self, is_heavy=False):
         if self.backend == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
+        if self.is_emulated and (torch.cuda.is_available() or not emulator.IS_AVAILABLE):
+            pytest.skip("needs g++ on x86-64 Linux, and no GPU")
+        if (
+            self.device == "cuda"
+            and self.backend == "cuda"
+            and self.implementation.rejects_device(torch.device("cuda"))
+        ):
+            pytest.skip("needs a newer NVIDIA GPU")
         if self.backend == "triton" and importlib.util.find_spec("triton") is None:
             pytest.skip("needs Triton")
         if (self.backend, self.device) == ("triton", "cpu") and torch.cuda.is_available():
@@ -101,10 +124,10 @@ class Target:
 
     @contextmanager
     def exactly(self, *ops):
-        """The block must make these launches. In a backward pass, triton does hopper's pointwise work."""
+        """The block must make these launches. In a backward pass, triton does the pointwise work of NVIDIA's."""
         with self.forced(), sf.record() as recorded:
             yield
-        beside = "triton" if self.backend == "hopper" else self.backend
+        beside = ("triton" if self.device == "cuda" else "cpu") if self.has_only_products else self.backend
         products = ("conv1d", "conv_transpose1d", "matmul", "linear")
         assert recorded == [(op, self.backend if op in products else beside) for op in ops]
 
@@ -117,6 +140,11 @@ def webgpu_within(**limits):
 
 ADAPTER = os.environ.get("SNAKEFUSE_TEST_ADAPTER", "0")
 HOPPER = Target("hopper", "cuda", (HALF, BFLOAT))
+CUDA = Target("cuda", "cuda", (HALF, BFLOAT, FLOAT))
+SM_75, SM_86 = (replace(CUDA, options=(("architecture", each),)) for each in (75, 86))
+EMULATED_75, EMULATED = (replace(each, device="cpu") for each in (SM_75, SM_86))
+if not torch.cuda.is_available():
+    backends.FORCEABLE.update({f"cuda:{each}": emulator.EmulatedBackend(each) for each in (75, 86)})
 TRITON = Target("triton", "cuda", (HALF, BFLOAT, FLOAT))
 INTERPRETER = Target("triton", "cpu", (HALF, FLOAT))
 # Winograd has an error bound of its own: see backends/test_cpu_winograd.py.
@@ -129,11 +157,13 @@ TRITON_BACKENDS = [
     pytest.param(INTERPRETER, id="interpreter"),
     pytest.param(TRITON, id="triton", marks=pytest.mark.gpu),
 ]
-GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, TRITON)]
+GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, CUDA, TRITON)]
+OLDEST_GPU = pytest.param(SM_75, id="sm_75", marks=pytest.mark.gpu)
 WEBGPU_BACKENDS = [pytest.param(WEBGPU, id="webgpu"), pytest.param(CRAMPED, id="cramped_webgpu")]
-KERNEL_BACKENDS = [pytest.param(CPU, id="cpu"), *WEBGPU_BACKENDS, TRITON_BACKENDS[0], *GPU_BACKENDS]
+KERNEL_BACKENDS = [pytest.param(CPU, id="cpu"), *WEBGPU_BACKENDS, TRITON_BACKENDS[0], *GPU_BACKENDS, OLDEST_GPU]
+KERNEL_BACKENDS.append(pytest.param(EMULATED, id="emulated", marks=slow))
 BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]
-AUDIO_BACKENDS = [*BACKENDS[:4], *TRITON_BACKENDS]  # hopper has only convolutions and products
+AUDIO_BACKENDS = [*BACKENDS[:4], *TRITON_BACKENDS]  # hopper and cuda have only convolutions and products
 
 
 def for_random_cases(test, share=1):

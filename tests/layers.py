@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from harness import BFLOAT, FLOAT, HALF, problem_of
 
 import snakefuse as sf
-from snakefuse.backends.hopper.units import ResidualUnit
+from snakefuse.backends.cuda.units import ResidualUnit
 from snakefuse.ir.length import ZERO
 from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention, AttentionStep

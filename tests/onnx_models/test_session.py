@@ -39,7 +39,7 @@ def test_on_each_back_end(on, model):
 @pytest.mark.gpu
 def test_a_cuda_provider_puts_the_regions_on_the_gpu(model):
     session = sf.onnx.InferenceSession(model, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
-    assert {each.backend for each in session.report().launches} <= {"hopper", "triton"}
+    assert {each.backend for each in session.report().launches} <= {"hopper", "cuda"}
     assert_runs_alike(session, model, feed_of(X), "fp16")
 
 

@@ -80,7 +80,7 @@ def test_bad_input(call, kind, message):
 
 
 def test_an_unknown_back_end_or_option():
-    with pytest.raises(ValueError, match="hopper, triton, cpu, webgpu, reference"), sf.use_backend("tpu"):
+    with pytest.raises(ValueError, match="hopper, cuda, triton, cpu, webgpu, reference"), sf.use_backend("tpu"):
         pass
     with pytest.raises(TypeError, match="winograd"), sf.use_backend("reference", winograd=False):
         pass

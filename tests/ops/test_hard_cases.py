@@ -25,8 +25,8 @@ from snakefuse import FusedActivation
 def convolve(request, on):
     """Runs a one-channel example as it is, and widened with silent channels so that tensor cores take it."""
     width = request.param
-    if on.backend == "hopper" and width == 1:
-        pytest.skip("hopper leaves thin layers to triton")
+    if on.has_only_products and width == 1:
+        pytest.skip("it leaves thin layers to triton")
 
     def run(op, samples, taps, bias=None, dtype=HALF, batch=1, **arguments):
         x = torch.zeros(batch, width, len(samples), dtype=dtype, device=on.device)
@@ -150,7 +150,7 @@ def test_output_padding_is_computed(convolve, padding, expected):
 def test_grouped_transposed_weight_layout(on):
     x, weight = on.tensor([[[1, 2], [3, 4]]]), on.tensor([[[1, 10], [2, 20]], [[100, 1000], [200, 2000]]])
     expected = [[1, 10, 2, 20], [2, 20, 4, 40], [300, 3000, 400, 4000], [600, 6000, 800, 8000]]
-    if on.backend == "hopper":  # give each group seven silent inputs and six silent outputs
+    if on.has_only_products:  # give each group seven silent inputs and six silent outputs
         x = F.pad(x[:, :, None], (0, 0, 0, 7)).flatten(1, 2)
         weight = F.pad(weight[:, None], (0, 0, 0, 6, 0, 7)).flatten(0, 1)
     with on.only():

@@ -85,8 +85,8 @@ def test_padding_applies_after_the_prologue(on):
 
 @pytest.mark.parametrize(("channels", "length"), [(16, 20), (16, 1), (1, 20)])
 def test_answers_in_the_layout_of_its_input(on, channels, length):
-    if on.backend == "hopper" and channels == 1:
-        pytest.skip("hopper leaves thin layers to triton")
+    if on.has_only_products and channels == 1:
+        pytest.skip("it leaves thin layers to triton")
     x, weight = on.randn(2, channels, length), on.randn(8, channels, 3)
     with on.only(2):
         plain, last = sf.conv1d(x, weight, padding=2), sf.conv1d(sf.channels_last(x), weight, padding=2)
@@ -136,8 +136,8 @@ def test_the_same_input_gives_the_same_bits(on):
 @pytest.mark.parametrize("layout", [sf.channels_last, torch.Tensor.contiguous], ids=["last", "first"])
 def test_thin_layers(on, channels, columns, groups, arguments, layout):
     x, weight = layout(on.randn(2, channels, 150)), on.randn(columns, channels // groups, 7, scale=0.2)
-    if on.backend == "hopper":
-        with pytest.raises(RuntimeError, match="too few for tensor cores"), sf.use_backend("hopper"):
+    if on.has_only_products:
+        with pytest.raises(RuntimeError, match="too few for tensor cores"), on.forced():
             sf.conv1d(x, weight, groups=groups, **arguments)
         return
     with on.only():

@@ -43,7 +43,7 @@ def draw_program(draw, on, shape, dtype, most_outputs):
 
 
 def draw_channels(draw, on):
-    fewest = 5 if on.backend == "hopper" else 1
+    fewest = 5 if on.has_only_products else 1
     return draw(st.one_of(st.sampled_from([8, 16, 24, 32, 64, 96]), st.integers(fewest, 70), st.integers(fewest, 6)))
 
 

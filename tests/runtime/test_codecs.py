@@ -44,7 +44,7 @@ def built(codec, on, frames):
     module_of(model).to(on.device)
     with on.forced():
         fast = sf.accelerate(model, draw(1, frames), time_dim=codec.time_dim, strict=True)
-    assert {each.backend for each in fast.report().launches} <= {on.backend, on.backend.replace("hopper", "triton")}
+    assert {each.backend for each in fast.report().launches} <= on.team
     return model, fast, draw
 
 

@@ -18,7 +18,7 @@ class Statistics(nn.Module):
 
 def with_own_kernels(on):
     if on.backend == "hopper":
-        pytest.skip("triton takes its moments")
+        pytest.skip("cuda takes its moments")
     return on
 
 
@@ -81,8 +81,9 @@ def test_a_style_is_one_matrix_times_a_vector(on, style, channels):
     workspace = fast._captured.runner.workspace
     steps = workspace.binding(fast._captured.runner.plan.arguments.size).stages[0]
     (linear,) = (each.bound for each in steps if "and 1 more" in each.node.label)
-    if on.backend in ("triton", "hopper"):
-        assert (linear.problem.x.dtype, linear.kernel.plan.blocks.contraction) == (FLOAT, "one_row")
+    assert linear.problem.x.dtype == FLOAT
+    if on.backend == "triton":
+        assert linear.kernel.plan.blocks.contraction == "one_row"
 
 
 class Branches(nn.Module):

@@ -160,7 +160,7 @@ def test_fp16_overflow_moves_to_a_safer_precision(on):
     with pytest.warns(UserWarning, match=f"in fp16 the model overflows.*moving to {safer}"), on.forced():
         fast = sf.accelerate(model, x, precision="fp16")
     assert fast.report().precision == safer
-    assert {each.backend for each in fast.report().launches} == {"triton" if on.backend == "hopper" else on.backend}
+    assert {each.backend for each in fast.report().launches} == {"cuda" if on.backend == "hopper" else on.backend}
     assert_agrees(fast, model, x)
 
 

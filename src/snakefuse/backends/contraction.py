@@ -71,7 +71,7 @@ class Contraction:
     is_convolution: bool  # if so, sums run down the rows; otherwise across the columns
     is_ragged: bool
     is_step: bool
-    is_unit: bool  # the prologue runs between two products: see hopper/units.py
+    is_unit: bool  # the prologue runs between two products: see cuda/units.py
 
     @cached_property
     def polyphase(self) -> Polyphase:

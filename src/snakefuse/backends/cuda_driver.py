@@ -1,4 +1,4 @@
-"""The few calls to NVIDIA's driver that streams and graphs need. Each acts on the calling thread's current device."""
+"""NVIDIA's driver, and the few calls to it that streams and graphs need. Each acts on the thread's current device."""
 
 import ctypes
 import sys
@@ -12,7 +12,7 @@ _RELAXED = 2  # a capture that forbids no call, in this thread or another
 
 
 @cache
-def _driver() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
@@ -20,36 +20,36 @@ def new_stream() -> int:
     """It lasts as long as the process. Like torch's, it does not wait for the default stream."""
     torch.cuda.default_stream().query()  # which gives a new thread its context
     stream = c_void_p()
-    _check(_driver().cuStreamCreate(byref(stream), _NON_BLOCKING))
+    check(library().cuStreamCreate(byref(stream), _NON_BLOCKING))
     return int(stream.value or 0)
 
 
 def begin_capture(stream: int) -> None:
-    _check(_driver().cuStreamBeginCapture_v2(c_void_p(stream), _RELAXED))
+    check(library().cuStreamBeginCapture_v2(c_void_p(stream), _RELAXED))
 
 
 def end_capture(stream: int) -> c_void_p:
     """The executable graph."""
     graph, executable = c_void_p(), c_void_p()
-    _check(_driver().cuStreamEndCapture(c_void_p(stream), byref(graph)))
+    check(library().cuStreamEndCapture(c_void_p(stream), byref(graph)))
     try:
-        _check(_driver().cuGraphInstantiateWithFlags(byref(executable), graph, ctypes.c_ulonglong(0)))
+        check(library().cuGraphInstantiateWithFlags(byref(executable), graph, ctypes.c_ulonglong(0)))
     finally:
-        _driver().cuGraphDestroy(graph)
+        library().cuGraphDestroy(graph)
     return executable
 
 
 def launch(executable: c_void_p, stream: int) -> None:
-    _check(_driver().cuGraphLaunch(executable, c_void_p(stream)))
+    check(library().cuGraphLaunch(executable, c_void_p(stream)))
 
 
 def destroy(executable: c_void_p) -> None:
     """Once its launches have ended."""
-    _driver().cuGraphExecDestroy(executable)
+    library().cuGraphExecDestroy(executable)
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status:
         name = ctypes.c_char_p()
-        _driver().cuGetErrorName(status, byref(name))
+        library().cuGetErrorName(status, byref(name))
         raise RuntimeError(f"a CUDA driver call failed: {(name.value or b'').decode()} ({status})")

@@ -1,6 +1,6 @@
 """The primitives in CUDA C++, over the functions in include/snakefuse/primitives.hpp.
 
-The two roundings to 16 bits name the Hopper kernels' types. Code with other types replaces them.
+The two roundings to 16 bits name our own kernels' types. Code with other types replaces them.
 """
 
 from dataclasses import replace

@@ -80,6 +80,11 @@ class Recording(ABC):
     def set_lengths(self, table: Sequence[Sequence[int]] | Tensor) -> None:
         """It also ends the life of the tensors that `inputs` and `outputs` have returned."""
 
+    @property
+    def table(self) -> Tensor:
+        """The lengths themselves, in int32, for kernels to write. Only a device that `shares_memory` has them."""
+        raise TypeError(f"the lengths of a {type(self).__name__} are no tensor")
+
     @abstractmethod
     def inputs(self, stage: int) -> Sequence[Tensor]:
         """Tensors to fill before a replay, one for each input region. Each has at least the rows that are in use."""

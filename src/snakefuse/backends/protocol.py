@@ -13,6 +13,7 @@ from snakefuse.passes.claims import Claim
 
 if TYPE_CHECKING:
     from snakefuse.backends.device import Device
+    from snakefuse.backends.steps import Bookkeeping
 
 
 class Ragged(NamedTuple):
@@ -74,8 +75,9 @@ class Backend(ABC):
 
     name: str
     precisions: Sequence[str] = ("fp16", "bf16", "tf32", "fp32")  # of the models that it can be forced on
-    shares_tiles = False  # between items, so it is the first choice for a convolution that `has_short_items`
-    needs_helpers = False  # it lacks some operators, so forcing it on a model only makes it the first choice
+    needs_helpers = (
+        False  # it lacks some operators, so forcing it on a model or a backward pass only makes it the first choice
+    )
 
     @abstractmethod
     def rejects_device(self, device: torch.device) -> str | None: ...
@@ -120,4 +122,8 @@ class Backend(ABC):
     @property
     def alarms(self) -> Alarms | None:
         """None if torch is to do the checks."""
+        return None
+
+    def bookkeeping(self, device: torch.device) -> "Bookkeeping | None":
+        """None if torch is to keep the books of a stream's step."""
         return None

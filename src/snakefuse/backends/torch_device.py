@@ -121,6 +121,10 @@ class TorchRecording(Recording):
         else:
             upload([each for row in table for each in (*row, *self._padding)], self._table.view(-1))
 
+    @property
+    def table(self) -> Tensor:
+        return self._table
+
     def inputs(self, stage: int) -> Sequence[Tensor]:
         return self._inputs[stage]
 

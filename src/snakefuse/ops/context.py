@@ -26,11 +26,12 @@ def check_backend_name(name: str) -> None:
 
 @contextmanager
 def use_backend(name: str, **options: object) -> Iterator[None]:
-    """Run every operator in the block on one back end: "hopper", "triton", "cpu", "webgpu" or "reference".
+    """Run every operator in the block on one back end: "hopper", "cuda", "triton", "cpu", "webgpu" or "reference".
 
     An operator that this back end cannot run raises RuntimeError, with the reason. "cpu" takes `winograd=False`, which
     makes every convolution direct: about half as fast, with a rounding error as small as torch's own.
-    "webgpu" takes `adapter=`: a number that `snakefuse info` lists, or part of a name.
+    "webgpu" takes `adapter=`: a number that `snakefuse info` lists, or part of a name. "cuda" takes `architecture=`,
+    such as 86, to imitate an older GPU's instructions and shared memory.
     """
     check_backend_name(name)
     token = forced_backend.set(key_for(name, options))

@@ -26,6 +26,7 @@ class Executable:
         self.target, self.forced = target, backends.with_helpers(target.backend)
         candidates = list(backends.available(target.device, self.forced))
         self.device = candidates[0].open(target.device)
+        self.bookkeeping = next(filter(None, (each.bookkeeping(target.device) for each in candidates)), None)
         example = Shapes(Storage(graph), graph.weights, target, target.example)
 
         def claim(node: Node) -> Claim | None:

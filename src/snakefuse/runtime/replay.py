@@ -19,7 +19,8 @@ _WORD = torch.int64
 
 
 class Replay:
-    """A graph with state has one stage. Its state comes in and goes out as one more tensor."""
+    """A graph with state has one stage. Its state comes in and goes out as one more tensor, unless the back end's
+    own bookkeeping moves it."""
 
     def __init__(self, binding: Binding, blocks: Sequence[Block]) -> None:
         self.binding, self._blocks, storage = binding, blocks, binding.executable.storage
@@ -40,7 +41,7 @@ class Replay:
             )
             for stage, nodes in zip(storage.stages, binding.stages, strict=True)
         ]
-        if storage.states:
+        if storage.states and not binding.executable.bookkeeping:
             self.commands = [self._with_state(*self.commands)]
         self.recording = binding.executable.device.record(self.commands, len(self._table_rows), binding.size.batch)
 
@@ -81,7 +82,13 @@ class Replay:
             for launch in filter(None, (each.bound.launch for each in self.binding.stages[stage])):
                 note_launch(launch)
 
-    def _with_state(self, stage: Commands) -> Commands:
+    @property
+    def arena(self) -> Block:
+        """Of a device that has one."""
+        (block,) = self._blocks
+        return block
+
+    def state_pieces(self) -> tuple[list[Piece], list[Piece]]:
         """Before the kernels, the state goes to the first rows of its buffers. After them it is taken from the last."""
         first_rows, last_rows = list[Piece](), list[Piece]()
         for part in state_layout(self.binding.executable.storage):
@@ -90,6 +97,10 @@ class Replay:
                 offset, item, row = (each * dtype.itemsize for each in (offset, item, row))
                 step = buffer.length.slope * row * (pieces is last_rows)
                 pieces.append(Piece(block, offset, item, part.rows * row, step))
+        return first_rows, last_rows
+
+    def _with_state(self, stage: Commands) -> Commands:
+        first_rows, last_rows = self.state_pieces()
         batch, size = self.binding.size.batch, sum(each.size for each in first_rows)
         words, frames = size // _WORD.itemsize, self._table_rows[FRAMES]
         block = self.binding.executable.device.allocate(batch * size)

@@ -29,7 +29,8 @@ class Shapes:
     def __init__(self, storage: Storage, weights: Mapping[str, Tensor], target: Target, size: Size) -> None:
         self._storage, self._weights, self._target, self._batch = storage, weights, target, size.batch
         # One row would read as no time axis, and compile other kernels.
-        self.rows = {each: 1 if each == ONE else max(2, each.at_most(size.frames)) for each in storage.margins}
+        frames = {each: max(size.frames, 2 if each.slope == 1 else 1) for each in storage.margins}
+        self.rows = {each: 1 if each == ONE else max(2, each.at_most(frames[each])) for each in storage.margins}
         states = {*storage.states, *storage.states.values()}
         self.buffers = {
             each: memory.lay_out(each, size.batch, self.rows[each.length], each in states) for each in storage.buffers

@@ -45,8 +45,8 @@ class Workspace:
 
     def binding(self, size: Size) -> Binding:
         is_tight = self.executable.target.is_step and size.frames <= 2  # so that a server's usual step fills its tiles
-        is_rounded = self._device.skips_unused_rows and not is_tight
-        size = Size(size.batch, capacity_for(size.frames) if is_rounded else max(size.frames, 2))
+        is_rounded = self._device.skips_unused_rows
+        size = size if is_tight else Size(size.batch, capacity_for(size.frames) if is_rounded else max(size.frames, 2))
         with self.lock:
             binding = self._bindings.pop(size) if size in self._bindings else Binding(self.executable, size)
             self._bindings[size] = binding

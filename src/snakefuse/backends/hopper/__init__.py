@@ -1,28 +1,29 @@
-"""fp16 and bf16 on Hopper's tensor cores: CUDA C++ with TMA and wgmma, compiled by NVRTC.
+"""fp16 and bf16 convolutions and products on Hopper's tensor cores, with TMA and wgmma.
 
-    variant    which of the kernel's forms a layer needs
-    tiles      the tile shapes, and the heuristic that picks one
-    memory     how shared memory is divided
-    registers  how those are
-    plan       a problem's tile and grid
-    units      the residual units that it claims, and runs as one kernel
-    antialias  which anti-aliased activations run on tensor cores, and their grid
-    source     the generated headers
-    arguments  the kernel's argument, as bytes
-    kernel     a plan bound to compiled code, with packing for its weight and relayout for its other tensors
-    modules, nvrtc, driver
+It builds on the `cuda` back end, which has the compiler, the programs, the epilogue and every other operator.
 
-The device code is in cuda/; start with conv.cu.
+    variant      which of the kernel's forms a layer needs
+    tiles        the tile shapes, and the heuristic that picks one
+    memory       how shared memory is divided
+    registers    how those are
+    plan         a problem's tile and grid
+    units        the residual units that it takes, with `packing` for their weights
+    source       the generated headers
+    arguments    the kernel's argument, as bytes, with `tensor_maps` for TMA
+    kernel       a plan bound to compiled code
+
+The device code is in kernels/; start with conv.cu.
 """
 
 from collections.abc import Sequence
 
 import torch
 
-from snakefuse import forks
 from snakefuse.backends.contraction import HALVES, is_conv, lower, unsupported_by_kernels
+from snakefuse.backends.cuda import gpu
+from snakefuse.backends.cuda.units import ResidualUnit, claim_unit
 from snakefuse.backends.device import Device
-from snakefuse.backends.hopper import antialias, plan, units
+from snakefuse.backends.hopper import kernel, plan, units
 from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.backends.torch_device import torch_device
 from snakefuse.ir.graph import Node
@@ -33,7 +34,7 @@ from snakefuse.passes.claims import Claim
 class HopperBackend(Backend):
     name = "hopper"
     precisions = ("fp16", "bf16")
-    needs_helpers = True  # triton has the memory-bound kernels
+    needs_helpers = True
 
     def rejects_device(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -44,40 +45,30 @@ class HopperBackend(Backend):
         )
 
     def toolchain_fault(self) -> str | None:
-        try:
-            with forks.postponed:
-                from snakefuse.backends.hopper import nvrtc
-
-            version = nvrtc.version()
-        except Exception as error:  # a library that will not load fails in many ways
-            return f"NVRTC cannot be loaded through the cuda-bindings package ({str(error).partition(chr(10))[0]})"
-        return None if version >= (12, 3) else f"it needs NVRTC 12.3 or newer, found {version[0]}.{version[1]}"
+        return gpu.toolchain_fault(oldest=(12, 3))
 
     def declines(self, problem: Problem) -> str | None:
-        if isinstance(problem.operation, units.ResidualUnit):
+        if isinstance(problem.operation, ResidualUnit):
             return None if units.is_worth_fusing(problem) else "two kernels are faster than one here"
         if not is_conv(problem):
-            return antialias.obstacle(problem)
+            return "it has kernels only for convolutions and products"
         if reason := unsupported_by_kernels(problem):
             return reason
         if problem.x.dtype not in HALVES:
             return f"it takes float16 and bfloat16, got {problem.x.dtype}"
         return plan.obstacle(lower(problem))
 
+    def is_worthwhile(self, problem: Problem) -> bool:
+        return not (is_conv(problem) and plan.is_mostly_empty(lower(problem)))
+
     def open(self, device: torch.device) -> Device:
         return torch_device(device)
 
     def claim(self, node: Node) -> Claim | None:
-        return units.claim_unit(node)
+        return claim_unit(node)
 
     def compile_ahead(self, problems: Sequence[Problem]) -> None:
-        with forks.postponed:
-            from snakefuse.backends.hopper.kernel import compile_ahead
-
-        compile_ahead(problems)
+        kernel.compile_ahead(problems)
 
     def bind(self, problem: Problem) -> Kernel:
-        with forks.postponed:
-            from snakefuse.backends.hopper.kernel import AntialiasKernel, HopperKernel
-
-        return HopperKernel(problem) if problem.weights else AntialiasKernel(problem)
+        return kernel.HopperKernel(problem)

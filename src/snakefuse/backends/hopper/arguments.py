@@ -1,20 +1,20 @@
 """The part of a kernel's `Params` that follows the addresses, and is the same on every call."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from itertools import chain
 
 from snakefuse.backends.contraction import Contraction, View
-from snakefuse.backends.hopper.plan import MAX_RUNS, TilePlan
+from snakefuse.backends.cuda.launch import strides_and_constants
+from snakefuse.backends.cuda.runs import MAX_RUNS
+from snakefuse.backends.hopper.plan import TilePlan
 from snakefuse.geometry import TapRun, ceil_div, round_up
 
-TENSOR_MAP_BYTES = 128
 _ALIGNMENT = 64
 
 
 def fixed_arguments(work: Contraction, plan: TilePlan, outputs: Sequence[View], is_reversed: bool = False) -> bytes:
-    """See cuda/params.cuh."""
+    """See kernels/params.cuh."""
     weight = View(work.weight.batch, 0, 0, work.weight.dtype)
     views = [work.x, weight, *work.operands, *outputs]
     memory, phases = plan.memory, work.polyphase
@@ -33,14 +33,7 @@ def fixed_arguments(work: Contraction, plan: TilePlan, outputs: Sequence[View], 
     ]
     packed = strides_and_constants(views, work.constants) + struct.pack(f"={len(integers)}i", *integers)
     packed += b"".join(_run(run, work, plan) for run in chain.from_iterable(plan.runs)).ljust(16 * MAX_RUNS, b"\0")
-    return packed + bytes(-(8 * (1 + len(views)) + len(packed)) % _ALIGNMENT)
-
-
-def strides_and_constants(views: Sequence[View], constants: Sequence[float]) -> bytes:
-    """See cuda/tensors.cuh."""
-    strides = [stride for view in views for stride in (view.batch, view.row, view.column)]
-    padded = [*constants, *[0.0] * (2 - len(constants) % 2)]
-    return struct.pack(f"={len(strides)}q{len(padded)}f", *strides, *(ctypes.c_float(each).value for each in padded))
+    return packed + bytes(-(8 * (2 + len(views)) + len(packed)) % _ALIGNMENT)
 
 
 def _run(run: TapRun, work: Contraction, plan: TilePlan) -> bytes:

@@ -3,16 +3,25 @@
 import copy
 import struct
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, OutputBuffers, lower
-from snakefuse.backends.hopper import antialias, driver, modules, relayout, units
-from snakefuse.backends.hopper.arguments import TENSOR_MAP_BYTES, fixed_arguments
-from snakefuse.backends.hopper.packing import Packer, UnitPacker
+from snakefuse.backends.cuda import relayout
+from snakefuse.backends.cuda.driver import Grid
+from snakefuse.backends.cuda.gpu import Gpu, gpu_of
+from snakefuse.backends.cuda.packing import Packer, pack_source, settled
+from snakefuse.backends.cuda.source import Source
+from snakefuse.backends.cuda.units import ResidualUnit
+from snakefuse.backends.hopper import units
+from snakefuse.backends.hopper.arguments import fixed_arguments
+from snakefuse.backends.hopper.packing import UnitPacker
 from snakefuse.backends.hopper.plan import TilePlan, make_plan
-from snakefuse.backends.hopper.source import Source, conv_source, pack_source
+from snakefuse.backends.hopper.source import conv_source
+from snakefuse.backends.hopper.tensor_maps import TENSOR_MAP_BYTES, TensorMapper
 from snakefuse.backends.hopper.variant import Weights
 from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.geometry import ceil_div
@@ -24,25 +33,23 @@ _NO_MAP = bytes(TENSOR_MAP_BYTES)
 class HopperKernel(Kernel):
     def __init__(self, outer: Problem) -> None:
         problem, plan = _planned(outer)
-        work, device, processors = lower(problem), problem.device.index, _processors(problem.device)
+        work, gpu = lower(problem), _gpu(problem.device)
         self.plan, variant, packs = plan, plan.variant, plan.variant.weights is Weights.PACKED
-        modules.load_all(_sources(outer, problem, plan), device)
+        gpu.load_all(_sources(outer, problem, plan))
 
-        function = modules.load(conv_source(variant, plan.tile.part), device)
-        blocks = min(plan.tile_count, processors // plan.cluster * plan.cluster)
-        self._launch = driver.Launcher(function, blocks, plan.threads, plan.memory.size, plan.cluster)
-        self._packer = (UnitPacker if work.is_unit else Packer)(work, variant.chunk, device) if packs else None
-        self.weight_format: Hashable | None = self._packer and self._packer.format
-        self._input_map = None if variant.gather else _input_map(work, plan, device)
-        self._weight_map = None if packs else _weight_map(work, plan, device)
-        self._copy_in = relayout.transposer(outer.x, problem.x, problem.device)
-        pairs = zip(problem.outputs, outer.outputs, strict=True)
-        self._copies_out = [relayout.transposer(written, wanted, problem.device) for written, wanted in pairs]
+        blocks = min(plan.tile_count, gpu.chip.processors // plan.cluster * plan.cluster)
+        grid = Grid(blocks, plan.threads, plan.memory.size, plan.cluster)
+        self._launch = gpu.launcher(conv_source(variant, plan.tile.part), grid)
+        self._packer = (UnitPacker if work.is_unit else Packer)(work, variant.chunk, gpu) if packs else None
+        self.weight_format: Hashable | None = self._packer and (self._packer.format,)
+        self._input_map = None if variant.gather else _input_map(work, plan, gpu.index)
+        self._weight_map = None if packs else _weight_map(work, plan, gpu.index)
+        self._relayout = relayout.Relayout(outer, problem, gpu)
 
-        # See `share` in cuda/epilogue.cuh.
+        # See `share` in kernels/patch.cuh.
         warps = plan.row_tiles * work.phases * 4 * plan.tile.team_size
         self._outputs = OutputBuffers(problem, warps if work.is_convolution else ceil_div(work.columns, 32))
-        self._addresses = struct.Struct(f"={3 + len(work.operands) + len(work.outputs)}Q")
+        self._addresses = struct.Struct(f"={4 + len(work.operands) + len(work.outputs)}Q")
         self._work, self._fixed = work, fixed_arguments(work, plan, self._outputs.views)
 
     def reversed(self) -> "HopperKernel":
@@ -57,61 +64,33 @@ class HopperKernel(Kernel):
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         assert self._packer
         packed = self._packer(*weights)
-        if self.plan.weights_are_settled:
-            # Later launches read it without waiting, so one of torch's, which overlaps nothing, goes between.
-            packed.new_empty(1).fill_(1)
-        return packed
+        return settled(packed) if self.plan.weights_are_settled else packed
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
-        if self._copy_in:
-            x = self._copy_in(x)
+        x = self._relayout.of_input(x)
         outputs, lengths = ([*ragged.outputs], ragged.lengths.data_ptr()) if ragged else (self._outputs.allocate(), 0)
         addresses = [tensor.data_ptr() for tensor in (x, *operands, *outputs)]
         input_map = self._input_map.at(addresses[0]) if self._input_map else _NO_MAP
         weight_map = self._weight_map.at(addresses[1]) if self._weight_map else _NO_MAP
-        self._launch(b"".join((input_map, weight_map, self._addresses.pack(lengths, *addresses), self._fixed)))
-        if any(self._copies_out):
-            outputs = [move(output) if move else output for move, output in zip(self._copies_out, outputs, strict=True)]
-        return self._outputs.finish(outputs)
-
-
-class AntialiasKernel(Kernel):
-    def __init__(self, problem: Problem) -> None:
-        source, blocks, self._fixed = antialias.launch_of(problem, _processors(problem.device))
-        self._launch = driver.Launcher(modules.load(source, problem.device.index), blocks, antialias.THREADS)
-        self._addresses = struct.Struct(f"={3 + len(problem.operands)}Q")
-        self._blocks = blocks
-
-    @property
-    def tiling(self) -> str:
-        return f"{self._blocks} blocks of {antialias.THREADS} threads"
-
-    def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
-        assert ragged is not None
-        tensors = (ragged.lengths, x, *operands, *ragged.outputs)
-        self._launch(self._addresses.pack(*(tensor.data_ptr() for tensor in tensors)) + self._fixed)
-        return [*ragged.outputs]
+        self._launch(b"".join((input_map, weight_map, self._addresses.pack(lengths, 0, *addresses), self._fixed)))
+        return self._outputs.finish(self._relayout.of_outputs(outputs))
 
 
 def compile_ahead(problems: Sequence[Problem]) -> None:
-    sources = []
-    for problem in problems:
-        if problem.weights:
-            sources += _sources(problem, *_planned(problem))
-        else:
-            sources.append(antialias.launch_of(problem, _processors(problem.device)).source)
-    modules.start_loading(sources, problems[0].device.index)
+    _gpu(problems[0].device).start_loading(
+        each for problem in problems for each in _sources(problem, *_planned(problem))
+    )
+
+
+@cache
+def _gpu(device: torch.device) -> Gpu:
+    return replace(gpu_of(device), target="sm_90a")
 
 
 def _planned(outer: Problem) -> tuple[Problem, TilePlan]:
-    is_unit = isinstance(outer.operation, units.ResidualUnit)
+    is_unit = isinstance(outer.operation, ResidualUnit)
     problem = units.ungrouped(outer) if is_unit else relayout.with_adjacent_channels(outer)
-    return problem, make_plan(lower(problem), problem.weight_is_snapshot, _processors(problem.device))
-
-
-def _processors(device: torch.device) -> int:
-    count: int = torch.cuda.get_device_properties(device).multi_processor_count
-    return count
+    return problem, make_plan(lower(problem), problem.weight_is_snapshot, _gpu(problem.device).chip.processors)
 
 
 def _sources(outer: Problem, problem: Problem, plan: TilePlan) -> list[Source]:
@@ -121,18 +100,18 @@ def _sources(outer: Problem, problem: Problem, plan: TilePlan) -> list[Source]:
     return [*(conv_source(variant, part) for part in plan.ladder), *relayout.sources(outer, problem), *packing]
 
 
-def _input_map(work: Contraction, plan: TilePlan, device: int) -> driver.TensorMapper:
+def _input_map(work: Contraction, plan: TilePlan, device: int) -> TensorMapper:
     # A group is an axis of its own, so that a partial chunk ends in zeros and not in the next group's channels.
     sizes = (work.channels, work.spec.groups, work.input_rows, work.batch if work.x.batch else 1)
     box = (plan.variant.chunk, 1, plan.memory.box_rows, 1)
-    return driver.TensorMapper(device, sizes, (work.channels, work.x.row, work.x.batch), box)
+    return TensorMapper(device, sizes, (work.channels, work.x.row, work.x.batch), box)
 
 
-def _weight_map(work: Contraction, plan: TilePlan, device: int) -> driver.TensorMapper:
+def _weight_map(work: Contraction, plan: TilePlan, device: int) -> TensorMapper:
     weight, chunk, columns = work.weight, plan.variant.chunk, plan.variant.weight_box(plan.tile.columns)
     items = work.batch if weight.batch else 1
     if plan.variant.weights is Weights.BY_COLUMN:
         sizes, stride, box = (work.channels, 1, work.columns, items), weight.column, (chunk, 1, columns, 1)
     else:
         sizes, stride, box = (work.columns, 1, work.channels, items), weight.channel, (columns, 1, chunk, 1)
-    return driver.TensorMapper(device, sizes, (0, stride, weight.batch), box)
+    return TensorMapper(device, sizes, (0, stride, weight.batch), box)

@@ -18,7 +18,7 @@ _STAGE_BYTES = 48 * 1024
 
 
 class Ring(NamedTuple):
-    """RingLayout in cuda/params.cuh."""
+    """RingLayout in kernels/params.cuh."""
 
     offset: int
     stage_bytes: int

@@ -5,15 +5,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from snakefuse.backends.contraction import Contraction
+from snakefuse.backends.cuda.runs import MAX_RUNS, short_runs
 from snakefuse.backends.hopper import tiles
 from snakefuse.backends.hopper.memory import Memory, lay_out
 from snakefuse.backends.hopper.registers import register_split
 from snakefuse.backends.hopper.tiles import Layer, Part, Tile
 from snakefuse.backends.hopper.variant import Variant, variant_of
-from snakefuse.geometry import Polyphase, TapRun, ceil_div, round_up
+from snakefuse.geometry import TapRun, ceil_div, round_up
 
-MAX_RUNS = 32
 _MAX_HALO = 256
+_FEW_ROWS = 64
 
 
 class TilePlan(NamedTuple):
@@ -26,7 +27,7 @@ class TilePlan(NamedTuple):
     column_tiles: int
     tile_count: int
     stages_together: int
-    weights_are_settled: bool  # see HopperKernel.pack
+    weights_are_settled: bool  # see cuda.packing.settled
 
     @property
     def threads(self) -> int:
@@ -43,10 +44,10 @@ def obstacle(work: Contraction) -> str | None:
     """Why the kernel cannot do this work, or should not."""
     if work.is_depthwise:
         return f"a group has {work.channels} input channel(s), too few for tensor cores"
-    # A ragged input is laid out for TMA, and then even one column of 32 is faster than triton's narrow kernel.
+    # A ragged input is laid out for TMA, and then even one column of 32 is faster than a kernel without tensor cores.
     if work.is_narrow and not (work.is_ragged and work.spec.groups == 1):
         return f"a group has {work.columns} output channel(s), too few for tensor cores"
-    runs, spec = _short_runs(work.polyphase), work.spec
+    runs, spec = short_runs(work.polyphase, _MAX_HALO), work.spec
     if len(runs) * len(runs[0]) > MAX_RUNS:
         return f"its stride and kernel width need more than {MAX_RUNS} input tiles for each chunk of channels"
     reach = max(work.input_rows, work.output_rows) + spec.left + spec.span(work.taps) + 1024 * spec.stride
@@ -56,6 +57,11 @@ def obstacle(work: Contraction) -> str | None:
     if max(reach, most_tiles, weight_octets) >= 2**30:
         return "it counts samples, tiles and weights only up to 2³⁰"
     return None
+
+
+def is_mostly_empty(work: Contraction) -> bool:
+    """Whether it is a stream's step with so few rows that `cuda`'s tiles suit it better, which items can share."""
+    return work.is_step and work.rows_per_phase <= _FEW_ROWS
 
 
 def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> TilePlan:
@@ -68,7 +74,7 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> T
     row_tiles, column_tiles = ceil_div(work.rows_per_phase, tile.rows), ceil_div(work.columns, tile.columns)
     tile_count = work.batch * row_tiles * column_tiles * layer.slices
     parts = tuple(dict.fromkeys(each.part for each in ladder))
-    runs = _short_runs(work.polyphase)
+    runs = short_runs(work.polyphase, _MAX_HALO)
     together = _stages_together(variant, tile, layer, memory, runs)
     return TilePlan(
         variant, tile, parts, memory, runs, row_tiles, column_tiles, tile_count, together, weight_is_snapshot
@@ -87,7 +93,7 @@ def candidates(variant: Variant, layer: Layer) -> tuple[Tile, ...]:
 
 
 def layer_of(work: Contraction, variant: Variant) -> Layer:
-    runs = _short_runs(work.polyphase)
+    runs = short_runs(work.polyphase, _MAX_HALO)
     return Layer(
         columns=work.columns,
         slices=work.spec.groups * work.phases,
@@ -103,26 +109,6 @@ def layer_of(work: Contraction, variant: Variant) -> Layer:
         second_channels=work.is_unit * work.columns,
         outputs=len(work.outputs),
     )
-
-
-@lru_cache(maxsize=1024)
-def _short_runs(phases: Polyphase) -> tuple[tuple[TapRun, ...], ...]:
-    """Cut runs until their halos fit in a stage, and pad every phase to equally many with empty ones."""
-    most = _MAX_HALO // phases.row_step + 1
-    cut = [
-        [
-            TapRun(
-                run.first_tap + start * phases.tap_step,
-                min(most, run.length - start),
-                run.offset + start * phases.row_step * phases.input_step,
-            )
-            for run in runs
-            for start in range(0, run.length, most)
-        ]
-        for runs in phases.phases
-    ]
-    longest = max(map(len, cut))
-    return tuple((*runs, *[TapRun(0, 0, 0)] * (longest - len(runs))) for runs in cut)
 
 
 def _stages_together(

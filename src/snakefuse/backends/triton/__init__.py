@@ -38,7 +38,6 @@ def is_interpreting() -> bool:
 
 class TritonBackend(Backend):
     name = "triton"
-    shares_tiles = True
 
     def rejects_device(self, device: torch.device) -> str | None:
         if device.type == "cpu" and is_interpreting():

@@ -1,6 +1,7 @@
 """Works out what the step's kernels need to know of each row, on the device: its lengths, edges and ring cursors."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,33 +11,42 @@ from snakefuse.passes.streaming import CURSORS, EDGES, StepGraph
 from snakefuse.runtime.streaming.plan import StreamPlan
 
 
-class Positions:
-    """Its constants have one row for each length, pair of edges or cursor, so they broadcast over the streams."""
+class Rules(NamedTuple):
+    """Each has a row for each length, pair of edges, cursor or signal."""
 
+    lengths: Tensor  # its slope and its offset, and the edges that it is cut to or -1
+    edges: Tensor  # the window's first row, its rate, and its rows beyond that
+    cursors: Tensor  # the window's first row, its rate, the ring's size and the block
+    ends: Tensor
+    unplanned: Tensor
+
+
+class Positions:
     def __init__(self, plan: StreamPlan, step: StepGraph, lengths: Sequence[Length]) -> None:
         """`lengths` are the rows of the table that the kernels read."""
         timing, device = plan.timing, plan.model.arguments.device
 
-        def columns(rows: Iterable[Sequence[int]]) -> Sequence[Tensor]:
-            return torch.tensor([*rows], dtype=torch.int64, device=device).t()[..., None].unbind()
-
-        self._quantum = timing.quantum
-        self._lengths = columns((each.slope, each.at(0)) for each in lengths)
-        self._cut = columns((row, each.edges) for row, each in enumerate(lengths) if each.edges is not None)
-        self._edges = columns((first, length.slope, length.at(0)) for _, (first, length) in step.edges)
-        self._cursors = columns(
-            (each.window.first, each.window.length.slope, each.size, each.block) for each in step.cursors
-        )
+        def table(rows: Iterable[Sequence[int]]) -> Tensor:
+            return torch.tensor([*rows], dtype=torch.int64, device=device)
 
         # A signal's length is its rate for each whole quantum, and then so many rows for the frames left over.
         signals = [plan.timeline.length, *(each.signal for each in step.edges)]
-        rests = {each: [each.at(frames) for frames in range(timing.quantum)] for each in set(signals)}
-        self._rests = torch.tensor([rests[each] for each in signals], device=device)
-        (self._rates,) = columns([timing.rate(each)] for each in signals)
-        self._unplanned = torch.tensor(plan.unplanned, dtype=torch.int64, device=device)
+        ends = {each: [timing.rate(each), *map(each.at, range(timing.quantum))] for each in set(signals)}
+        self.rules = rules = Rules(
+            table((each.slope, each.at(0), -1 if each.edges is None else each.edges) for each in lengths),
+            table((first, length.slope, length.at(0)) for _, (first, length) in step.edges),
+            table((each.window.first, each.window.length.slope, each.size, each.block) for each in step.cursors),
+            table(ends[each] for each in signals),
+            torch.tensor(plan.unplanned, dtype=torch.int64, device=device),
+        )
+        cut = table((row, each.edges) for row, each in enumerate(lengths) if each.edges is not None)
+        self._lengths, self._edges, self._cursors, self._cut = (
+            each.t()[..., None].unbind() for each in (*rules[:3], cut)
+        )
+        self._quantum, self._rates, self._rests = timing.quantum, rules.ends[:, :1], rules.ends[:, 1:]
 
     def is_unplanned(self, frames: Tensor) -> Tensor:
-        return (frames[:, None] == self._unplanned).any(1)
+        return (frames[:, None] == self.rules.unplanned).any(1)
 
     def ends(self, frames: Tensor) -> Tensor:
         """Of streams with so many frames in all: the output's length, and then that of each pair of edges' signal."""
@@ -49,7 +59,7 @@ class Positions:
 
         `ends` are given in a flush. `clock` counts the quanta that each slot's rings have ever been given.
         """
-        slopes, offsets = self._lengths
+        slopes, offsets, _ = self._lengths
         lengths, inputs = torch.addcmul(offsets, slopes, quanta), {}
         if self._edges:
             first_rows, rates, extra_rows = self._edges

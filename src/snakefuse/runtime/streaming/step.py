@@ -8,7 +8,7 @@
 No slot changes before the last of these, and none reads a value on the host.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 class Limits(NamedTuple):
     """What a chunk must keep to."""
 
-    codes: Sequence[tuple[int, Tensor, Tensor]]  # an argument, with the least and the most of each channel
+    codes: Mapping[int, tuple[Tensor, Tensor]]  # by argument, the least and the most of each channel
     floors: Floors
     may_overflow: bool
 
@@ -70,6 +70,13 @@ class _Rows(NamedTuple):
     any_wrong: Tensor
 
 
+class Begun(NamedTuple):
+    any_wrong: Tensor
+    quanta: int  # that the kernels are to run for, at most
+    held: dict[int, Tensor]  # what each row is to hold of its arguments
+    rows: _Rows | None = None
+
+
 class Step:
     def __init__(self, context: Context, replay: Replay, frames: int | None, graph_maker: GraphMaker | None) -> None:
         """With no `frames`, it is a flush."""
@@ -94,12 +101,12 @@ class Step:
         """
         self._fill(request)
         begin, store = self._replayed if check else (self._begin, self._store)
-        rows, held, quanta = begin(check is not None)
+        begun = begin(check is not None)
         if check:
-            check(rows.any_wrong)
-        if quanta:
+            check(begun.any_wrong)
+        if begun.quanta:
             self._replay.run(0)
-        audio, samples = store(rows, held, quanta)
+        audio, samples = store(begun)
         return audio[: len(request.slots)], samples[: len(request.slots)]
 
     def _fill(self, request: Request) -> None:
@@ -118,10 +125,10 @@ class Step:
         for index, chunk in self._chunks.items():
             chunk[:count].copy_(request.chunks[index])
 
-    def _begin(self, is_all_or_none: bool) -> tuple[_Rows, dict[int, Tensor], int]:
+    def _begin(self, is_all_or_none: bool) -> Begun:
         rows = self._check(is_all_or_none)
         quanta = int(rows.quanta.max()) if rows.quanta.is_cpu else self._quanta  # a GPU's kernels skip the rest
-        return rows, self._load(rows, quanta), quanta
+        return Begun(rows.any_wrong, quanta, self._load(rows, quanta), rows)
 
     def _check(self, is_all_or_none: bool) -> _Rows:
         (plan, limits, state, positions, is_stale), timeline = self._context, self._timeline
@@ -140,12 +147,12 @@ class Step:
             faults.append(positions.is_unplanned(before.frames))
 
         chunks = dict(self._chunks)
-        checked = chunks.keys() if limits.may_overflow else {index for index, _, _ in limits.codes}
+        checked = chunks.keys() if limits.may_overflow else limits.codes.keys()
         for port in (each for each in plan.inputs if each.index in checked and each.index in chunks):
             is_given = _steps(chunks[port.index]) < frames[:, None, None] * port.length.slope + (port.length == ONE)
             chunk = chunks[port.index] = chunks[port.index].where(is_given, 0)
-            for _, least, most in (each for each in limits.codes if each[0] == port.index):
-                faults.append(((chunk.clamp(least, most) != chunk) & is_given).flatten(1).any(1))
+            if port.index in limits.codes:
+                faults.append(((chunk.clamp(*limits.codes[port.index]) != chunk) & is_given).flatten(1).any(1))
 
         is_wrong = torch.stack(faults).any(0) & is_row
         any_wrong = is_wrong.any()
@@ -163,40 +170,57 @@ class Step:
         return _Rows(is_wrong, is_taken, slots, sources, before, frames, position, quanta, ends, chunks, any_wrong)
 
     def _load(self, rows: _Rows, quanta: int) -> dict[int, Tensor]:
-        """Returns what each row is to hold of its arguments."""
-        (plan, _, state, positions, _), timeline, replay = self._context, self._timeline, self._replay
-        lengths, inputs = positions.tables(rows.position, rows.quanta, rows.ends, rows.slots, rows.before.clock)
-        if self._noises:
-            inputs |= self._noises.draw(rows.before.seed, rows.position)
-
-        held = {}
-        for port in plan.inputs:
-            index, rate, chunk = port.index, port.length.slope, rows.chunks.get(port.index)
-            if port.length == ONE:
-                inputs[index] = held[index] = state.held[index][rows.sources] if chunk is None else chunk
-            elif index not in state.held:  # each frame is a quantum
-                inputs[index] = rows.frames.new_zeros(1, 1, 1) if chunk is None else chunk
-                if timeline.start and chunk is not None and quanta:
-                    first = timeline.start + rows.position - rows.before.frames
-                    inputs[index] = _window(chunk, first * rate, quanta * rate)
-            else:
-                joined = state.held[index][rows.sources]
-                joined = joined if chunk is None else torch.cat([joined, chunk], 2)
-                first = timeline.held_frames + timeline.start + rows.position * timeline.quantum - rows.before.frames
-                inputs[index] = _window(joined, first * rate, quanta * timeline.quantum * rate)
-                held[index] = _window(joined, rows.frames * rate, timeline.held_frames * rate)
-
+        (_, _, state, positions, _), replay = self._context, self._replay
         if quanta:
+            lengths, tables = positions.tables(rows.position, rows.quanta, rows.ends, rows.slots, rows.before.clock)
             replay.set_table(lengths)
-            for index, value in inputs.items():
-                if replay.has_port(index):
-                    target = replay.tensor(index, 0, len(rows.slots), quanta)
-                    target.copy_(value[..., : target.shape[2]])
+            self._write(tables, quanta)
             if state.histories.shape[1]:
                 torch.index_select(state.histories, 0, rows.sources, out=replay.state(is_input=True))
+        before = rows.before
+        return self._load_arguments(
+            rows.chunks, rows.sources, before.frames, rows.frames, rows.position, before.seed, quanta
+        )
+
+    def _load_arguments(
+        self,
+        chunks: Mapping[int, Tensor],
+        sources: Tensor,
+        frames_before: Tensor,
+        frames: Tensor,
+        position: Tensor,
+        seeds: Tensor,
+        quanta: int,
+    ) -> dict[int, Tensor]:
+        (plan, _, state, _, _), timeline = self._context, self._timeline
+        inputs, held = self._noises.draw(seeds, position) if self._noises else {}, {}
+        for port in plan.inputs:
+            index, rate, chunk = port.index, port.length.slope, chunks.get(port.index)
+            if port.length == ONE:
+                inputs[index] = held[index] = state.held[index][sources] if chunk is None else chunk
+            elif index not in state.held:  # each frame is a quantum
+                inputs[index] = frames.new_zeros(1, 1, 1) if chunk is None else chunk
+                if timeline.start and chunk is not None and quanta:
+                    inputs[index] = _window(chunk, (timeline.start + position - frames_before) * rate, quanta * rate)
+            else:
+                joined = state.held[index][sources]
+                joined = joined if chunk is None else torch.cat([joined, chunk], 2)
+                first = timeline.held_frames + timeline.start + position * timeline.quantum - frames_before
+                inputs[index] = _window(joined, first * rate, quanta * timeline.quantum * rate)
+                held[index] = _window(joined, frames * rate, timeline.held_frames * rate)
+        if quanta:
+            self._write(inputs, quanta)
         return held
 
-    def _store(self, rows: _Rows, held: dict[int, Tensor], quanta: int) -> tuple[Tensor, Tensor]:
+    def _write(self, inputs: Mapping[int, Tensor], quanta: int) -> None:
+        for index, value in inputs.items():
+            if self._replay.has_port(index):
+                target = self._replay.tensor(index, 0, len(self._index), quanta)
+                target.copy_(value[..., : target.shape[2]])
+
+    def _store(self, begun: Begun) -> tuple[Tensor, Tensor]:
+        _, quanta, held, rows = begun
+        assert rows
         (plan, limits, state, _, _), timeline, replay = self._context, self._timeline, self._replay
         first = rows.position * timeline.rate + timeline.first_sample
         samples = rows.quanta * timeline.rate

@@ -12,9 +12,10 @@ from snakefuse.ir.length import ONE, Size
 from snakefuse.passes.pipeline import run_pass
 from snakefuse.passes.widen import widen
 from snakefuse.runtime.checks import Checks
+from snakefuse.runtime.codes import CodeRange
 from snakefuse.runtime.executable import Executable
 from snakefuse.runtime.plan import ModelPlan
-from snakefuse.runtime.streaming.plan import plan_stream
+from snakefuse.runtime.streaming.plan import StreamPlan, plan_stream
 from snakefuse.runtime.streaming.pool import Pool
 from snakefuse.runtime.streaming.state import Counters
 from snakefuse.runtime.streaming.step import Limits, Request
@@ -31,8 +32,9 @@ class Streamer:
         """Raises UnstreamableError, with the cause."""
         self.plan, self.arguments, self.checks = plan_stream(model), model.arguments, checks
         self._executable, self._original, may_overflow = executable, original, model.precision == "fp16"
-        codes = [(each.argument, *(it.float().reshape(1, -1, 1) for it in each[1:3])) for each in checks.codes]
-        self._limits = Limits(codes, checks.floors if may_overflow else {}, may_overflow)  # type: ignore[arg-type]
+        self._limits = Limits(
+            _code_bounds(self.plan, checks.codes), checks.floors if may_overflow else {}, may_overflow
+        )
         self._pools: dict[int, Pool] = {}
         self._lock = new_lock()
         axes = next(filter(None, model.result_axes))
@@ -113,3 +115,14 @@ class Streamer:
         result = next(each for each in flatten(self._original(args, reason))[0] if isinstance(each, Tensor))
         signal = result.to(self.arguments.device).movedim(self.time_axis, -1)
         return signal.reshape(-1, self.plan.output.channels, signal.shape[-1])
+
+
+def _code_bounds(plan: StreamPlan, ranges: Sequence[CodeRange]) -> dict[int, tuple[Tensor, Tensor]]:
+    """Where an argument has several ranges, the narrowest of each channel's."""
+    bounds = {}
+    for port in plan.inputs:
+        if its := [each for each in ranges if each.argument == port.index]:
+            least = torch.stack([each.least.float().reshape(1, -1, 1).expand(1, port.channels, 1) for each in its])
+            most = torch.stack([each.most.float().reshape(1, -1, 1).expand(1, port.channels, 1) for each in its])
+            bounds[port.index] = least.amax(0), most.amin(0)
+    return bounds

@@ -11,6 +11,7 @@ from snakefuse.passes.pipeline import checked
 from snakefuse.passes.streaming import Rings, step_graph
 from snakefuse.runtime.executable import Executable
 from snakefuse.runtime.replay import Replay
+from snakefuse.runtime.streaming.kernel_step import KernelStep
 from snakefuse.runtime.streaming.plan import StreamPlan
 from snakefuse.runtime.streaming.positions import Positions
 from snakefuse.runtime.streaming.state import State
@@ -39,6 +40,7 @@ class SlotTable:
         self.is_stale = torch.zeros((), dtype=torch.int32, device=device)
         positions = Positions(plan, step, [*executable.storage.margins])
         self._context = Context(plan, limits, self.state, positions, self.is_stale)
+        self._new_step = KernelStep if executable.bookkeeping else Step
         self._has_graphs = has_graphs(device) and not debug.level
         self._in_callers_graphs: list[Step] = []  # which use their memory for as long as they are replayed
         self._verdict = _Verdict(device)
@@ -50,7 +52,9 @@ class SlotTable:
         if is_capturing(self.is_stale.device):
             replay = self.workspace.placed(size)
             step = replay.views.get(frames) if replay else None
-            self._in_callers_graphs.append(step or Step(self._context, self.workspace.replay_for(size), frames, None))
+            self._in_callers_graphs.append(
+                step or self._new_step(self._context, self.workspace.replay_for(size), frames, None)
+            )
             return self._in_callers_graphs[-1](request, None)
         results = self._step(self.workspace.replay_for(size), frames)(request, self._verdict.send)
         self._verdict.raise_if_wrong()
@@ -79,7 +83,7 @@ class SlotTable:
                 del replay.views[next(iter(replay.views))]
             with torch.inference_mode(False):
                 graph_maker = GraphMaker(self.is_stale.device) if self._has_graphs else None
-                replay.views[frames] = Step(self._context, replay, frames, graph_maker)
+                replay.views[frames] = self._new_step(self._context, replay, frames, graph_maker)
         step: Step = replay.views[frames]
         return step
 

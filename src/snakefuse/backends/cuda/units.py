@@ -1,0 +1,47 @@
+"""The residual unit, which NVIDIA's back ends claim: a convolution whose result goes only to one of one tap.
+
+With the pair as one kernel, that result is never stored. At a narrow stage that is a third of the traffic.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from snakefuse.geometry import ConvSpec
+from snakefuse.ir.graph import Node
+from snakefuse.ir.ops.conv import Conv
+from snakefuse.passes.claims import Claim
+
+
+@dataclass(frozen=True)
+class ResidualUnit(Conv):
+    """The first convolution, then `prologue`, then the second, its bias and `epilogue`. Both weights follow x."""
+
+    weight_count = 2
+
+    def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        (wide, narrow, *rest), split = operands, self.prologue.operand_count
+        (between,) = Conv(self.name, self.spec, epilogue=self.prologue).compose(x, [wide, *rest[:split]])
+        return Conv(self.name, epilogue=self.epilogue, has_bias=self.has_bias).compose(between, [narrow, *rest[split:]])
+
+
+def claim_unit(second: Node) -> Claim | None:
+    if type(narrow := second.op) is not Conv or type(wide := second.inputs[0].op) is not Conv:
+        return None
+    between, square, *after = second.inputs
+    x, weight, *before = between.inputs
+    is_unit = (
+        len(between.node.types) == 1
+        and not wide.spec.transposed
+        and narrow.spec._replace(right=0) == ConvSpec()
+        and square.type.shape == (between.channels, between.channels, 1)
+        and x.type.dtype == between.type.dtype
+        and between.type.is_timed
+        and second.length == between.length
+    )
+    if not is_unit:
+        return None
+    activation = wide.epilogue.after_bias() if wide.has_bias else wide.epilogue
+    unit = ResidualUnit(wide.name, wide.spec, activation, narrow.epilogue, narrow.has_bias, extra_rows=wide.extra_rows)
+    return Claim([between.node, second], unit, [x, weight, square, *before, *after])

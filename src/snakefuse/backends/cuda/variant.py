@@ -1,0 +1,90 @@
+"""Which of kernels/conv.cu's forms a layer needs. With a part, this is all that is compiled in: no length is."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from snakefuse.backends.contraction import Contraction
+from snakefuse.backends.cuda.gpu import Chip
+from snakefuse.backends.cuda.programs import Access, FusedProgram, Reader, full_access, fuse
+from snakefuse.backends.cuda.runs import MAX_RUNS
+from snakefuse.backends.cuda.source import Source, constants, conv_programs, counts, source_of
+from snakefuse.backends.cuda.tiles import PARTS, Part
+
+_REGISTER_LIMITS = (128, 168, 256)  # of a thread, with which 16 warps fit on a processor, 12 or 8
+_FEWEST_AHEAD = 2
+
+
+class Variant(NamedTuple):
+    x: Access
+    gathers_input: bool  # with ordinary loads, and not as bytes
+    uses_tensor_cores: bool
+    padding_mode: str
+    prologue: FusedProgram
+    epilogue: FusedProgram
+    sums_over_rows: bool
+    is_ragged: bool
+    is_unit: bool  # the prologue runs between two products
+
+    def registers(self, part: Part) -> int | None:
+        """A thread's limit, or None if the part would spill. The smallest is never refused."""
+        if not self.uses_tensor_cores and part.columns > 32:
+            return None
+        needed = self._needed(part, min(_FEWEST_AHEAD, self.epilogue.rows_in_flight))
+        return next(
+            (each for each in _REGISTER_LIMITS if needed <= each), _REGISTER_LIMITS[-1] if part == PARTS[0] else None
+        )
+
+    def octets_ahead(self, part: Part) -> int:
+        """How many octets of the epilogue's operands a thread loads before the main loop: as many as it can hold."""
+        fewest, limit = min(_FEWEST_AHEAD, self.epilogue.rows_in_flight), self.registers(part) or 0
+        options = range(part.octets, fewest, -1) if self.epilogue.is_unrolled else ()
+        return next((each for each in options if self._needed(part, each) <= limit), fewest)
+
+    def _needed(self, part: Part, ahead: int) -> int:
+        """Estimated from ptxas's reports."""
+        main_loop = 52 + (5 if self.uses_tensor_cores else 12) * part.blocks
+        if self.gathers_input:
+            main_loop += self.x.registers + self.prologue.operand_registers + self.prologue.registers - 16
+        others = [self.epilogue.registers + 16, self.is_unit * (self.prologue.registers + 24)]
+        return part.accumulators + ahead * self.epilogue.operand_registers + max(main_loop, *others)
+
+
+def variant_of(work: Contraction, allows_tf32: bool, chip: Chip) -> Variant:
+    split, x = work.prologue.operand_count, work.x
+    # Only cp.async can cut a vector short.
+    has_whole_vectors = work.channels % 8 == 0 or (work.spec.groups == 1 and chip.has_async_copies)
+    is_copied = x.has_aligned_rows and has_whole_vectors and (work.prologue.is_identity or work.is_unit)
+    outputs = tuple(view and full_access(view, work.columns) for view in work.outputs)
+    return Variant(
+        x=Access(Reader.ALIGNED, x.dtype) if is_copied else full_access(x, work.channels),
+        gathers_input=not is_copied,
+        uses_tensor_cores=chip.multiplies(x.dtype)
+        or (x.dtype == torch.float32 and allows_tf32 and chip.has_async_copies),
+        padding_mode=work.spec.padding_mode,
+        prologue=fuse(work.prologue, work.operands[:split], work.channels, ()),
+        epilogue=fuse(work.epilogue, work.operands[split:], work.columns, outputs),
+        sums_over_rows=work.is_convolution and None in outputs,
+        is_ragged=work.is_ragged,
+        is_unit=work.is_unit,
+    )
+
+
+@lru_cache(maxsize=1024)
+def conv_source(variant: Variant, part: Part) -> Source:
+    config = constants(
+        kColumns=part.columns,
+        kBlocks=part.blocks,
+        kHoistedColumns=2 * part.columns,
+        kResidentThreads=2**16 // (variant.registers(part) or 0) // 128 * 128,
+        kUsesTensorCores=variant.uses_tensor_cores,
+        kGathersInput=variant.gathers_input,
+        kSumsOverRows=variant.sums_over_rows,
+        kIsRagged=variant.is_ragged,
+        kIsUnit=variant.is_unit,
+        kMaxRuns=MAX_RUNS,
+    )
+    prologue, epilogue, ahead = variant.prologue, variant.epilogue, variant.octets_ahead(part)
+    programs = conv_programs(variant.x, variant.padding_mode, prologue, epilogue, ahead, variant.sums_over_rows)
+    return source_of("conv", [*config, *counts(prologue, epilogue)], programs)

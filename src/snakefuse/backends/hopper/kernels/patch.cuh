@@ -1,0 +1,74 @@
+// What the epilogue needs to know of a tile here: where a thread's octets lie, and how they are fetched.
+#pragma once
+
+#include "epilogue.cuh"
+#include "params.cuh"
+
+template <int kCount>
+void pin(float (&accumulators)[kBlocks][kCount]) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block)
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) pin(accumulators[block][i]);
+}
+
+// Run by a warpgroup, one thread to a column. None sits out, since a branch here would cost the main loop its uniform
+// registers.
+template <class Program>
+void hoist_column_values(const Params& p, const Tile& tile, float* shared) {
+#pragma unroll 1
+  for (int first = 0; first < kColumns; first += 128) {
+    const int column = first + threadIdx.x % 128;
+    float values[Program::kColumnValues + 1];
+    Program::hoist(p, tile.batch, tile.group * p.columns + min(tile.column + column, p.columns - 1), values);
+#pragma unroll
+    for (int v = 0; v < Program::kColumnValues; ++v) shared[v * kHoistedColumns + column] = values[v];
+  }
+}
+
+// wgmma leaves a thread with pairs of columns, eight apart. Packed weights have their columns permuted to make those
+// adjacent; for others, four lanes exchange pairs here.
+inline void transpose_pairs(Octet& octet) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool is_upper = lane_index() & bit;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      if (e / 2 & bit) continue;
+      float &lower = octet[e], &upper = octet[e + 2 * bit];
+      const float received = __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, bit);
+      lower = is_upper ? received : lower;
+      upper = is_upper ? upper : received;
+    }
+  }
+}
+
+// See TileEpilogue.
+struct Patch {
+  const Params& p;
+  const Tile& tile;
+  int warp_row;  // within the tile
+  int member;    // the warp's place in its team
+  int length;
+
+  Site site(int step) const {
+    const int held = step % kThreadRows;
+    const int row = (tile.row + warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8) * p.phases + tile.phase;
+    const int column = tile.group * p.columns + tile.column + column_in_part(step);
+    return {tile.batch, row, column, row < length ? columns_left(step) : 0};
+  }
+
+  Site site_past_the_end(int step) const {
+    Site at = site(step);
+    at.width = at.row >= length && at.row < p.output_rows ? columns_left(step) : 0;
+    return at;
+  }
+
+  bool passes_the_end() const { return (tile.row + p.tile_rows) * p.phases > length; }
+  int columns_left(int step) const { return p.columns - tile.column - column_in_part(step); }
+
+  int share(int step) const {
+    return kSumsOverRows ? (tile.row / p.tile_rows * p.phases + tile.phase) * 4 * p.team_size + member
+                         : (tile.column + column_in_part(step)) / 32;
+  }
+};

@@ -1,0 +1,59 @@
+"""A step whose books the back end's kernels keep. Only frames that wait, and noise, are left to torch."""
+
+import torch
+from torch import Tensor
+
+from snakefuse.backends.cuda_graphs import GraphMaker
+from snakefuse.backends.steps import Chunk, History, Ledger, RowFacts
+from snakefuse.passes.memory import state_layout
+from snakefuse.passes.streaming import CURSORS, EDGES
+from snakefuse.runtime.replay import Replay
+from snakefuse.runtime.streaming.step import Begun, Context, Step
+
+
+class KernelStep(Step):
+    def __init__(self, context: Context, replay: Replay, frames: int | None, graph_maker: GraphMaker | None) -> None:
+        super().__init__(context, replay, frames, graph_maker)
+        (plan, limits, state, positions, is_stale), executable = context, replay.binding.executable
+        rows, timeline = len(self._index), plan.timeline
+        edges, cursors = (
+            replay.tensor(each, 0, rows, 1) if replay.has_port(each) else None for each in (EDGES, CURSORS)
+        )
+        result, facts = replay.tensor(plan.output.index, 0, rows, 1), self._index.new_zeros(len(RowFacts._fields), rows)
+        self._facts, self._any_wrong = RowFacts(*facts), facts.new_empty((), dtype=torch.bool)
+        self._results = result.new_empty(rows, plan.output.channels, self._samples), facts.new_empty(rows)
+        ledger = Ledger(
+            *(self._index, self._start, self._given_frames, -1 if frames is None else frames, self._quanta),
+            *(state.counters, state.histories, is_stale, state.spare, bool(plan.noises), limits.may_overflow),
+            *(timeline.start, timeline.quantum, timeline.least_quanta, timeline.first_sample, timeline.rate),
+            *positions.rules,
+            *(replay.arena, replay.recording.table, edges, cursors, result),
+            *(facts, self._any_wrong, *self._results),
+        )
+        histories = [
+            History(first, last, part.first.type.dtype, part.first.channels, part.pitch)
+            for first, last, part in zip(*replay.state_pieces(), state_layout(executable.storage), strict=True)
+        ]
+        rates = {port.index: port.length.slope for port in plan.inputs}
+        chunks = [
+            Chunk(values, rates[index], *limits.codes.get(index, (None, None)), limits.floors.get(index, 0.0))
+            for index, values in self._chunks.items()
+        ]
+        assert executable.bookkeeping
+        self._bookkeeper = executable.bookkeeping(ledger, chunks, histories)
+
+    def _begin(self, is_all_or_none: bool) -> Begun:
+        self._bookkeeper.begin(is_all_or_none)
+        facts = self._facts
+        held = self._load_arguments(
+            self._chunks, facts.sources, facts.frames_before, facts.frames, facts.position, facts.seed, self._quanta
+        )
+        if held and self._context.limits.may_overflow:
+            facts.holds_nan.copy_(torch.stack([each.isnan().flatten(1).any(1) for each in held.values()]).any(0))
+        return Begun(self._any_wrong, self._quanta, held)
+
+    def _store(self, begun: Begun) -> tuple[Tensor, Tensor]:
+        self._bookkeeper.store()
+        for index, value in begun.held.items() if self._frames is not None else ():
+            self._context.state.held[index].index_copy_(0, self._facts.targets, value)
+        return self._results
