@@ -158,7 +158,7 @@ def choices(layer: Layer, shared_rows: int, chip: Chip) -> tuple[Choice, ...]:
         for tile in TILES:
             if 32 * tile.warps * tile.resident * registers.get(tile.part, 2**16) > 2**16:
                 continue
-            if tile.columns != layer.columns if layer.is_unit else tile.columns > round_up(layer.columns, 64):
+            if tile.columns != layer.columns if layer.is_unit else tile.columns > round_up(layer.columns, 32):
                 continue
             if layout := lay_out(tile, layer, shared_rows, chip):
                 yield Choice(tile, shared_rows > 0, layout)
