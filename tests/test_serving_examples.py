@@ -5,6 +5,7 @@ import importlib
 import socket
 import sys
 import tempfile
+import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -98,9 +99,10 @@ def test_bad_clients_are_told_why_and_free_their_slots(mimi, server, monkeypatch
             for vanishing in clients[1:]:
                 await vanishing.send(FRAME)
                 vanishing.transport.abort()
-            async with asyncio.timeout(60):
-                while len(server.free) < 49:
-                    await asyncio.sleep(0.01)
+            deadline = time.monotonic() + 60
+            while len(server.free) < 49:
+                assert time.monotonic() < deadline
+                await asyncio.sleep(0.01)
             assert min(await example("play_streams").snrs(url, mimi[0], 3)) > 48  # while the first says nothing
 
             monkeypatch.setattr(server, "patience", 0.05)

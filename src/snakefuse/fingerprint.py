@@ -7,7 +7,7 @@ values sees these. It holds an element of every row, column and tap, so only a w
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from operator import attrgetter, call
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy
@@ -46,7 +46,7 @@ class Fingerprint:
                 values = torch.view_as_real(alias) if alias.is_complex() else alias
                 groups[values.device, values.itemsize].append(values.view(_BITS[values.itemsize]))
         self._host_readers = [_host_reader(group) for (device, _), group in groups.items() if device.type == "cpu"]
-        self._host_samples = list(map(call, self._host_readers))
+        self._host_samples = self._read_host()
         self.samples = [_sample_of(group) for (device, _), group in groups.items() if device.type != "cpu"]
 
     def holds(self) -> bool:
@@ -55,7 +55,7 @@ class Fingerprint:
 
     def holds_on_the_host(self) -> bool:
         """All but `samples`, which may be taken only if this is true: they are of the memory that the tensors had."""
-        return self.has_same_versions() and list(map(call, self._host_readers)) == self._host_samples
+        return self.has_same_versions() and self._read_host() == self._host_samples
 
     def has_same_versions(self) -> bool:
         """Whether each tensor lies where it did, and torch has counted no write to it."""
@@ -74,7 +74,10 @@ class Fingerprint:
         """Values that most writes change, for telling one later state from another."""
         if not self.has_same_versions():
             return tuple(self._versions_now())
-        return (*map(call, self._host_readers), *(int(each.take().sum()) for each in self.samples))
+        return (*self._read_host(), *(int(each.take().sum()) for each in self.samples))
+
+    def _read_host(self) -> list[bytes]:
+        return [read() for read in self._host_readers]
 
     def _versions_now(self) -> list[int]:
         return list(map(_version, self._counted))

@@ -7,11 +7,12 @@ parametrization breaks `pickle`. The keys are the hook's, which the makers' code
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from typing_extensions import Self
 
 from snakefuse import nn
 from snakefuse.expr.evaluate import working_dtype

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from snakefuse.frontends.torch.bytecode import is_called
 from snakefuse.runtime.calling import NeedsGradientsError
 from snakefuse.runtime.stand_in import StandIn
 
@@ -70,14 +71,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _calls(code: CodeType, variable: str) -> bool:
-    """Python pushes a null beside whatever it is about to call."""
     steps = list(dis.get_instructions(code))
-    return any(
-        _last_loaded(step) == variable
-        and after.opname not in ("LOAD_ATTR", "LOAD_METHOD")
-        and "PUSH_NULL" in (before.opname, after.opname)
-        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False)
-    )
+    return any(_last_loaded(step) == variable and is_called(steps, index) for index, step in enumerate(steps))
 
 
 def _last_loaded(step: dis.Instruction) -> Any:

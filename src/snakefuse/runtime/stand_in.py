@@ -1,9 +1,10 @@
 """A module that passes for another, so that it can take that one's place in a parent."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import Self
 
 _SHARED: tuple[str, ...] = ("training", "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _SHARED += ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from snakefuse.backends.contraction import HALVES
 from snakefuse.backends.webgpu.gpu import ALIGNMENT, Gpu

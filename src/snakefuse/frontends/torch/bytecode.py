@@ -3,7 +3,8 @@ another version of Python, nothing is learnt or done, and more of the model stay
 
 import builtins
 import dis
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import accumulate, repeat, takewhile
@@ -32,6 +33,28 @@ def _guards_a_raise(code: CodeType, offset: int, answer: bool) -> bool:
     return next(name for name in names if "JUMP" in name or "RETURN" in name or "RAISE" in name) == "RAISE_VARARGS"
 
 
+def is_called(steps: Sequence[dis.Instruction], index: int) -> bool:
+    """Whether the variable that this instruction loads is called. From 3.11 on, Python pushes a null beside it."""
+    if sys.version_info < (3, 11):
+        return _is_taken_by_a_call(steps, index)
+    before, step, after = steps[index - 1 : index + 2]
+    if step.opname == "LOAD_GLOBAL":
+        return "NULL" in step.argrepr
+    return after.opname not in ("LOAD_ATTR", "LOAD_METHOD") and "PUSH_NULL" in (before.opname, after.opname)
+
+
+def _is_taken_by_a_call(steps: Sequence[dis.Instruction], index: int) -> bool:
+    """Follows one path until the value leaves the stack. A call leaves its result in the place of what it called."""
+    above, resume = 0, 0
+    for step in (each for each in steps[index + 1 :] if each.offset >= resume):
+        above += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE"):
+            resume = step.argval
+        if above < 0 or (above == 0 and "JUMP" not in step.opname and step.opname not in ("EXTENDED_ARG", "NOP")):
+            return above == 0 and step.opname.startswith("CALL_FUNCTION")
+    return False
+
+
 @contextmanager
 def keeping_symbols(functions: Collection[FunctionType]) -> Iterator[None]:
     """Python makes sure that `int(size)`, `len(tensor)` and `range` give plain numbers. Meanwhile these functions call
@@ -51,8 +74,9 @@ def _stand_in(code: CodeType, name: str) -> str:
     """The name itself, unless all that the code does with it is to call it."""
     if name not in _STAND_INS:
         return name
-    uses = [each for each in dis.get_instructions(code) if each.opcode in dis.hasname and each.argval == name]
-    if not all(each.opname == "LOAD_GLOBAL" and "NULL" in each.argrepr for each in uses):
+    steps = list(dis.get_instructions(code))
+    uses = [index for index, each in enumerate(steps) if each.opcode in dis.hasname and each.argval == name]
+    if not all(steps[index].opname == "LOAD_GLOBAL" and is_called(steps, index) for index in uses):
         return name
     setattr(builtins, alias := f"<snakefuse {name}>", _STAND_INS[name])  # for good: another thread may be in that code
     return alias

@@ -6,12 +6,13 @@ random operator a generator of its own, and tells each product not to use TF32.
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from typing_extensions import Self
 
 from snakefuse.forks import new_lock
 from snakefuse.frontends.torch import uncompiled

@@ -6,7 +6,7 @@ as they did. Only if that fails are the places compared one by one.
 
 from collections.abc import Iterable
 from itertools import chain
-from operator import call, is_
+from operator import is_
 from typing import Any
 
 from snakefuse.fingerprint import Fingerprint
@@ -53,7 +53,7 @@ class Snapshot:
         return self._has_same_places() and self.fingerprint.holds_on_the_host()
 
     def _has_same_places(self) -> bool:
-        readings = list(map(call, self._readers))
+        readings = [each() for each in self._readers]
         if not _are_alike(readings, self._readings) or list(map(type, self._modules)) != self._classes:
             if self.differences():
                 return False

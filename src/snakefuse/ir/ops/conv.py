@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import Self
 
 from snakefuse.expr.evaluate import evaluate, working_dtype
 from snakefuse.expr.program import IDENTITY, Program, parse

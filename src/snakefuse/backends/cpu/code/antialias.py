@@ -4,7 +4,9 @@ ir/ops/antialias.py has the formulas. Here a frame is a row of x, and stands for
 upsampled with a halo of frames on each side, which is as far as the second filter reads.
 """
 
-from typing import Generic, NamedTuple
+from typing import Generic
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Index, Value
 from snakefuse.backends.cpu.code.panels import Panels, Signal, clear

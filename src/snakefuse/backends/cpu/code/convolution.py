@@ -9,7 +9,9 @@ Short items, such as the streams of a step, share a block and so each weight tha
 other in the panel, and the few rows that straddle two of them are computed and dropped.
 """
 
-from typing import Generic, NamedTuple
+from typing import Generic
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code import repair
 from snakefuse.backends.cpu.code.ir import Function, Value

@@ -1,6 +1,8 @@
 """The driver of pointwise programs and of padding: one stage from tensors to tensors, block by block."""
 
-from typing import Generic, NamedTuple
+from typing import Generic
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Index, Value
 from snakefuse.backends.cpu.code.panels import Signal

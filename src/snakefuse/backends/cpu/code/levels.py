@@ -8,7 +8,9 @@ their bits, as integers, which puts NaN above infinity.
 """
 
 import struct
-from typing import Generic, NamedTuple
+from typing import Generic
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Type, Value, Variable
 from snakefuse.backends.cpu.code.storage import Pointer

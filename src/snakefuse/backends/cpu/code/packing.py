@@ -1,6 +1,8 @@
 """The driver that packs a weight: each term of each strip is a mix of a few taps, which is summed in float64."""
 
-from typing import Generic, NamedTuple
+from typing import Generic
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Type
 from snakefuse.backends.cpu.code.levels import magnitude

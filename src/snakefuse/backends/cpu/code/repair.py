@@ -3,7 +3,9 @@
 They are rare, so no second packed weight is kept for them: the original is gathered into a panel, a piece at a time.
 """
 
-from typing import Generic, NamedTuple
+from typing import Generic
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Value
 from snakefuse.backends.cpu.code.panels import Panels, Signal

@@ -5,9 +5,10 @@ Every tensor's channels are adjacent. The call's addresses are x's, the operands
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Generic, NamedTuple
+from typing import Generic
 
 import torch
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Index, Operand, Value
 from snakefuse.backends.cpu.code.storage import ELEMENTS, Pointer, narrow, widen

@@ -1,7 +1,9 @@
 """A driver's entry: every thread calls it with the same words, and takes units of work until none is left."""
 
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Index, Value
 from snakefuse.backends.cpu.code.stage import Block, run_stage
