@@ -113,6 +113,20 @@ def test_the_number_of_threads_changes_no_bit(has_openmp, set_threads, monkeypat
     assert used == [2, 3, 5]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs torch's OpenMP threads, and /proc")
+def test_kernels_that_need_fewer_threads_end_none(set_threads, monkeypatch):
+    calls, used, run = [layer_with_a_sum(length) for length in (3000, 30, 60, 3000)], [], threads.run
+    expected = [call() for call in calls]
+    set_threads(8)
+    torch.ones(2**20).sum()  # which starts torch's team
+    team = set(os.listdir("/proc/self/task"))
+    monkeypatch.setattr(threads, "run", lambda *arguments: used.append(arguments[-1]) or run(*arguments))
+    for call, wanted in zip(calls, expected, strict=True):
+        assert are_equal(call(), wanted)
+        assert set(os.listdir("/proc/self/task")) <= team
+    assert 1 < min(used) < max(used) == 8
+
+
 def test_one_thread_does_the_shares_of_those_that_never_start(set_threads, monkeypatch):
     call, run = layer_with_a_sum(), threads.run
     expected = call()

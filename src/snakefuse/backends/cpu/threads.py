@@ -14,14 +14,16 @@ from snakefuse import forks
 from snakefuse.backends import pool
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_WHOLE_TEAM = 0  # as many threads as torch's own operators get
 
 
 def run(address: int, argument: int, threads: int) -> None:
-    """The function shares out its own work, so it may get fewer threads than this."""
+    """The function shares out its own work, so it may get fewer threads than this, or more, which it sends away."""
     if threads == 1:
         _entry(address)(argument)
     elif parallel := _openmp():
-        parallel(address, argument, threads, 0)
+        # GNU OpenMP ends the threads that a smaller team leaves out, and starts new ones for the next larger team.
+        parallel(address, argument, _WHOLE_TEAM, 0)
     else:
         _run_on_own_pool(_entry(address), argument, threads)
 

@@ -235,6 +235,10 @@ class Function:
         yield
         self.write(f"br label %{label}.end\n{label}.end:")
 
+    def return_if(self, condition: Value) -> None:
+        label = f"return{len(self._lines)}"
+        self.write(f"br {condition}, label %{label}, label %{label}.end\n{label}:\nret void\n{label}.end:")
+
     @contextmanager
     def repeat(self, counter: "Variable", stop: Index) -> Iterator[Value]:
         """While the counter is below `stop`. The block gets its value, and must change it."""

@@ -43,6 +43,7 @@ class Worker:
         self.call = Call(*read_words(address, len(Call._fields)))
         self.addresses = self._words + len(Call._fields)
         self._thread = (self._words + Call._fields.index("next_thread")).fetch_add(1)
+        self.function.return_if(self._thread >= self.call.threads)  # OpenMP's whole team comes: see threads.py
         self.scratch = Pointer.to(self.call.scratch) + self._thread * self.call.scratch_floats
 
     def run(self, stage: Value, block: Block) -> None:
