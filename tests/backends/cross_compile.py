@@ -17,7 +17,6 @@ import torch
 import triton
 from layers import audio_problems, problems
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from snakefuse.backends.triton import alarm, storage
@@ -30,9 +29,11 @@ from snakefuse.backends.triton.source import entry_point
 from snakefuse.ir.problem import Problem, TensorInfo
 
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Target(99 * 1024, has_tma=False, is_nvidia=True)),  # an RTX card's memory
-    "sm_90": (GPUTarget("cuda", 90, 32), Target(227 * 1024, has_tma=True, is_nvidia=True)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(64 * 1024, has_tma=False, is_nvidia=False)),
+    "sm_86": (GPUTarget("cuda", 86, 32), Target(99 * 1024, is_nvidia=True)),  # RTX 30; an A100 has more memory
+    "sm_90": (GPUTarget("cuda", 90, 32), Target(227 * 1024, is_nvidia=True, can_overlap_launches=True)),
+    "sm_120": (GPUTarget("cuda", 120, 32), Target(99 * 1024, is_nvidia=True, can_overlap_launches=True)),  # RTX 50
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Target(64 * 1024, is_nvidia=False, warp_size=64)),  # MI300
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), Target(64 * 1024, is_nvidia=False)),  # RX 7900
 }
 TYPES = {
     "torch.float16": "fp16",
@@ -42,6 +43,7 @@ TYPES = {
     "torch.int32": "i32",
     "torch.int64": "i64",
 }
+WIDEST = ["snake", "matmul", "prologue", "tf32"]
 LENGTHS = TensorInfo((3,), (1,), torch.int32)
 
 
@@ -59,10 +61,10 @@ class Alarm(NamedTuple):
 def build(problem, gpu, target):
     if isinstance(problem, Alarm):
         tensors = [TensorInfo((1,), (1,), dtype) for dtype in (*problem.dtypes, torch.int32)]
-        return None, compile_module(alarm.source_of(problem.kernel), tensors, [], gpu, 8, 1)
+        return None, compile_module(alarm.source_of(problem.kernel), tensors, gpu, 8, 1)
     if isinstance(problem, Merging):
         plan = plan_merging(problem.moments)
-        return plan, compile_module(plan.text, [*[problem.moments.x] * 5, LENGTHS], [], gpu, plan.warps, 1)
+        return plan, compile_module(plan.text, [*[problem.moments.x] * 5, LENGTHS], gpu, plan.warps, 1)
     if not problem.weights:
         plan = make_audio_plan(problem, target)
         tensors = [
@@ -71,18 +73,17 @@ def build(problem, gpu, target):
             *(buffer.info for buffer in plan.buffers),
             *[LENGTHS] * 2 * problem.is_ragged,
         ]
-        return plan, compile_module(plan.text, tensors, [], gpu, plan.warps, 1, plan.registers)
+        return plan, compile_module(plan.text, tensors, gpu, plan.warps, 1, plan.registers)
     plan = make_plan(problem, target)
     tensors = [problem.x, problem.x, *problem.operands, *problem.outputs]
     tensors += [LENGTHS] * problem.is_ragged
-    return plan, compile_module(plan.text, tensors, plan.descriptors, gpu, plan.blocks.warps, plan.blocks.stages)
+    return plan, compile_module(plan.text, tensors, gpu, plan.blocks.warps, plan.blocks.stages)
 
 
-def compile_module(text, tensors, descriptors, gpu, warps, stages, registers=None):
+def compile_module(text, tensors, gpu, warps, stages, registers=None):
     overlaps = dict(TARGETS.values())[gpu].can_overlap_launches
     function = entry_point(text, overlaps)
     types = [f"*{TYPES[str(tensor.dtype)]}" for tensor in tensors]
-    types += [f"tensordesc<{types[0][1:]}{each.block}>" for each in descriptors]
     types += [parameter.annotation_type for parameter in function.params[len(types) :]]
     aligned = {(index,): [["tt.divisibility", 16]] for index, tensor in enumerate(tensors) if tensor.is_aligned}
     ast = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
@@ -94,7 +95,7 @@ def compile_module(text, tensors, descriptors, gpu, warps, stages, registers=Non
 
 
 def spilled_bytes(kernel, name):
-    if name == "gfx942":
+    if name.startswith("gfx"):
         return 4 * int(re.search(r"\.vgpr_spill_count:\s+(\d+)", kernel.asm["amdgcn"])[1])
     return int(re.search(r"(\d+) bytes spill stores", kernel.ptxas_log or _assembled_again(kernel, name))[1])
 
@@ -103,7 +104,9 @@ def _assembled_again(kernel, name):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
         architecture = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-        command = [get_ptxas(TARGETS[name][0].arch).path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
+        tools = triton.knobs.nvidia  # Triton 3.4 has one ptxas for all GPUs
+        ptxas = getattr(tools, "ptxas_blackwell", tools.ptxas) if TARGETS[name][0].arch >= 100 else tools.ptxas
+        command = [ptxas.path, "-v", f"--gpu-name={architecture}", "kernel.ptx"]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
@@ -118,21 +121,25 @@ if __name__ == "__main__":
     gpu, target = TARGETS[name]
     cases = problems() | audio_problems()
     cases["tf32"] = cases["float32"]._replace(allows_tf32=True)
+    widest = problems(channels=1024)  # these have the largest blocks and the most stages
+    widest["tf32"] = widest["float32"]._replace(allows_tf32=True)
+    cases |= {f"{case}, widest": widest[case] for case in WIDEST}
     cases["merging"] = Merging(cases["moments"])
     cases["finite"] = Alarm("unless_finite", [torch.float32])
     cases["equal"] = Alarm("unless_equal", [torch.int32, torch.int64, torch.int32])
     for case in wanted or cases:
         plan, kernel = build(cases[case], gpu, target)
-        assembly = kernel.asm["amdgcn" if name == "gfx942" else "ptx"]
+        assembly = kernel.asm["amdgcn" if name.startswith("gfx") else "ptx"]
         report = {
             "case": case,
             "contraction": plan.blocks.contraction if hasattr(plan, "blocks") else None,
             "fits": kernel.metadata.shared <= target.shared_bytes,
+            "shared": kernel.metadata.shared,
             "spilled": spilled_bytes(kernel, name),
             "overlaps": getattr(kernel.metadata, "launch_pdl", False),
             "waits_first": waits_first(assembly),
             "tensor_cores": bool(re.search("mma|mfma", assembly)),
             "async_loads": "cp.async" in assembly,
-            "wide_loads": bool(re.search(r"ld\.global\S*\.v4|_load_dwordx4", assembly)),
+            "wide_loads": bool(re.search(r"ld\.global\S*\.v4|_load_(dwordx4|b128)", assembly)),
         }
         print(json.dumps(report), flush=True)

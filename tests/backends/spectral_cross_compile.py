@@ -49,7 +49,7 @@ def build(problem, gpu, target):
     stand_ins = AS_INTEGER if is_direct(problem.operation) else {torch.complex64: torch.float32}
     tensors = [problem.x, *problem.operands, plan.buffers[0].info]
     tensors = [info._replace(dtype=stand_ins.get(info.dtype, info.dtype)) for info in tensors]
-    return compile_module(plan.text, tensors, [], gpu, plan.warps, 1)
+    return compile_module(plan.text, tensors, gpu, plan.warps, 1)
 
 
 if __name__ == "__main__":
@@ -57,12 +57,12 @@ if __name__ == "__main__":
     cases = problems()
     for case in wanted or cases:
         kernel = build(cases[case], *TARGETS[name])
-        assembly = kernel.asm["amdgcn" if name == "gfx942" else "ptx"]
+        assembly = kernel.asm["amdgcn" if name.startswith("gfx") else "ptx"]
         report = {
             "case": case,
             "fits": kernel.metadata.shared <= TARGETS[name][1].shared_bytes,
             "spilled": spilled_bytes(kernel, name),
             "loads": len(re.findall(r"ld\.global|global_load|buffer_load", assembly)),
-            "forbidden": sorted(set(re.findall(r"\b(?:mma|wgmma|atom|red)\.|mfma|_atomic|\.f64|_f64", assembly))),
+            "forbidden": sorted(set(re.findall(r"\b(?:mma|wgmma|atom|red)\.|mfma|wmma|_atomic|\.f64|_f64", assembly))),
         }
         print(json.dumps(report), flush=True)

@@ -1,5 +1,6 @@
 """A missing toolchain is named, once, and the next back end does the work."""
 
+import sys
 import warnings
 
 import pytest
@@ -33,3 +34,11 @@ def test_the_reference_stands_in_with_one_warning(without_a_c_compiler):
 def test_a_forced_back_end_says_why_not(without_a_c_compiler, name, reason):
     with pytest.raises(RuntimeError, match=reason):
         backends.choose(without_a_c_compiler, name)
+
+
+def test_triton_on_windows_has_a_compiler_of_its_own(without_a_c_compiler, monkeypatch):
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", "")
+    assert "found no gcc or clang" in triton._toolchain_fault.__wrapped__(interpreting=False)
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert triton._toolchain_fault.__wrapped__(interpreting=False) is None

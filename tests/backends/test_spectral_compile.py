@@ -12,8 +12,8 @@ from snakefuse.backends.triton.audio.kernel import make_audio_plan
 from snakefuse.backends.triton.blocks import Target
 
 SCRIPT = Path(__file__).with_name("spectral_cross_compile.py")
-TARGET = Target(100 * 1024, has_tma=False, is_nvidia=True)
-GPUS = ["sm_80", "sm_90", "gfx942"]
+TARGET = Target(100 * 1024, is_nvidia=True)
+GPUS = ["sm_86", "sm_90", "gfx942", "gfx1100"]
 PLAIN = ["small_stft", "small_istft", "large_stft", "large_istft"]
 
 

@@ -21,7 +21,7 @@ def cross_compile(*arguments, cache):
     return {report.pop("case"): report for report in map(json.loads, result.stdout.splitlines())}
 
 
-GPUS = ["sm_80", "sm_90", "gfx942"]
+GPUS = ["sm_86", "sm_90", "sm_120", "gfx942", "gfx1100"]
 ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue", "attention"]
 WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad", "moments", "merging", "one row"]
 ON_EVERY_GPU = ["snake", "float32", "tf32"]
@@ -39,10 +39,12 @@ def test_compiles_for(gpu, tmp_path):
     assert all(report["fits"] for report in reports.values())
     assert {case: report["spilled"] for case, report in reports.items() if report["spilled"]} == {}
     assert all(reports[case]["contraction"] == kind for case, kind in THIN.items() if case in cases)
-    assert all(report["overlaps"] == report["waits_first"] == (gpu == "sm_90") for report in reports.values())
+    assert all(
+        report["overlaps"] == report["waits_first"] == (gpu in ("sm_90", "sm_120")) for report in reports.values()
+    )
     assert all(reports[case]["tensor_cores"] for case in ON_TENSOR_CORES if case in cases)
     assert all(reports[case]["wide_loads"] for case in WITH_WIDE_LOADS if case in cases)
-    if gpu != "gfx942":
+    if gpu.startswith("sm_"):
         assert reports["snake"]["async_loads"]
         assert reports["tf32"]["tensor_cores"]
         assert not reports["float32"]["tensor_cores"]
@@ -50,17 +52,16 @@ def test_compiles_for(gpu, tmp_path):
 
 @slow
 def test_a_damaged_cache_is_rebuilt(tmp_path):
-    healthy = cross_compile("sm_80", "clamp", cache=tmp_path)
+    healthy = cross_compile("sm_86", "clamp", cache=tmp_path)
     entries = {path: path.stat().st_size for path in (tmp_path / "triton").iterdir()}
     largest = max(entries, key=entries.get)
     largest.write_bytes(largest.read_bytes()[:100])
-    assert cross_compile("sm_80", "clamp", cache=tmp_path) == healthy
+    assert cross_compile("sm_86", "clamp", cache=tmp_path) == healthy
     assert largest.stat().st_size > 100
 
 
-@pytest.mark.parametrize("has_tma", [False, True])
-def test_no_length_is_compiled_in(has_tma):
-    target = Target(100 * 1024, has_tma, is_nvidia=True)
+def test_no_length_is_compiled_in():
+    target = Target(100 * 1024, is_nvidia=True)
     texts = [
         {name: make_plan(problem, target).text for name, problem in problems(length=length).items()}
         for length in (16, 17, 33, 4096)
@@ -69,7 +70,7 @@ def test_no_length_is_compiled_in(has_tma):
 
 
 def test_an_audio_kernel_knows_of_its_length_only_whether_it_is_a_multiple_of_8():
-    target = Target(100 * 1024, has_tma=False, is_nvidia=True)
+    target = Target(100 * 1024, is_nvidia=True)
     plans = [audio_problems(length=length) for length in (17, 33, 4099, 16, 4096)]
     odd, *odds, even, large = [
         {name: make_audio_plan(each, target).text for name, each in plan.items()} for plan in plans

@@ -1,6 +1,6 @@
 """What the launcher decides before a kernel runs. Stand-ins take the GPU's place."""
 
-from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,7 +9,8 @@ import torch
 pytest.importorskip("triton")
 from triton.backends.amd.compiler import HIPBackend
 
-from snakefuse.backends.triton import context, launcher
+from snakefuse.backends.triton import launcher
+from snakefuse.backends.triton.blocks import Target
 
 
 @pytest.fixture
@@ -48,13 +49,17 @@ def test_on_rocm_a_view_of_a_large_storage_gets_a_kernel_of_its_own(compiled, mo
             assert all(call.args[-2] is tensor for call in kernel.run.call_args_list)
 
 
-def test_each_thread_gets_a_cuda_context_once(compiled, monkeypatch):
-    calls, target = [], launcher.Target(shared_bytes=2**16, has_tma=True, is_nvidia=True)
-    monkeypatch.setattr(context, "_call", lambda name, *arguments: calls.append(name))
-    monkeypatch.setattr(launcher, "target_of", lambda device: target)
-    launch = new_launcher()
-    for _ in range(2):
-        with ThreadPoolExecutor(1) as thread:
-            list(thread.map(launch, [torch.ones(1)] * 3))
-    assert calls == ["cuCtxGetCurrent", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent"] * 2
-    assert compiled[0].run.call_count == 6
+@pytest.mark.parametrize(
+    ("hip", "properties", "expected"),
+    [
+        ("7.0", {"major": 9, "warp_size": 64}, Target(2**16, is_nvidia=False, warp_size=64)),
+        ("7.0", {"major": 11, "warp_size": 32}, Target(2**16, is_nvidia=False, warp_size=32)),
+        (None, {"major": 8, "shared_memory_per_block_optin": 101376}, Target(101376, is_nvidia=True)),
+        (None, {"major": 12, "shared_memory_per_block_optin": 101376}, Target(101376, True, can_overlap_launches=True)),
+    ],
+    ids=["cdna", "rdna", "rtx_30", "rtx_50"],
+)
+def test_the_target_is_read_from_the_card(monkeypatch, hip, properties, expected):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(**properties))
+    assert launcher.target_of.__wrapped__(torch.device("cuda", 0)) == expected

@@ -7,7 +7,6 @@ audio/        the same for the operators with no weight
 alarm         the checks that an accelerated model makes on every call
 source        what modules are printed with
 launcher      compiles and launches one
-context       gives a new thread its CUDA context
 storage       keeps Triton's compiled files in our cache
 device/       the kernels themselves
 """
@@ -15,6 +14,7 @@ device/       the kernels themselves
 import importlib.util
 import os
 import shutil
+import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -92,7 +92,7 @@ def _alarm() -> ModuleType:
 def _toolchain_fault(interpreting: bool) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "the triton package is not installed"
-    if interpreting:
+    if interpreting or sys.platform == "win32":  # triton-windows brings a C compiler, and finds the headers itself
         return None
     # Triton builds a small C extension before its first launch.
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]

@@ -12,16 +12,9 @@ class Target(NamedTuple):
     """What matters about a GPU."""
 
     shared_bytes: int
-    has_tma: bool
     is_nvidia: bool  # has TF32, and PTX's fast sine
-
-    @property
-    def warp_size(self) -> int:
-        return 32 if self.is_nvidia else 64
-
-    @property
-    def can_overlap_launches(self) -> bool:
-        return self.is_nvidia and self.has_tma  # both came with compute capability 9
+    warp_size: int = 32  # 64 on AMD's CDNA cards, and 32 on its RDNA ones
+    can_overlap_launches: bool = False  # from compute capability 9 on
 
 
 class Blocks(NamedTuple):
@@ -33,7 +26,7 @@ class Blocks(NamedTuple):
     stages: int = 1
 
 
-def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descriptor: bool) -> Blocks:
+def choose_blocks(work: Contraction, target: Target, uses_tf32: bool) -> Blocks:
     is_channels_last = work.x.column == 1
     if work.is_depthwise:
         columns = cover(work.columns * work.spec.groups, 64 if is_channels_last else 8)
@@ -49,26 +42,21 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool, by_descrip
         channels = cover(work.channels, 256)
         return Blocks("one_row", 1, cover(work.columns, min(64, 4096 // channels)), channels)
 
-    contraction = "dense_by_descriptor" if by_descriptor else "dense"
     if work.x.dtype == torch.float32 and not uses_tf32:
         return Blocks("dense", 64, least_padding(work.columns, (64, 32, 16)), 16, stages=2)
     columns = least_padding(work.columns, (128, 64, 32, 16))
     channels = least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
     if work.has_short_items:  # there are few rows in all, so only small blocks fill the GPU
-        return Blocks(contraction, 64, min(columns, 32), channels, stages=4)
+        return Blocks("dense", 64, min(columns, 32), channels, stages=4)
     # Triton spreads an epilogue over all of a thread's elements at once, so a long one spills unless they are few.
     if _instructions(work) > (32 if None in work.outputs else 64):
-        return Blocks(contraction, 64, min(columns, 64), channels, warps=8, stages=3)
-    # A vocoder's widest layers are its shortest, and need more blocks to fill the GPU.
-    is_wide = work.is_convolution and min(work.channels, work.columns) >= 512
-    if is_wide and by_descriptor and (columns, channels) == (128, 64):
-        return Blocks(contraction, 64, 128, 128, stages=min(4, target.shared_bytes // (49 * 1024)))
-    if not (by_descriptor or (work.x.has_aligned_rows and work.prologue.is_identity)):
-        return Blocks(contraction, 128, columns, channels, warps=8, stages=2)  # x passes through registers
+        return Blocks("dense", 64, min(columns, 64), channels, warps=8, stages=3)
+    if not (work.x.has_aligned_rows and work.prologue.is_identity):
+        return Blocks("dense", 128, columns, channels, warps=8, stages=2)  # x passes through registers
     # Leave room for a second or third block on the SM, whose main loop hides this one's epilogue.
     warps, share = (4, 72 * 1024) if columns <= 64 else (8, 96 * 1024)
     stages = min(target.shared_bytes, share) // ((128 + columns) * channels * work.x.dtype.itemsize)
-    return Blocks(contraction, 128, columns, channels, warps, min(4, stages))
+    return Blocks("dense", 128, columns, channels, warps, min(4, stages))
 
 
 def _instructions(work: Contraction) -> int:

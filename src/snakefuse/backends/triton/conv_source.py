@@ -24,7 +24,7 @@ def print_module(
     """The module's text, and the scalars that its entry point takes after its tensors."""
     signature = Signature(options.is_wide)
     arguments = [
-        *_tensors(work, weight, outputs, contraction == "dense_by_descriptor", signature),
+        *_tensors(work, weight, outputs, signature),
         _sizes(work, sizes, signature),
         *(f"conv.{contraction}", "prologue", "epilogue"),
         *(f"{type(each).__name__}{tuple(each)}" for each in (geometry, options)),
@@ -48,9 +48,7 @@ def print_module(
     return signature.module("fused_conv", lines, [f"conv.conv({', '.join(arguments)})"]), signature.values
 
 
-def _tensors(
-    work: Contraction, weight: WeightView, outputs: Sequence[View], by_descriptor: bool, signature: Signature
-) -> list[str]:
+def _tensors(work: Contraction, weight: WeightView, outputs: Sequence[View], signature: Signature) -> list[str]:
     """`conv`'s inputs, operands, constants, outputs and lengths."""
 
     def view(name: str, tensor: View, multiple: int) -> str:
@@ -65,10 +63,9 @@ def _tensors(
     operands = [view(f"operand{index}", each, multiple(each)) for index, each in enumerate(work.operands)]
     results = [view(f"output{index}", each, multiple(work.outputs[index])) for index, each in enumerate(outputs)]
     lengths = signature.tensor("lengths") if work.is_ragged else "None"
-    descriptors = [signature.tensor(name) for name in ("x_descriptor", "weight_descriptor") if by_descriptor]
     constants = [signature.real(value) for value in work.constants]
     split, constant_split = work.prologue.operand_count, len(work.prologue.constants)
-    inputs = [x, weights, as_tuple(operands[:split]), as_tuple(constants[:constant_split]), as_tuple(descriptors)]
+    inputs = [x, weights, as_tuple(operands[:split]), as_tuple(constants[:constant_split])]
     return [
         f"Inputs{as_tuple(inputs)}",
         as_tuple(operands[split:]),

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.backends.triton.launcher import Launcher, target_of
@@ -33,8 +32,7 @@ class TritonKernel(Kernel):
         return packed
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
-        plan, weight = self.plan, operands[0]
+        plan = self.plan
         outputs, lengths = ([*ragged.outputs], [ragged.lengths]) if ragged else (plan.outputs.allocate(), [])
-        descriptors = [TensorDescriptor(base, *each) for base, each in zip((x, weight), plan.descriptors, strict=False)]
-        self._launch(x, *operands, *outputs, *lengths, *descriptors, *plan.scalars)
+        self._launch(x, *operands, *outputs, *lengths, *plan.scalars)
         return plan.outputs.finish(outputs)

@@ -14,7 +14,6 @@ from snakefuse import forks
 from snakefuse.backends import pool
 from snakefuse.backends.triton import is_interpreting, storage
 from snakefuse.backends.triton.blocks import Target
-from snakefuse.backends.triton.context import ensure_context, this_thread
 from snakefuse.backends.triton.source import entry_point
 
 # On ROCm, Triton addresses a tensor with 32-bit offsets if its whole storage has at most this many bytes.
@@ -35,7 +34,7 @@ class Launcher:
         self._text, self._grid, self._device = text, (grid, 1, 1), device
         self._overlaps = target_of(device).can_overlap_launches  # see device/overlap.py
         self._options = options_for(warps, stages, registers, self._overlaps)
-        self._is_nvidia, self._is_rocm = target_of(device).is_nvidia, bool(torch.version.hip)
+        self._is_rocm = bool(torch.version.hip)
         self._compiled: dict[tuple[bool, ...], Any] = {}  # by `_small_storages`, which the problem does not fix
 
     def __call__(self, *arguments: Any) -> None:
@@ -43,8 +42,6 @@ class Launcher:
         if self._device.type == "cuda" and index != torch._C._cuda_getDevice():
             with torch.cuda.device(self._device):
                 return self(*arguments)
-        if self._is_nvidia and not this_thread.has_context:
-            ensure_context(index)
         sizes = _small_storages(arguments) if self._is_rocm else ()
         if compiled := self._compiled.get(sizes):
             # As Triton's own runner, less its profiler's hooks, which take longer than a small kernel.
@@ -94,8 +91,8 @@ def _start_triton() -> None:
 @cache
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
-        return Target(shared_bytes=64 * 1024, has_tma=True, is_nvidia=False)
-    if torch.version.hip:
-        return Target(shared_bytes=64 * 1024, has_tma=False, is_nvidia=False)
+        return Target(shared_bytes=64 * 1024, is_nvidia=False, warp_size=64)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Target(properties.shared_memory_per_block_optin, has_tma=properties.major >= 9, is_nvidia=True)
+    if torch.version.hip:
+        return Target(shared_bytes=64 * 1024, is_nvidia=False, warp_size=properties.warp_size)
+    return Target(properties.shared_memory_per_block_optin, is_nvidia=True, can_overlap_launches=properties.major >= 9)

@@ -32,23 +32,14 @@ class Packing(NamedTuple):
         return taps * columns * row, columns * row, row, 1
 
 
-class Descriptor(NamedTuple):
-    """The arguments of Triton's TensorDescriptor that follow the tensor."""
-
-    shape: list[int]
-    strides: list[int]
-    block: list[int]
-
-
 class ConvPlan(NamedTuple):
-    """The entry point takes x, the weight, the operands, the outputs, any lengths, the descriptors and `scalars`."""
+    """The entry point takes x, the weight, the operands, the outputs, any lengths and `scalars`."""
 
     text: str
     blocks: Blocks
     grid: int
     scalars: list[float]
     packing: Packing | None
-    descriptors: list[Descriptor]
     outputs: OutputBuffers
 
 
@@ -61,8 +52,7 @@ def make_plan(problem: Problem, target: Target) -> ConvPlan:
     weight = _packed_view(work, packing) if packing else work.weight
     is_wide = _needs_64_bits(problem, work)
     is_shared = work.has_short_items
-    by_descriptor = is_dense and target.has_tma and not (is_wide or is_shared) and _fits_tma(work, weight)
-    blocks = choose_blocks(work, target, uses_tf32, by_descriptor)
+    blocks = choose_blocks(work, target, uses_tf32)
 
     groups = work.spec.groups
     width, slices = (work.columns * groups, 1) if work.is_depthwise else (work.columns, groups)
@@ -83,8 +73,7 @@ def make_plan(problem: Problem, target: Target) -> ConvPlan:
         work, weight, outputs.views, blocks.contraction, sizes, geometry, options, target.is_nvidia
     )
     grid = work.batch // together * row_blocks * slices * work.phases * column_blocks
-    descriptors = _descriptors(work, weight, blocks) if blocks.contraction == "dense_by_descriptor" else []
-    return ConvPlan(text, blocks, grid, scalars, packing, descriptors, outputs)
+    return ConvPlan(text, blocks, grid, scalars, packing, outputs)
 
 
 def _geometry(work: Contraction) -> Geometry:
@@ -131,29 +120,3 @@ def _needs_64_bits(problem: Problem, work: Contraction) -> bool:
     tensors = (problem.x, *problem.weights, *problem.operands, *problem.outputs)
     largest = max(*map(reach, tensors), math.prod(problem.shape), work.input_rows + work.spec.span(work.taps))
     return largest + work.spec.left + 1024 * work.spec.stride >= 2**31 - 2**24
-
-
-def _fits_tma(work: Contraction, weight: WeightView) -> bool:
-    spec, x = work.spec, work.x
-    return (
-        x.has_aligned_rows
-        and (x.row > 0 or work.input_rows == 1)
-        and (x.batch > 0 or work.batch == 1)
-        and spec.groups == 1
-        and (spec.stride == 1 or spec.transposed)
-        and spec.padding_mode == "zeros"
-        and work.prologue.is_identity
-        and weight.is_aligned
-        and (weight.batch, weight.channel) == (0, 1)
-        and weight.column > 0
-        and weight.column % 8 == 0
-    )
-
-
-def _descriptors(work: Contraction, weight: WeightView, blocks: Blocks) -> list[Descriptor]:
-    # An axis with one entry still needs a legal stride.
-    x_shape, weight_shape = [work.batch, work.input_rows, work.channels], [work.taps, work.columns, work.channels]
-    return [
-        Descriptor(x_shape, [work.x.batch or 8, work.x.row or 8, 1], [1, blocks.rows, blocks.channels]),
-        Descriptor(weight_shape, [weight.tap or 8, weight.column, 1], [1, blocks.columns, blocks.channels]),
-    ]

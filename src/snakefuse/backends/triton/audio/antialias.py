@@ -71,8 +71,8 @@ def plan_antialias(operation: Antialias | AntialiasBackward, problem: Problem, t
     if options.is_time_fastest:
         grid = batch * ceil_div(channels, options.lanes // 32) * ceil_div(runs, 32)
     # Left alone, ptxas takes 168 registers for a pair. With 128 a fourth block fits on an SM: 6% faster on an H200.
-    # Older GPUs would spill.
-    registers = 128 if options.width == 2 and target.is_nvidia and target.has_tma else None
+    # GPUs from before compute capability 9 would spill.
+    registers = 128 if options.width == 2 and target.can_overlap_launches else None
     return AudioPlan(text, grid, signature.values, buffers, _WARPS, registers)
 
 

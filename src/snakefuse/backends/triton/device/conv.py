@@ -86,7 +86,6 @@ class Inputs(NamedTuple):
     weight: Weight
     operands: tl.tuple  # the prologue's
     constants: tl.tuple
-    descriptors: tl.tuple  # for x and the weight, where TMA can load them
 
 
 @triton.jit
@@ -194,22 +193,6 @@ def dense(
         has_weight = has_channel[:, None] & (columns < sizes.columns)
         w = tl.load(weights + tap * weight.tap + channels[:, None] * weight.channel, has_weight, other=0)
         accumulator = multiply(x, w, accumulator, options)
-    return accumulator
-
-
-@triton.jit
-def dense_by_descriptor(
-    inputs: Inputs, sizes: Sizes, block: Block, prologue: tl.constexpr, geometry: Geometry, options: Options
-) -> tl.tensor:
-    """`dense` with TMA's loads, for one group, adjacent rows and no prologue. TMA's zero fill is the padding."""
-    accumulator = tl.zeros((options.rows, options.columns), tl.float32)
-    for step in range(sizes.steps):
-        tap, offset, exists = find_tap(step % geometry.run_length, block, geometry)
-        channel = tl.where(exists, step // geometry.run_length * options.channels, -options.channels)
-        x = inputs.descriptors[0].load([block.batch, block.first_row + offset, channel])
-        w = inputs.descriptors[1].load([tap, block.first_column, channel])
-        x, w = x.reshape(options.rows, options.channels), w.reshape(options.columns, options.channels)
-        accumulator = multiply(x, w.T, accumulator, options)
     return accumulator
 
 
