@@ -56,7 +56,8 @@ def test_software_is_picked_with_a_warning_if_there_is_nothing_else(offering):
 
 
 def test_it_is_never_used_unasked():
-    with sf.record() as launches, warnings.catch_warnings(action="error"):
+    with sf.record() as launches, warnings.catch_warnings():
+        warnings.simplefilter("error")
         sf.conv1d(torch.randn(1, 8, 9), torch.randn(8, 8, 3))
     assert launches == [("conv1d", "reference")]
 

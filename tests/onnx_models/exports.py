@@ -33,7 +33,8 @@ def exported(model, *args, free=((0, 2),), opset=17):
     peer("onnx")
     file, names = io.BytesIO(), [f"in{index}" for index in range(len(args))]
     axes = {name: {axis: f"{name}_{axis}" for axis in its} for name, its in zip(names, free, strict=False)}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.onnx.export(
             model.eval(), args, file, input_names=names, dynamic_axes=axes, opset_version=opset, dynamo=False
         )

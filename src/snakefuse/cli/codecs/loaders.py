@@ -70,7 +70,8 @@ def _from_pretrained(model_type: Any, weights: Path, usual_names: Sequence[str],
         raise ValueError(f"{weights} has a name that its makers' loader does not read: use {' or '.join(usual_names)}")
     usual, variant = variants.popitem()
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of the old weight norm
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # of the old weight norm
             model, fit = model_type.from_pretrained(
                 str(weights.parent),
                 variant=variant or None,
@@ -99,7 +100,8 @@ def arguments_of(constructor: Callable[..., Any], config: Mapping[str, Any]) -> 
 def building(config_path: Path) -> Iterator[None]:
     """Around a package's constructor, whose failure is then put down to the file that holds the config."""
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of the old weight norm
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # of the old weight norm
             yield
     except Exception as error:  # each package refuses a config in its own way
         raise ValueError(f"{config_path} is not a valid config: {error}") from error

@@ -21,8 +21,8 @@ _MOST_CHANNELS = 64  # that FFmpeg's resampler takes
 # FFmpeg may open the one file that it is given: no URL, and none of the formats that list other files.
 _PLAYLISTS = {"concat", "dash", "hls", "imf", "sdp"}
 _ONLY_THIS_FILE = {"protocol_whitelist": "file", "format_whitelist": ",".join(av.formats_available - _PLAYLISTS)}
-# PyAV 18 is the last for Python 3.11. Later ones take any tags, and have no such option.
-_TAGS_IN_ANY_ENCODING: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+# From version 19 on, PyAV takes any tags, and has no such option.
+_TAGS_IN_ANY_ENCODING: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @contextmanager

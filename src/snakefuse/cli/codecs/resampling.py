@@ -1,11 +1,13 @@
 """Converts between tensors and FFmpeg's frames, and between sample rates with FFmpeg's resampler."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby
 
 import av
 import torch
+from av.filter import Graph
 from torch import Tensor
 
 from snakefuse.cli.codecs.audio import Audio, cropped, regrouped
@@ -43,7 +45,24 @@ def as_blocks(frames: Iterable[av.AudioFrame], layout: str, rate: int) -> Iterat
     """Frames of any format as float32 blocks of (channels, samples), in this layout and at this rate."""
     # A broadcast, or files joined end to end, can change format midway. A resampler takes only one.
     for _, run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        resampler = av.AudioResampler("flt", layout, rate, frame_size=_BLOCK, options=_FILTER)
-        for frame in chain(run, [None]):  # None flushes it
-            for converted in resampler.resample(frame):
-                yield torch.from_numpy(converted.to_ndarray()).view(converted.samples, -1).T
+        first = next(run)
+        graph = _converter(first, layout, rate)
+        for frame in chain([first], run, [None]):  # None flushes it
+            graph.push(frame)
+            with suppress(av.BlockingIOError, av.EOFError):  # it has no more for now, or no more at all
+                while isinstance(converted := graph.pull(), av.AudioFrame):
+                    yield torch.from_numpy(converted.to_ndarray()).view(converted.samples, -1).T
+
+
+def _converter(like: av.AudioFrame, layout: str, rate: int) -> Graph:
+    """A graph of FFmpeg's filters. PyAV's own resampler takes options only from version 18, which needs Python 3.11."""
+    graph = Graph()
+    source = {"sample_fmt": like.format.name, "channel_layout": like.layout.name, "sample_rate": str(like.sample_rate)}
+    graph.link_nodes(
+        graph.add("abuffer", None, **source),
+        graph.add("aresample", None, **_FILTER),
+        graph.add("aformat", sample_fmts="flt", channel_layouts=layout, sample_rates=str(rate)),
+        graph.add("abuffersink"),
+    ).configure()
+    graph.set_audio_frame_size(_BLOCK)
+    return graph
