@@ -1,9 +1,11 @@
 """What only the webgpu back end has: WebGPU's limits, its tiles, and transfers."""
 
 import copy
+import re
 import threading
 from collections import Counter
 from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -204,6 +206,13 @@ def test_each_tile(on, tile):
     with on.only():
         got = sf.conv1d(x, weight, bias, dilation=5, epilogue=lambda y: sf.snake(y, 0.7))
     check(got, lambda *tensors: snake(F.conv1d(*tensors, dilation=5), 0.7), x, weight, bias)
+
+
+def test_no_shader_gives_an_array_a_second_name():
+    """For DirectX, wgpu would define its constructor twice, and FXC would refuse the shader."""
+    shaders = list(Path(tiles.__file__).with_name("wgsl").glob("*.wgsl"))
+    assert shaders
+    assert [each.name for each in shaders if re.search(r"alias \w+ = array", each.read_text(encoding="utf-8"))] == []
 
 
 def test_dawn_finds_a_barrier_that_some_threads_skip():

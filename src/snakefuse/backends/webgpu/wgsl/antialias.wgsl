@@ -12,7 +12,7 @@ fn resample(item: i32, length: i32, first_frame: i32, frames: i32,
   let hoisted = hoist(vec3i(item, 0, column));
   for (var place = row_thread; place < rows; place += ROW_THREADS) {
     let at = vec3i(item, clamp(first_row + place, 0, length * params.ratio - 1), column);
-    upsampled_rows[place][quad] = evaluate(upsampled(at, length), hoisted, at)[0];
+    upsampled_rows[place][quad] = evaluate(upsampled(at, length), hoisted, at).output0;
   }
   workgroupBarrier();
 

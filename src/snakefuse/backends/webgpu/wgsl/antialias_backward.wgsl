@@ -31,9 +31,9 @@ fn resample(item: i32, length: i32, first_frame: i32, frames: i32,
     let is_own = row >= first_frame * params.ratio && row < (first_frame + frames) * params.ratio;
 //% for index in range(program.results | length)
   //% if index in sums
-    if is_own { store_output{{ index }}(at, results[{{ index }}], lanes); }
+    if is_own { store_output{{ index }}(at, results.output{{ index }}, lanes); }
   //% else
-    upsampled_rows[row - first_row][quad] = results[{{ index }}];
+    upsampled_rows[row - first_row][quad] = results.output{{ index }};
   //% endif
 //% endfor
   }

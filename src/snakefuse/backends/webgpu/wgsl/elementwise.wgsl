@@ -47,7 +47,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if row < length {
 //% if mode
       let at = vec3i(item, source_of(row, last), column);
-      results[0] = vec4f(params.fill);
+      results.output0 = vec4f(params.fill);
       if at.y >= 0 && at.y <= last { results = evaluate(load_x(at), hoisted, at); }
 //% else
       let at = vec3i(item, row, column);
@@ -56,16 +56,16 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
 //% for index in range(program.results | length)
   //% if index in sums
-    totals[{{ index }}] += results[{{ index }}];
+    totals.output{{ index }} += results.output{{ index }};
   //% else
-    store_output{{ index }}(vec3i(item, row, column), results[{{ index }}], lanes);
+    store_output{{ index }}(vec3i(item, row, column), results.output{{ index }}, lanes);
   //% endif
 //% endfor
   }
 
 //% for index in sums
   // One partial sum for each block of rows, added in a fixed order.
-  partial_sums[thread] = totals[{{ index }}];
+  partial_sums[thread] = totals.output{{ index }};
   workgroupBarrier();
   if row_thread == 0 && lanes > 0 {
     var total = vec4f();

@@ -31,7 +31,7 @@ fn finish(sums: array<vec4f, ROWS / ROW_THREADS>, first: vec3i, phase: i32, lane
     var results = Results();
     if at.y < length { results = evaluate(sums[index], hoisted, at); }
 //% for index in range(program.results | length)
-    store_output{{ index }}(at, results[{{ index }}], lanes);
+    store_output{{ index }}(at, results.output{{ index }}, lanes);
 //% endfor
   }
 }

@@ -12,8 +12,9 @@ fn {{ op }}_of_quad({% for each in arguments %}{{ each }}: vec4f, {% endfor %}) 
 }
 
 //% endfor
-alias Hoisted = array<vec4f, {{ program.handed_on | length or 1 }}>;
-alias Results = array<vec4f, {{ program.results | length }}>;
+// Not aliases of arrays: for DirectX, wgpu defines an array's constructor once for each of its names, which is an error.
+struct Hoisted { {% for name in program.handed_on or ["nothing"] %}{{ name }}: vec4f, {% endfor %}}
+struct Results { {% for index in range(program.results | length) %}output{{ index }}: vec4f, {% endfor %}}
 
 fn hoist(at: vec3i) -> Hoisted {
 //% for line in program.hoisted
@@ -24,7 +25,7 @@ fn hoist(at: vec3i) -> Hoisted {
 
 fn evaluate(input: vec4f, {{ "seed: vec4f, " if program.takes_seed }}hoisted: Hoisted, at: vec3i) -> Results {
 //% for name in program.handed_on
-  let {{ name }} = hoisted[{{ loop.index0 }}];
+  let {{ name }} = hoisted.{{ name }};
 //% endfor
 //% for line in program.per_row
   {{ line }}
