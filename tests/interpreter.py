@@ -31,7 +31,7 @@ def hasten():
     describe_block, describe_value, blocks, values = tl.block_type.__init__, tl.tensor.__init__, {}, {}
 
     def describe_block_once(block, element_ty, shape):
-        key = element_ty.name, *shape
+        key = element_ty.name, *map(int, shape)
         if key not in blocks:
             describe_block(block, element_ty, shape)
             blocks[key] = vars(block).copy()

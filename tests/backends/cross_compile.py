@@ -43,7 +43,6 @@ TYPES = {
     "torch.int32": "i32",
     "torch.int64": "i64",
 }
-WIDEST = ["snake", "matmul", "prologue", "tf32"]
 LENGTHS = TensorInfo((3,), (1,), torch.int32)
 
 
@@ -123,7 +122,7 @@ if __name__ == "__main__":
     cases["tf32"] = cases["float32"]._replace(allows_tf32=True)
     widest = problems(channels=1024)  # these have the largest blocks and the most stages
     widest["tf32"] = widest["float32"]._replace(allows_tf32=True)
-    cases |= {f"{case}, widest": widest[case] for case in WIDEST}
+    cases |= {f"{case}, widest": widest[case] for case in ("snake", "matmul", "prologue", "tf32")}
     cases["merging"] = Merging(cases["moments"])
     cases["finite"] = Alarm("unless_finite", [torch.float32])
     cases["equal"] = Alarm("unless_equal", [torch.int32, torch.int64, torch.int32])
@@ -134,7 +133,6 @@ if __name__ == "__main__":
             "case": case,
             "contraction": plan.blocks.contraction if hasattr(plan, "blocks") else None,
             "fits": kernel.metadata.shared <= target.shared_bytes,
-            "shared": kernel.metadata.shared,
             "spilled": spilled_bytes(kernel, name),
             "overlaps": getattr(kernel.metadata, "launch_pdl", False),
             "waits_first": waits_first(assembly),

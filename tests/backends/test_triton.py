@@ -24,15 +24,14 @@ def cross_compile(*arguments, cache):
 GPUS = ["sm_86", "sm_90", "sm_120", "gfx942", "gfx1100"]
 ON_TENSOR_CORES = ["snake", "bfloat16", "transposed", "matmul", "prologue", "attention"]
 WITH_WIDE_LOADS = ["snake alone", "snake alone, channels first", "clamp", "pad", "moments", "merging", "one row"]
-ON_EVERY_GPU = ["snake", "float32", "tf32"]
+ON_EVERY_GPU = ["snake", "float32", "tf32", "snake, widest"]
+MADE_BY_THE_SCRIPT = ["merging", "finite", "equal", "matmul, widest", "prologue, widest", "tf32, widest"]
 THIN = {"depthwise": "depthwise", "narrow": "narrow", "one row": "one_row"}
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_compiles_for(gpu, tmp_path):
-    others = [
-        case for case in (*problems(), *audio_problems(), "merging", "finite", "equal") if case not in ON_EVERY_GPU
-    ]
+    others = [case for case in (*problems(), *audio_problems(), *MADE_BY_THE_SCRIPT) if case not in ON_EVERY_GPU]
     cases = ON_EVERY_GPU + (others if IS_EXHAUSTIVE else others[GPUS.index(gpu) :: len(GPUS)])
     reports = cross_compile(gpu, *cases, cache=tmp_path)
     assert list(reports) == cases
@@ -48,6 +47,12 @@ def test_compiles_for(gpu, tmp_path):
         assert reports["snake"]["async_loads"]
         assert reports["tf32"]["tensor_cores"]
         assert not reports["float32"]["tensor_cores"]
+
+
+def test_kernels_compile_with_any_triton(tmp_path):
+    """The one that .ci/floors runs. These have what Triton 3.4 stumbles on: the wait, and recursion."""
+    reports = cross_compile("sm_120", "snake", "antialias", cache=tmp_path)
+    assert [report["fits"] and report["waits_first"] for report in reports.values()] == [True, True]
 
 
 @slow

@@ -1,5 +1,6 @@
 """What the launcher decides before a kernel runs. Stand-ins take the GPU's place."""
 
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 from triton.backends.amd.compiler import HIPBackend
 
-from snakefuse.backends.triton import launcher
+from snakefuse.backends.triton import launcher, storage
 from snakefuse.backends.triton.blocks import Target
 
 
@@ -63,3 +64,14 @@ def test_the_target_is_read_from_the_card(monkeypatch, hip, properties, expected
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(**properties))
     assert launcher.target_of.__wrapped__(torch.device("cuda", 0)) == expected
+
+
+def test_a_file_that_triton_may_have_loaded_is_never_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("SNAKEFUSE_CACHE_DIR", str(tmp_path))
+    files = storage.CheckedCache("key")
+    loaded = Path(files.put(b"first", "launcher.pyd"))
+    identity = loaded.stat().st_ino
+    assert files.get_file("launcher.pyd") == str(loaded)
+    assert loaded.stat().st_ino == identity
+    rebuilt = Path(files.put(b"second", "launcher.pyd"))
+    assert (loaded.read_bytes(), rebuilt.read_bytes()) == (b"first", b"second")

@@ -16,6 +16,10 @@ class Target(NamedTuple):
     warp_size: int = 32  # 64 on AMD's CDNA cards, and 32 on its RDNA ones
     can_overlap_launches: bool = False  # from compute capability 9 on
 
+    @property
+    def is_rdna(self) -> bool:
+        return not self.is_nvidia and self.warp_size == 32
+
 
 class Blocks(NamedTuple):
     contraction: str  # a function in device/conv.py
@@ -46,6 +50,8 @@ def choose_blocks(work: Contraction, target: Target, uses_tf32: bool) -> Blocks:
         return Blocks("dense", 64, least_padding(work.columns, (64, 32, 16)), 16, stages=2)
     columns = least_padding(work.columns, (128, 64, 32, 16))
     channels = least_padding(work.channels, (64, 32, 16) if work.x.dtype.itemsize == 2 else (32, 16))
+    if target.is_rdna:  # each half of a wave holds both whole operands of a matrix instruction, so larger blocks spill
+        return Blocks("dense", 64, min(columns, 64), min(channels, 32), warps=8, stages=2)
     if work.has_short_items:  # there are few rows in all, so only small blocks fill the GPU
         return Blocks("dense", 64, min(columns, 32), channels, stages=4)
     # Triton spreads an epilogue over all of a thread's elements at once, so a long one spills unless they are few.

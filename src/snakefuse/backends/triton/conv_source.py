@@ -6,6 +6,7 @@ import torch
 
 from snakefuse.backends.contraction import Contraction, View, WeightView
 from snakefuse.backends.triton import is_interpreting
+from snakefuse.backends.triton.blocks import Target
 from snakefuse.backends.triton.device.conv import Geometry, Options, Sizes
 from snakefuse.backends.triton.source import Signature, as_tuple, language_for, loads, print_body, print_epilogue
 from snakefuse.expr.render import name_of
@@ -19,19 +20,19 @@ def print_module(
     sizes: Sizes,
     geometry: Geometry,
     options: Options,
-    is_nvidia: bool,
+    target: Target,
 ) -> tuple[str, list[float]]:
     """The module's text, and the scalars that its entry point takes after its tensors."""
     signature = Signature(options.is_wide)
     arguments = [
         *_tensors(work, weight, outputs, signature),
-        _sizes(work, sizes, signature),
+        _sizes(work, sizes, target.is_rdna and contraction == "dense", signature),
         *(f"conv.{contraction}", "prologue", "epilogue"),
         *(f"{type(each).__name__}{tuple(each)}" for each in (geometry, options)),
     ]
     split, is_shared = work.prologue.operand_count, options.shares_blocks
-    before = language_for([work.x.dtype], is_nvidia)
-    after = language_for([view.dtype if view else torch.float32 for view in work.outputs], is_nvidia)
+    before = language_for([work.x.dtype], target.is_nvidia)
+    after = language_for([view.dtype if view else torch.float32 for view in work.outputs], target.is_nvidia)
     lines = [
         "from snakefuse.backends.triton.device import conv",
         "from snakefuse.backends.triton.device.conv import Geometry, Inputs, Options, Sizes, Weight",
@@ -75,9 +76,11 @@ def _tensors(work: Contraction, weight: WeightView, outputs: Sequence[View], sig
     ]
 
 
-def _sizes(work: Contraction, sizes: Sizes, signature: Signature) -> str:
+def _sizes(work: Contraction, sizes: Sizes, hides_steps: bool, signature: Signature) -> str:
+    """On RDNA the compiler would unroll a short loop of matrix instructions, and spill: hence `hides_steps`."""
     # Triton 3.6's interpreter cannot loop to a bound that is an argument.
-    steps = str(sizes.steps) if work.is_convolution or is_interpreting() else signature.integer(sizes.steps)
+    is_known = (work.is_convolution and not hides_steps) or is_interpreting()
+    steps = str(sizes.steps) if is_known else signature.integer(sizes.steps)
     rows = [signature.integer(count) for count in (sizes.input_rows, sizes.output_rows)]
     channels = [_channel_count(work, count, signature) for count in (sizes.channels, sizes.columns, sizes.width)]
     counts = map(signature.integer, (sizes.row_blocks, sizes.items))

@@ -69,9 +69,7 @@ def make_plan(problem: Problem, target: Target) -> ConvPlan:
     sizes = Sizes(
         work.input_rows, work.output_rows, work.channels, work.columns, width, slices, row_blocks, work.batch, steps
     )
-    text, scalars = print_module(
-        work, weight, outputs.views, blocks.contraction, sizes, geometry, options, target.is_nvidia
-    )
+    text, scalars = print_module(work, weight, outputs.views, blocks.contraction, sizes, geometry, options, target)
     grid = work.batch // together * row_blocks * slices * work.phases * column_blocks
     return ConvPlan(text, blocks, grid, scalars, packing, outputs)
 

@@ -5,6 +5,7 @@ private copy. Other kernels in the process keep the cache that they had.
 """
 
 import atexit
+import hashlib
 import json
 import os
 import shutil
@@ -30,12 +31,12 @@ class CheckedCache(CacheManager):
 
     def get_file(self, filename: str) -> str | None:
         content = disk_cache.read("triton", (_device_code(), self._key, filename))
-        return None if content is None else self._private_copy(filename, content)
+        return None if content is None else _private_copy(filename, content)
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()
         disk_cache.write("triton", (_device_code(), self._key, filename), content)
-        return self._private_copy(filename, content)
+        return _private_copy(filename, content)
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         listing = disk_cache.read("triton", (_device_code(), self._key, filename, "group"))
@@ -48,11 +49,14 @@ class CheckedCache(CacheManager):
     def put_group(self, filename: str, group: dict[str, str]) -> None:
         disk_cache.write("triton", (_device_code(), self._key, filename, "group"), json.dumps(list(group)).encode())
 
-    def _private_copy(self, filename: str, content: bytes) -> str:
-        path = Path(_scratch(os.getpid()), self._key, filename)
+
+def _private_copy(filename: str, content: bytes) -> str:
+    """Each content gets a path of its own, since Windows cannot replace an extension module that is loaded."""
+    path = Path(_scratch(os.getpid()), hashlib.sha256(content).hexdigest()[:32], filename)
+    if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         disk_cache.publish(path, content)
-        return str(path)
+    return str(path)
 
 
 @cache

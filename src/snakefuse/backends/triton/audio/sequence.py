@@ -77,7 +77,7 @@ def plan_normalise(op: Normalise, problem: Problem, target: Target) -> AudioPlan
 def plan_phase(op: Phase, problem: Problem, target: Target) -> AudioPlan:
     (batch, channels, _), signature = problem.shape, _signature(problem)
     arguments = [_view("x", problem.x, signature), *_state_and_outputs(problem, signature), signature.lengths(True)[0]]
-    rows = _BLOCK_ELEMENTS * (1 if op.has_state else 4)  # a step has few
+    rows = _BLOCK_ELEMENTS * (4 if target.is_nvidia and not op.has_state else 1)  # a step has few; AMD would spill
     text = _module(signature, "phase.accumulate", *arguments, channels, SUM_BITS, RESULT_BITS, rows)
     return AudioPlan(text, batch * channels, signature.values, list(map(Buffer, problem.outputs)), warps=16)
 

@@ -291,7 +291,7 @@ def read(view: View, at: Place, margin: tl.constexpr, options: Options, at_edge:
     else:
         addresses = line_of(view, at) + at.start * view.row + offsets * view.row
     addresses, is_read = by_thread(addresses, is_read, options)
-    return unstack(tl.load(addresses, is_read, other=0).reshape(options.span, options.lanes, options.width))
+    return unstack(tl.load(addresses, is_read, other=0).reshape(options.span, options.lanes, options.width), unstack)
 
 
 @triton.jit
@@ -299,7 +299,7 @@ def write(view: View, window: tl.tuple, at: Place, options: Options, at_edge: tl
     offsets = tl.arange(0, options.run)[:, None, None]
     addresses = line_of(view, at) + at.start * view.row + offsets * view.row
     addresses, is_written = by_thread(addresses, at.start + offsets < at.rows if at_edge else offsets >= 0, options)
-    samples = stack(window)
+    samples = stack(window, stack)
     if at_edge and options.is_ragged:
         samples = tl.where(at.start + offsets < at.length, samples, 0.0)
     tl.store(addresses, samples.reshape(addresses.shape), is_written)
@@ -319,19 +319,22 @@ def by_thread(addresses: tl.tensor, mask: tl.tensor, options: Options) -> tl.tup
             return flat, flat_mask
 
 
+# These two are handed themselves, since Triton 3.4 never finishes hashing a function that calls itself by name.
+
+
 @triton.jit
-def unstack(block: tl.tensor) -> tl.tuple:
+def unstack(block: tl.tensor, itself: tl.constexpr) -> tl.tuple:
     if block.shape[0] == 1:
         return (block.reshape(block.shape[1], block.shape[2]).to(tl.float32),)
     else:
         halves = block.reshape(2, block.shape[0] // 2, block.shape[1], block.shape[2]).permute(1, 2, 3, 0).split()
-        return unstack(halves[0]) + unstack(halves[1])
+        return itself(halves[0], itself) + itself(halves[1], itself)
 
 
 @triton.jit
-def stack(window: tl.tuple) -> tl.tensor:
+def stack(window: tl.tuple, itself: tl.constexpr) -> tl.tensor:
     if len(window) == 1:
         return window[0].reshape(1, window[0].shape[0], window[0].shape[1])
     else:
-        halves = tl.join(stack(window[: len(window) // 2]), stack(window[len(window) // 2 :]))
+        halves = tl.join(itself(window[: len(window) // 2], itself), itself(window[len(window) // 2 :], itself))
         return halves.permute(3, 0, 1, 2).reshape(len(window), window[0].shape[0], window[0].shape[1])

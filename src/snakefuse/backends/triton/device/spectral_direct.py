@@ -49,7 +49,7 @@ def analyse(
         results += (pack(real * gain, imaginary * gain),)
 
     columns = tl.arange(0, options.width)[None, :]
-    tl.store(spectra + thread * bins + columns, as_block(results, options.width), is_live & (columns < bins))
+    tl.store(spectra + thread * bins + columns, as_block(results, options.width, as_block), is_live & (columns < bins))
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def synthesise(
     phases = tl.arange(0, options.width)[None, :]
     times = last_frame * hop - options.start + phases
     is_stored = is_live & (phases < hop) & (times >= 0) & (times < sizes.length)
-    tl.store(y + item * sizes.length + times, as_block(results, options.width), is_stored)
+    tl.store(y + item * sizes.length + times, as_block(results, options.width, as_block), is_stored)
 
 
 @triton.jit
@@ -166,7 +166,7 @@ def pack(real: tl.tensor, imaginary: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def as_block(columns: tl.tuple, width: tl.constexpr) -> tl.tensor:
+def as_block(columns: tl.tuple, width: tl.constexpr, itself: tl.constexpr) -> tl.tensor:
     """Triton deals a block out again before it is stored, so that a warp writes adjacent values.
 
     `width` is a power of two. The columns past those given are repeats, and must be masked.
@@ -177,4 +177,4 @@ def as_block(columns: tl.tuple, width: tl.constexpr) -> tl.tensor:
         pairs = ()
         for index in tl.static_range(width // 2):
             pairs += (tl.interleave(columns[index], columns[(index + width // 2) % len(columns)]),)
-        return as_block(pairs, width // 2)
+        return itself(pairs, width // 2, itself)  # Triton 3.4 never finishes hashing a call by name
