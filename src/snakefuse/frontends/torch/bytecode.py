@@ -16,6 +16,8 @@ from torch import Tensor
 from snakefuse.frontends.torch.interception import is_recording
 from snakefuse.frontends.torch.symbols import Symbol
 
+_GIVE_NOTHING = ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "POP_TOP", "PRECALL")  # they put no result on the stack
+
 
 def guards_a_raise(frame: FrameType, answer: bool) -> bool:
     """Whether the comparison that the frame is making would lead straight to a `raise` with the other answer."""
@@ -34,24 +36,20 @@ def _guards_a_raise(code: CodeType, offset: int, answer: bool) -> bool:
 
 
 def is_called(steps: Sequence[dis.Instruction], index: int) -> bool:
-    """Whether the variable that this instruction loads is called. From 3.11 on, Python pushes a null beside it."""
-    if sys.version_info < (3, 11):
-        return _is_taken_by_a_call(steps, index)
-    before, step, after = steps[index - 1 : index + 2]
-    if step.opname == "LOAD_GLOBAL":
-        return "NULL" in step.argrepr
-    return after.opname not in ("LOAD_ATTR", "LOAD_METHOD") and "PUSH_NULL" in (before.opname, after.opname)
+    """Whether the variable that this instruction loads is called. It follows one path until the value is taken.
 
-
-def _is_taken_by_a_call(steps: Sequence[dis.Instruction], index: int) -> bool:
-    """Follows one path until the value leaves the stack. A call leaves its result in the place of what it called."""
+    A call's result takes the place of what it called, and from Python 3.11 on also that of a null beside it.
+    """
+    if sys.version_info >= (3, 13) and steps[index + 1].opname == "PUSH_NULL":  # until then, the null came first
+        index += 1
+    call, left = ("CALL", -1) if sys.version_info >= (3, 11) else ("CALL_FUNCTION", 0)
     above, resume = 0, 0
     for step in (each for each in steps[index + 1 :] if each.offset >= resume):
-        above += dis.stack_effect(step.opcode, step.arg, jump=False)
-        if step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE"):
-            resume = step.argval
-        if above < 0 or (above == 0 and "JUMP" not in step.opname and step.opname not in ("EXTENDED_ARG", "NOP")):
-            return above == 0 and step.opname.startswith("CALL_FUNCTION")
+        jumps = step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE", "FOR_ITER")
+        above += dis.stack_effect(step.opcode, step.arg, jump=jumps)
+        resume = step.argval if jumps else resume
+        if above < 0 or (above == 0 and "JUMP" not in step.opname and step.opname not in _GIVE_NOTHING):
+            return above == left and step.opname.startswith(call)
     return False
 
 
