@@ -41,7 +41,8 @@ import runpy, sys, types
 cache = types.SimpleNamespace(**runpy.run_path(sys.argv[2]))  # the package would import torch
 for _ in range(300):
     cache.write("kind", ["key"], sys.argv[1].encode() * 200_000)
-    assert cache.read("kind", ["key"]) in (b"a" * 200_000, b"b" * 200_000)
+    found = cache.read("kind", ["key"])  # Windows refuses to open a file while it is being replaced
+    assert found in (b"a" * 200_000, b"b" * 200_000) or (found is None and sys.platform == "win32")
 """
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda letter: run_python("-c", script, letter, cache.__file__), "ab"))

@@ -28,6 +28,7 @@ def unpickled(name):
     return pickle.loads((FOLDER / name).read_bytes())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch cannot read what a later version of it exported")
 def test_an_exported_program():
     """It holds each forward operator and each primitive of program text v1, and was exported at another length."""
     assert_gives_what_it_gave("operators.pt2", torch.export.load(FOLDER / "operators.pt2").module())

@@ -4,7 +4,7 @@ A child gets a copy of every lock and thread pool, but only the thread that call
 
     new_lock()       makes every lock of ours; a child finds it free
     postponed        is held around work that a child could neither finish nor redo; a fork waits for it
-    cached_property  stands in for functools', which has a lock in Python 3.11
+    cached_property  stands in for functools', which has a lock before Python 3.12
 
 Importing this module also has each fork release torch's OpenMP threads first.
 """

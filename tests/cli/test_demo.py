@@ -106,7 +106,12 @@ def test_kokoro_from_a_saved_voice(device, tmp_path):
         (lambda path: numpy.savez(path, **{**numpy.load(path), "voice": "hal"}), "holds hal.*newer snakefuse"),
         (lambda path: numpy.savez(path, **{**numpy.load(path), "weights/ups.0.bias": 0}), "weights/ups.0.bias"),
         (lambda path: numpy.savez(path, **{**numpy.load(path), "latents": 0}), "array latents"),
-        (lambda path: numpy.savez(path, version=2, voice="piper", text="", ids=[1], ends=[1]), "array model"),
+        (
+            lambda path: numpy.savez(
+                path, version=2, voice="piper", text="", ids=numpy.int64([1]), ends=numpy.int64([1])
+            ),
+            "array model",
+        ),
     ],
 )
 def test_a_bad_voice_leaves_the_old_output(change, message, piper, tmp_path):

@@ -14,6 +14,7 @@ from snakefuse.cli.codecs.load import load
 from snakefuse.models import BigVGAN
 
 constants = pytest.importorskip("huggingface_hub.constants")
+file_download = pytest.importorskip("huggingface_hub.file_download")
 COMMIT = "c0" * 20
 
 
@@ -48,9 +49,9 @@ def use_port(tmp_path, monkeypatch):
     def use_port(port):
         endpoint = f"http://127.0.0.1:{port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # old versions copy it as they are imported
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

@@ -37,7 +37,8 @@ def test_parameters_of_one_axis_need_no_node_of_their_own():
         torch.rand(*shape, dtype=torch.float64).add(1).requires_grad_() for shape in [(2, 3, 5), [3], [3]]
     )
     for _ in range(2):
-        leaves = [node.variable for node, _ in described(x, alpha, beta).grad_fn.next_functions]
+        y = described(x, alpha, beta)
+        leaves = [node.variable for node, _ in y.grad_fn.next_functions]
         assert all(map(operator.is_, leaves, (x, alpha, beta)))
     assert torch.autograd.gradcheck(described, (x, alpha, beta))
     assert torch.autograd.gradgradcheck(described, (x, alpha, beta))

@@ -60,6 +60,8 @@ CONVERSIONS = {
 @pytest.mark.usefixtures("_fresh_dynamo")
 @pytest.mark.parametrize("name", CONVERSIONS)
 def test_a_converted_model_becomes_the_same_kernels(name):
+    if name == "exported" and torch.__version__ < "2.9":
+        pytest.skip("its hook that checks sizes cannot be followed")
     model = Vocoder().eval()
     fast = sf.accelerate(CONVERSIONS[name](model, latents()), latents(), backend="reference", strict=True)
     assert fast.report().launches == accelerate(REFERENCE, model, latents()).report().launches
@@ -152,7 +154,8 @@ def test_our_modules_export_to_onnx_as_standard_operators(is_traced):
         file = in_onnx(model, latents())
     else:
         peer("onnxscript")
-        program = torch.onnx.export(model, (latents(),), input_names=["in0"], dynamic_shapes=[{2: "n"}], verbose=False)
+        options = {"input_names": ["in0"], "dynamic_shapes": [{2: "n"}], "dynamo": True, "verbose": False}
+        program = torch.onnx.export(model, (latents(),), **options)
         file = program.model_proto.SerializeToString()
     assert {node.domain for node in peer("onnx").load_from_string(file).graph.node} == {""}
     (got,) = peer("onnxruntime").InferenceSession(file).run(None, {"in0": x.numpy()})

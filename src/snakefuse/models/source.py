@@ -103,7 +103,7 @@ def _cause(error: Exception) -> str:
             return "the hub has no such model, or it is private"
         case errors.RevisionNotFoundError():
             return "it has no such revision"
-        case errors.HfHubHTTPError():
+        case errors.HfHubHTTPError() if error.response is not None:  # before version 1, a broken connection is one too
             return f"the hub answered with status {error.response.status_code}"
         case errors.OfflineModeIsEnabled():
             return "HF_HUB_OFFLINE is set"

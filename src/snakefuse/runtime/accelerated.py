@@ -79,7 +79,8 @@ class Accelerated(StandIn):
 
     def _in_torchs_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A graph that is to leave this process gets the original. One of torch.compile's gets the kernels."""
-        if torch.compiler.is_exporting() or not torch.compiler.is_compiling():
+        # Not `is_exporting()`, which torch 2.8's compiler takes to be always true.
+        if torch.compiler._is_exporting_flag or not torch.compiler.is_compiling():
             return self._unaccelerated(*args, **kwargs)
         is_plain = not (kwargs or torch._C._is_any_autocast_enabled()) and len(args) == self._nesting.arguments
         if is_plain and self._operator is not None and self._operator.takes(flat := self._nesting.flatten(args)):

@@ -21,7 +21,9 @@ _SMALL = 1024  # elements. Shape inference reads no larger constant.
 class OnnxFile:
     def __init__(self, model: ModelProto) -> None:
         """It takes the weights out of the model, as arrays that torch can share."""
-        self.initializers = {each.name: numpy_helper.to_array(each).copy() for each in model.graph.initializer}
+        self.initializers: dict[str, Array] = {
+            each.name: numpy_helper.to_array(each).copy() for each in model.graph.initializer
+        }
         model.graph.ClearField("initializer")
         self.model = model = onnx.inliner.inline_local_functions(
             model

@@ -22,7 +22,8 @@ _FUNCTIONAL = "avg_pool1d dropout gelu glu hardtanh leaky_relu linear mish pad p
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
     end = None if type(end) is int and end >= _TO_THE_END else end
     start = None if type(start) is int and start == 0 else start
-    return x[(*[slice(None)] * (dim % x.dim()), slice(start, end, None if step == 1 else step))]
+    index = (*[slice(None)] * (dim % x.dim()), slice(start, end, None if step == 1 else step))
+    return x[index]
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Tensor:
