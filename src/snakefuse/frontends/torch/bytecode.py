@@ -3,7 +3,8 @@ another version of Python, nothing is learnt or done, and more of the model stay
 
 import builtins
 import dis
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import accumulate, repeat, takewhile
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from snakefuse.frontends.torch.interception import is_recording
 from snakefuse.frontends.torch.symbols import Symbol
+
+_GIVE_NOTHING = ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "POP_TOP", "PRECALL")  # they put no result on the stack
 
 
 def guards_a_raise(frame: FrameType, answer: bool) -> bool:
@@ -30,6 +33,24 @@ def _guards_a_raise(code: CodeType, offset: int, answer: bool) -> bool:
     start = jump.offset + 1 if jump.opname.endswith("IF_TRUE") == answer else jump.argval
     names = (each.opname for each in instructions if each.offset >= start)
     return next(name for name in names if "JUMP" in name or "RETURN" in name or "RAISE" in name) == "RAISE_VARARGS"
+
+
+def is_called(steps: Sequence[dis.Instruction], index: int) -> bool:
+    """Whether the variable that this instruction loads is called. It follows one path until the value is taken.
+
+    A call's result takes the place of what it called, and from Python 3.11 on also that of a null beside it.
+    """
+    if sys.version_info >= (3, 13) and steps[index + 1].opname == "PUSH_NULL":  # until then, the null came first
+        index += 1
+    call, left = ("CALL", -1) if sys.version_info >= (3, 11) else ("CALL_FUNCTION", 0)
+    above, resume = 0, 0
+    for step in (each for each in steps[index + 1 :] if each.offset >= resume):
+        jumps = step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE", "FOR_ITER")
+        above += dis.stack_effect(step.opcode, step.arg, jump=jumps)
+        resume = step.argval if jumps else resume
+        if above < 0 or (above == 0 and "JUMP" not in step.opname and step.opname not in _GIVE_NOTHING):
+            return above == left and step.opname.startswith(call)
+    return False
 
 
 @contextmanager
@@ -51,8 +72,9 @@ def _stand_in(code: CodeType, name: str) -> str:
     """The name itself, unless all that the code does with it is to call it."""
     if name not in _STAND_INS:
         return name
-    uses = [each for each in dis.get_instructions(code) if each.opcode in dis.hasname and each.argval == name]
-    if not all(each.opname == "LOAD_GLOBAL" and "NULL" in each.argrepr for each in uses):
+    steps = list(dis.get_instructions(code))
+    uses = [index for index, each in enumerate(steps) if each.opcode in dis.hasname and each.argval == name]
+    if not all(steps[index].opname == "LOAD_GLOBAL" and is_called(steps, index) for index in uses):
         return name
     setattr(builtins, alias := f"<snakefuse {name}>", _STAND_INS[name])  # for good: another thread may be in that code
     return alias

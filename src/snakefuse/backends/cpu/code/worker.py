@@ -1,7 +1,9 @@
 """A driver's entry: every thread calls it with the same words, and takes units of work until none is left."""
 
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from typing_extensions import NamedTuple
 
 from snakefuse.backends.cpu.code.ir import Function, Index, Value
 from snakefuse.backends.cpu.code.stage import Block, run_stage
@@ -41,6 +43,7 @@ class Worker:
         self.call = Call(*read_words(address, len(Call._fields)))
         self.addresses = self._words + len(Call._fields)
         self._thread = (self._words + Call._fields.index("next_thread")).fetch_add(1)
+        self.function.return_if(self._thread >= self.call.threads)  # OpenMP's whole team comes: see threads.py
         self.scratch = Pointer.to(self.call.scratch) + self._thread * self.call.scratch_floats
 
     def run(self, stage: Value, block: Block) -> None:
