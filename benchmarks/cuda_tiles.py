@@ -32,7 +32,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from harness import problem_of
 
 ARCHITECTURES = (90, 86)
-MOST_TIMED = 48  # choices for a layer: those that the model likes best
+MOST_TIMED = 32  # choices for a layer: those that the model likes best
 
 
 class Case(NamedTuple):
@@ -82,8 +82,7 @@ def cases() -> Iterator[Case]:
 
 def options_of(case: Case, chip: Chip) -> tuple[conv.ConvPlan, tuple[Choice, ...]]:
     plan = conv.plan_conv(case.problem("cuda:0"), chip)
-    work = lower(plan.problem)
-    return plan, tiles.choices(plan.layer, work.rows_per_phase * conv.may_share_tiles(work), chip)
+    return plan, tiles.choices(plan.layer, conv.shared_rows(lower(plan.problem)), chip)
 
 
 def modelled(plan: conv.ConvPlan, counts: tiles.Counts, chip: Chip, costs: Costs) -> Any:
@@ -92,8 +91,8 @@ def modelled(plan: conv.ConvPlan, counts: tiles.Counts, chip: Chip, costs: Costs
 
 
 def get_ready(gpu: Gpu) -> None:
-    plans = [options_of(case, gpu.chip)[0] for case in cases()]
-    gpu.load_all([*{conv_source(plan.variant, part) for plan in plans for part, _ in plan.layer.registers}])
+    found = [options_of(case, gpu.chip) for case in cases()]
+    gpu.load_all([*{conv_source(plan.variant, each.tile) for plan, options in found for each in options}])
 
 
 class Timer:
@@ -132,10 +131,7 @@ def sweep(case: Case, gpu: Gpu) -> dict[str, Any]:
     plan, options = options_of(case, gpu.chip)
     ranks = modelled(plan, tiles.counts_of(options, plan.layer), gpu.chip, tiles.COSTS).argsort()
     timer, times, first = Timer(plan.problem), {}, None
-    for choice in {
-        each._replace(tile=each.tile._replace(resident=0)): each
-        for each in map(options.__getitem__, ranks[:MOST_TIMED])
-    }.values():
+    for choice in map(options.__getitem__, ranks[:MOST_TIMED]):
         times[name_of(choice)] = timer.microseconds(conv.ConvKernel(plan.problem, plan._replace(choice=choice), gpu))
         first = timer.outputs[0].clone() if first is None else first
         torch.testing.assert_close(timer.outputs[0], first, rtol=1e-2, atol=1e-2)
@@ -143,8 +139,7 @@ def sweep(case: Case, gpu: Gpu) -> dict[str, Any]:
 
 
 def name_of(choice: Choice) -> str:
-    """Choices that divide shared memory alike are the same launch."""
-    return str([*choice.tile.part, *choice.tile[1:4], choice.shares_tiles, *choice.layout[:2]])
+    return str([*choice.tile.part, *choice.tile[1:], choice.shares_tiles])
 
 
 class Table:
@@ -197,9 +192,7 @@ def main(record: Path) -> None:
     fitted = fit(table)
     for name, costs in (("current", tiles.COSTS), ("fitted", fitted)):
         losses = table.losses(costs)
-        print(
-            f"With the {name} costs, a pick's time over the best: {losses.mean():.3f}, at worst {losses.max():.2f}"
-        )
+        print(f"With the {name} costs, a pick's time over the best: {losses.mean():.3f}, at worst {losses.max():.2f}")
     print(fitted)
 
 

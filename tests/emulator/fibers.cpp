@@ -25,7 +25,7 @@ struct Warp {
 struct Block {
   std::vector<char> shared;
   std::vector<Warp> warps;
-  Meeting meeting;
+  Meeting meeting, named[16];
   int votes[3] = {};
 };
 
@@ -150,6 +150,11 @@ int __syncthreads_or(int value) {
   block.votes[round] |= value != 0, block.votes[(round + 1) % 3] = 0;
   meet(block.meeting);
   return block.votes[round];
+}
+
+void barrier_sync(int name, int threads) {
+  current->block->named[name].expected = threads;
+  meet(current->block->named[name]);
 }
 
 u64 load_relaxed(const u64* address) { return yield(), *address; }

@@ -31,6 +31,7 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 char* dynamic_shared();
 char* shared_at(u32 address, u32 bytes);
 int __syncthreads_or(int value);
+void barrier_sync(int name, int threads);
 u64 load_relaxed(const u64* address);
 void copy_async(u32 target, const void* source, u32 bytes);
 void commit_copies();
@@ -93,6 +94,7 @@ auto max(A a, B b) -> decltype(a + b) {
   return decltype(a + b)(a) > decltype(a + b)(b) ? a : b;
 }
 
+inline void __syncwarp() { exchange(0, 0); }
 inline void __syncthreads() { __syncthreads_or(0); }
 inline float __uint_as_float(u32 bits) { return bits_as<float>(bits); }
 inline u32 __float_as_uint(float value) { return bits_as<u32>(value); }
@@ -115,6 +117,10 @@ inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? 
 template <int kPending>
 void wait_for_copies() {
   wait_for_copies(kPending);
+}
+
+inline void copy_async_if(bool condition, u32 target, const void* source) {
+  if (condition) copy_async(target, source, 16);
 }
 
 #define SNAKEFUSE_MMA(name, type)                                             \

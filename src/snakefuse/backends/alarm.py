@@ -32,6 +32,10 @@ class Alarm(ABC):
         else:
             self.raise_if((sample.take() != sample.expected).any(), STALE_WEIGHTS)
 
+    def unless_within(self, codes: Tensor, least: Tensor, most: Tensor) -> None:
+        if not (self._kernels and self._kernels.alarm_unless_within(codes, least, most, self._flag, STRAY_CODE)):
+            self.raise_if((codes.clamp(least, most) != codes).any(), STRAY_CODE)
+
     @abstractmethod
     def raise_if(self, is_wrong: Tensor, bit: int) -> None: ...
 

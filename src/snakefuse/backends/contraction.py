@@ -71,6 +71,7 @@ class Contraction:
     is_convolution: bool  # if so, sums run down the rows; otherwise across the columns
     is_ragged: bool
     is_step: bool
+    spare_rows: int
     is_unit: bool  # the prologue runs between two products: see cuda/units.py
 
     @cached_property
@@ -92,6 +93,16 @@ class Contraction:
     @property
     def is_narrow(self) -> bool:
         return self.is_convolution and self.columns <= MAX_NARROW_COLUMNS
+
+    @property
+    def used_rows_per_phase(self) -> int:
+        return ceil_div(self.output_rows - self.spare_rows, self.phases)
+
+    @property
+    def are_items_alike(self) -> bool:
+        """Whether they can share a tile, which has one weight, one set of column values and one set of sums."""
+        has_own_columns = any(view.batch and not view.row for view in self.operands)
+        return not (self.weight.batch or has_own_columns or None in self.outputs)
 
     @property
     def has_short_items(self) -> bool:
@@ -159,6 +170,7 @@ def lower(problem: Problem) -> Contraction:
         is_convolution=operation.is_convolution,
         is_ragged=problem.is_ragged,
         is_step=problem.is_step,
+        spare_rows=problem.spare_rows,
         is_unit=len(problem.weights) == 2,
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)

@@ -46,4 +46,5 @@ CUDA = Language(
     },
 )
 # For programs whose results are all rounded to 16-bit floats.
-CUDA_FOR_HALVES = replace(CUDA, primitives={**CUDA.primitives, "sin_squared": "fast_sine_squared({0})"})
+_FAST = {"sin_squared": "fast_sine_squared({0})", "expm1": "fast_expm1({0})", "erf": "fast_erf({0})"}
+CUDA_FOR_HALVES = replace(CUDA, primitives={**CUDA.primitives, **_FAST})

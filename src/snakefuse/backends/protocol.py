@@ -69,6 +69,9 @@ class Alarms(Protocol):
     def alarm_unless_equal(self, memory: Tensor, places: Tensor, expected: Tensor, flag: Tensor, bit: int) -> None:
         """Unless `memory[places]` is `expected`."""
 
+    def alarm_unless_within(self, codes: Tensor, least: Tensor, most: Tensor, flag: Tensor, bit: int) -> bool:
+        """The bounds are inclusive, and broadcast to the codes. False if it has no kernel for these."""
+
 
 class Backend(ABC):
     """A question that it can say no to is answered with a reason for the user, or None if nothing stands in the way."""

@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     allows_tf32: bool = False
     is_ragged: bool = False  # each item has its own length: see `Ragged` in backends/protocol.py
     is_step: bool = False  # of streams, whose items may have only a few rows each
+    spare_rows: int = 0  # of its shape, that no call will fill
     allows_partial_sums: bool = False  # a sum may come with one more, last axis, which the caller sums over
 
     @property

@@ -14,6 +14,7 @@ class Claim(NamedTuple):
     nodes: Sequence[Node]
     op: Operator
     inputs: Sequence[Value]
+    fewest_rows: int = 0  # in a stream's step with fewer, over all its items, the separate kernels fill a GPU better
 
 
 def apply_claims(graph: Graph, claim: Callable[[Node], Claim | None]) -> Graph:

@@ -62,7 +62,7 @@ class Checks:
             alarm.unless_unchanged(sample)
         for args in items if self.floors or self.codes else ():
             for codes in self.codes:
-                alarm.raise_if(codes.strays(args).any(), STRAY_CODE)
+                alarm.unless_within(args[codes.argument], codes.least, codes.most)
             for index, floor in self.floors.items():
                 alarm.raise_if(is_too_quiet(peaks(args[index]), floor), OUT_OF_RANGE)
 

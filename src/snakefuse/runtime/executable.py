@@ -32,7 +32,10 @@ class Executable:
         def claim(node: Node) -> Claim | None:
             for backend in candidates:
                 found = backend.claim(node)
-                if found and not backend.declines(example.problem(found.op, found.inputs, node.outputs, node.length)):
+                rows = target.example.batch * example.rows.get(node.length, 0)
+                if not found or (target.is_step and rows < found.fewest_rows):
+                    continue
+                if not backend.declines(example.problem(found.op, found.inputs, node.outputs, node.length)):
                     return found
             return None
 

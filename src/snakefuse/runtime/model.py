@@ -99,7 +99,7 @@ class CapturedModel:
         """For calls like the example. It compiles the checks too."""
         alarm = self.checks.new_alarm()
         self.runner.get_ready(alarm)
-        self.checks.launch(alarm, (), checks_weights=True)
+        self.checks.launch(alarm, [self._plan.arguments.resized(self._plan.arguments.size)], checks_weights=True)
         alarm.hand_back()
 
     @cached_property

@@ -28,6 +28,7 @@ class Target(NamedTuple):
 class Shapes:
     def __init__(self, storage: Storage, weights: Mapping[str, Tensor], target: Target, size: Size) -> None:
         self._storage, self._weights, self._target, self._batch = storage, weights, target, size.batch
+        self._frames = size.frames
         # One row would read as no time axis, and compile other kernels.
         frames = {each: max(size.frames, 2 if each.slope == 1 else 1) for each in storage.margins}
         self.rows = {each: 1 if each == ONE else max(2, each.at_most(frames[each])) for each in storage.margins}
@@ -61,6 +62,7 @@ class Shapes:
             allows_tf32=self._target.allows_tf32,
             is_ragged=True,
             is_step=self._target.is_step,
+            spare_rows=self.rows[length] - max(1, length.at_most(self._frames)),
         )
         return op.fit(problem)
 

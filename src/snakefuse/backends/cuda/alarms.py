@@ -11,11 +11,12 @@ from snakefuse.backends.cuda.driver import Grid
 from snakefuse.backends.cuda.gpu import Gpu
 from snakefuse.backends.cuda.source import Source, aliases, constants, counts, source_of
 
-_ARGUMENT = struct.Struct("=4Q2q")
+_ARGUMENT = struct.Struct("=5Q4q")
+FINITE, EQUAL, WITHIN = range(3)
 
 
-def alarm_source(dtype: torch.dtype, compares_samples: bool) -> Source:
-    return source_of("alarm", [*counts(), *constants(kComparesSamples=compares_samples)], aliases(Element=dtype))
+def alarm_source(dtype: torch.dtype, check: int) -> Source:
+    return source_of("alarm", [*counts(), *constants(kCheck=check)], aliases(Element=dtype))
 
 
 class CudaAlarms:
@@ -23,13 +24,23 @@ class CudaAlarms:
         self._gpu_of, self._launcher = gpu_of, cache(self._new_launcher)
 
     def alarm_unless_finite(self, values: Tensor, flag: Tensor, bit: int) -> None:
-        argument = _ARGUMENT.pack(values.data_ptr(), 0, 0, flag.data_ptr(), values.numel(), bit)
-        self._launcher(values.device, values.dtype, False)(argument)
+        argument = _ARGUMENT.pack(values.data_ptr(), 0, 0, 0, flag.data_ptr(), values.numel(), bit, 0, 0)
+        self._launcher(values.device, values.dtype, FINITE)(argument)
 
     def alarm_unless_equal(self, memory: Tensor, places: Tensor, expected: Tensor, flag: Tensor, bit: int) -> None:
-        argument = _ARGUMENT.pack(*map(Tensor.data_ptr, (memory, places, expected, flag)), expected.numel(), bit)
-        self._launcher(memory.device, memory.dtype, True)(argument)
+        addresses = memory.data_ptr(), places.data_ptr(), expected.data_ptr(), 0, flag.data_ptr()
+        self._launcher(memory.device, memory.dtype, EQUAL)(_ARGUMENT.pack(*addresses, expected.numel(), bit, 0, 0))
 
-    def _new_launcher(self, device: torch.device, dtype: torch.dtype, compares: bool) -> Callable[[bytes], None]:
+    def alarm_unless_within(self, codes: Tensor, least: Tensor, most: Tensor, flag: Tensor, bit: int) -> bool:
+        """It takes dense codes, whose bounds differ along one axis at most."""
+        bounds, count = least.numel(), codes.numel()
+        if not codes.is_contiguous() or count >= 2**32:
+            return False
+        repeats = codes.stride(least.shape.index(bounds)) if bounds > 1 else 1
+        addresses = codes.data_ptr(), 0, least.data_ptr(), most.data_ptr(), flag.data_ptr()
+        self._launcher(codes.device, codes.dtype, WITHIN)(_ARGUMENT.pack(*addresses, count, bit, bounds, repeats))
+        return True
+
+    def _new_launcher(self, device: torch.device, dtype: torch.dtype, check: int) -> Callable[[bytes], None]:
         gpu = self._gpu_of(device)
-        return gpu.launcher(alarm_source(dtype, compares), Grid(4 * gpu.chip.processors, 256))
+        return gpu.launcher(alarm_source(dtype, check), Grid(4 * gpu.chip.processors, 256))

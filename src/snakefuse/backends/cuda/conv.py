@@ -73,16 +73,14 @@ def plan_conv(outer: Problem, chip: Chip) -> ConvPlan:
     work = lower(problem)
     variant = variant_of(work, problem.allows_tf32, chip)
     layer = layer_of(work, variant)
-    return ConvPlan(
-        problem, variant, layer, tiles.pick(layer, work.batch, work.rows_per_phase, may_share_tiles(work), chip)
-    )
+    choice = tiles.pick(layer, work.batch, work.used_rows_per_phase, shared_rows(work), chip)
+    return ConvPlan(problem, variant, layer, choice)
 
 
-def may_share_tiles(work: Contraction) -> bool:
-    """A tile has one set of column values, one weight and one set of sums."""
+def shared_rows(work: Contraction) -> int:
+    """Each item's, if they may share tiles, or else 0."""
     is_short = work.rows_per_phase <= (_MOST_SHARED_ROWS_IN_A_STEP if work.is_step else _MOST_SHARED_ROWS)
-    differs_by_item = work.weight.batch or any(view.batch and not view.row for view in work.operands)
-    return work.batch > 1 and is_short and not differs_by_item and None not in work.outputs
+    return work.rows_per_phase if work.batch > 1 and is_short and work.are_items_alike else 0
 
 
 def layer_of(work: Contraction, variant: Variant) -> Layer:
@@ -112,7 +110,7 @@ def _layer(variant: Variant, phases: Polyphase, channels: int, columns: int, gro
 
 def sources_of(outer: Problem, plan: ConvPlan, chip: Chip) -> list[Source]:
     """All that this layer will need, at this length and at any other."""
-    kernels = [conv_source(plan.variant, part) for part in tiles.ladder(plan.layer, chip)]
+    kernels = [conv_source(plan.variant, tile) for tile in tiles.ladder(plan.layer, chip)]
     packing = pack_source(lower(plan.problem), ROW_BYTES // outer.x.dtype.itemsize)
     return [*kernels, *relayout.sources(outer, plan.problem), packing]
 
@@ -120,11 +118,11 @@ def sources_of(outer: Problem, plan: ConvPlan, chip: Chip) -> list[Source]:
 class ConvKernel(Kernel):
     def __init__(self, outer: Problem, plan: ConvPlan, gpu: Gpu) -> None:
         gpu.load_all(sources_of(outer, plan, gpu.chip))
-        self.plan, work, (tile, shares_tiles, layout) = plan, lower(plan.problem), plan.choice
+        self.plan, work, (tile, shares_tiles, layout, _) = plan, lower(plan.problem), plan.choice
         item_rows = work.rows_per_phase if shares_tiles else round_up(work.rows_per_phase, tile.rows)
         across = plan.layer.slices * ceil_div(work.columns, tile.columns)
         self._grid = Grid(ceil_div(work.batch * item_rows, tile.rows) * across, 32 * tile.warps, layout.size)
-        self._launch = gpu.launcher(conv_source(plan.variant, tile.part), self._grid)
+        self._launch = gpu.launcher(conv_source(plan.variant, tile), self._grid)
 
         products = [work, second_product(work)] if work.is_unit else [work]
         self._packers = [Packer(each, ROW_BYTES // work.x.dtype.itemsize, gpu) for each in products]
@@ -146,9 +144,8 @@ class ConvKernel(Kernel):
 
     @property
     def tiling(self) -> str:
-        return (
-            f"{self.plan.choice.tile}, {self._grid.blocks} tiles{' that items share' * self.plan.choice.shares_tiles}"
-        )
+        choice = self.plan.choice
+        return f"{choice.tile}, {self._grid.blocks} tiles" + " that items share" * choice.shares_tiles
 
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         first, *second = (packer(weight) for packer, weight in zip(self._packers, weights, strict=True))
@@ -164,16 +161,15 @@ class ConvKernel(Kernel):
 
 def _numbers(work: Contraction, plan: ConvPlan, item_rows: int) -> list[int]:
     """See kernels/tile.cuh."""
-    (tile, shares_tiles, layout), layer, phases = plan.choice, plan.layer, work.polyphase
+    (tile, shares_tiles, layout, _), layer, phases = plan.choice, plan.layer, work.polyphase
     runs = chain.from_iterable(short_runs(phases, _MAX_HALO))
-    table = [each for run in runs for each in (*run, (2**31 - 1) // max(run.length, 1) + 1)]
+    table = [each for run in runs for each in run]
     return [
         plan.problem.weight_is_snapshot,
         *(work.batch, work.input_rows, work.output_rows, work.channels, work.columns, round_up(work.columns, 32)),
         *(work.spec.groups, work.taps, layer.chunks),
         *(work.phases, layer.runs, phases.tap_step, phases.row_step, phases.input_step, layer.halo),
-        *(tile.down, tile.across, tile.deep, tile.rows, tile.columns, ceil_div(work.columns, tile.columns)),
-        *(item_rows, shares_tiles, *layout[:-1]),
+        *(ceil_div(work.columns, tile.columns), item_rows, shares_tiles, *layout[:-1]),
         *table,
-        *[0] * (4 * MAX_RUNS - len(table)),
+        *[0] * (3 * MAX_RUNS - len(table)),
     ]

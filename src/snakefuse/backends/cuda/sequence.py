@@ -44,22 +44,24 @@ def plan_attention(op: Attention, problem: Problem, chip: Chip) -> Plan:
         *counts(others=len(_tensors(problem))),
         *constants(kHeadWidth=op.width, kHasRotary=op.has_rotary, kHasSlopes=op.has_slopes, kIsStep=is_step),
     ]
+    reader = Access(Reader.ALIGNED if x.has_aligned_rows and op.width % 16 == 0 else Reader.STRIDED, x.dtype)
+    types = aliases(Element=x.dtype, InputReader=reader, Writer=full_access(view_of(problem.outputs[0]), op.width))
     if chip.multiplies(x.dtype):
         padded = round_up(op.width, 64)
         blocks = 1 if is_step or padded > 64 else 2
-        reader = Access(Reader.ALIGNED if x.has_aligned_rows and op.width % 16 == 0 else Reader.STRIDED, x.dtype)
-        types = aliases(Element=x.dtype, InputReader=reader, Writer=full_access(view_of(problem.outputs[0]), op.width))
         config += constants(kBlocks=blocks, kLoadsAhead=reader.reader is Reader.ALIGNED and padded == 64)
         source, queries = source_of("attention", config, types), 16 * blocks
 
-        # More warps end a block sooner, and fewer leave less to merge.
+        # Its warps share out the keys only as far as that keeps the whole grid on the GPU at once.
         slices = ceil_div((op.before + rows + op.after) if is_step else min(rows, op.before + queries + op.after), 16)
-        is_crowded = batch * op.heads * ceil_div(rows, queries) > chip.processors
-        warp_bytes = 4 * queries * (padded + 4)
-        warps = min(slices, 4 if is_crowded else _WARPS, chip.room_for(1) // warp_bytes)
+        room, warp_bytes = (
+            _WARPS * chip.processors // (batch * op.heads * ceil_div(rows, queries)),
+            4 * queries * (padded + 4),
+        )
+        warps = max(1, min(slices, room, _WARPS, chip.room_for(1) // warp_bytes))
         threads, shared_bytes = 32 * warps, warps * warp_bytes
     else:
-        source = source_of("plain_attention", config, aliases(Element=x.dtype))
+        source = source_of("plain_attention", config, types)
         queries, threads, shared_bytes = _WARPS, _THREADS, 0
     query_blocks = ceil_div(rows, queries)
     numbers = [op.heads, op.key_heads, query_blocks, op.past, op.future, op.block, float(op.scale)]

@@ -149,7 +149,9 @@ def plan_direct(op: Conv, problem: Problem, chip: Chip) -> Plan:
         kWidth=min(8, strips.columns),
         kRows=2 if program.is_unrolled and not spec.transposed else 1,
         kTaps=work.taps if is_depthwise and work.taps <= _MOST_UNROLLED_TAPS else 0,
-        kBlocksPerProcessor=2 if program.registers <= 96 and problem.x.dtype.itemsize == 2 else 1,
+        kBlocksPerProcessor=2
+        if program.registers + 2 * program.operand_registers <= 64 and problem.x.dtype.itemsize == 2
+        else 1,
         kIsDepthwise=is_depthwise,
         kIsGrouped=spec.groups > 1,
         kIsTransposed=spec.transposed,

@@ -3,7 +3,7 @@
 All is a pure function of the layer, the card's shared memory and its number of processors: nothing is timed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _MOST_SHARED_BYTES = 113 * 1024  # so that on Hopper the next kernel can start b
 
 
 class Part(NamedTuple):
-    """What one warp computes: `blocks` blocks of 16 rows, by `columns`. Each part is a kernel of its own."""
+    """What one warp computes: `blocks` blocks of 16 rows, by `columns`."""
 
     columns: int
     blocks: int
@@ -31,15 +31,20 @@ class Part(NamedTuple):
         """A thread's, each eight adjacent columns of one row."""
         return self.accumulators // 8
 
+    @property
+    def is_small(self) -> bool:
+        """Whether its main loop leaves registers for the epilogue's operands."""
+        return self.accumulators <= 32
+
 
 class Tile(NamedTuple):
-    """Its warps lie so many down its rows, across its columns and deep along its sum."""
+    """Its warps lie so many down its rows, across its columns and deep along its sum. Each is a kernel of its own."""
 
     part: Part
     down: int
     across: int
     deep: int
-    resident: int  # blocks on one processor, among which its shared memory is divided
+    stages: int  # slabs of weights in shared memory
 
     @property
     def rows(self) -> int:
@@ -54,18 +59,23 @@ class Tile(NamedTuple):
         return self.down * self.across * self.deep
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns} from {self.down}x{self.across}x{self.deep} warps, {self.resident} resident"
+        return f"{self.rows}x{self.columns} from {self.down}x{self.across}x{self.deep} warps in {self.stages} stages"
 
 
-PARTS = (Part(32, 1), Part(32, 2), Part(32, 4), Part(64, 2), Part(64, 4), Part(96, 2), Part(96, 3))
+_ARRANGEMENTS = {
+    Part(32, 1): [(1, 1, 8), (1, 1, 4), (2, 1, 4)],
+    Part(32, 2): [(1, 1, 8), (2, 1, 4), (2, 2, 2), (4, 1, 2), (4, 1, 1), (2, 2, 1), (8, 1, 1), (4, 2, 1)],
+    Part(32, 4): [(4, 1, 1), (2, 2, 1), (1, 2, 4)],
+    Part(64, 2): [(2, 1, 4), (2, 1, 2), (2, 2, 2), (4, 1, 1), (4, 1, 2), (2, 2, 1), (4, 2, 1)],
+    Part(64, 4): [(2, 2, 1), (4, 1, 1), (4, 2, 1), (2, 2, 2)],
+    Part(96, 2): [(4, 1, 1), (2, 2, 1), (8, 1, 1), (4, 2, 1), (4, 1, 2), (2, 1, 4)],
+}
+PARTS = tuple(_ARRANGEMENTS)
 TILES = tuple(
-    Tile(part, down, across, warps // (down * across), resident)
-    for part in PARTS
-    for warps in (4, 8)
-    for down in (1, 2, 4, 8)
-    for across in (1, 2)
-    for resident in (1, 2, 3, 4)
-    if down * across <= warps and resident * warps <= 16
+    Tile(part, *each, stages)
+    for part, arrangements in _ARRANGEMENTS.items()
+    for each in arrangements
+    for stages in (2, 3, 4)
 )
 
 
@@ -88,82 +98,56 @@ class Layer(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Input stages, weight stages, and the tables of rows and columns, in that order. See kernels/tile.cuh."""
+    """Each team's inputs and weights, and then the tables of rows and columns. See kernels/tile.cuh."""
 
-    chunks_per_stage: int
-    taps_per_stage: int
     input_stages: int
     staged_rows: int
-    chunk_bytes: int
     weights_offset: int
-    weight_stage_bytes: int
+    team_bytes: int
     starts_offset: int
     places_offset: int
     column_values_offset: int
     size: int
 
-    def stages(self, layer: Layer) -> int:
-        return (
-            layer.runs
-            * ceil_div(layer.chunks, self.chunks_per_stage)
-            * ceil_div(layer.longest_run, self.taps_per_stage)
-        )
 
-
-def lay_out(tile: Tile, layer: Layer, shared_rows: int, chip: Chip) -> Layout | None:
-    """With the largest stages that fit, if any do. `shared_rows` are each item's if items share tiles, or else 0."""
+def lay_out(tile: Tile, layer: Layer, shared_rows: int) -> Layout:
+    """`shared_rows` are each item's if items share tiles, or else 0."""
+    stages = tile.stages
     is_even = not shared_rows or tile.rows % shared_rows == 0 or shared_rows % tile.rows == 0
     items = ceil_div(tile.rows + (0 if is_even else shared_rows - 1), shared_rows or tile.rows)
-    staged_rows = tile.rows + items * layer.halo
-    chunk_bytes, slab_bytes = round_up(staged_rows, 8) * ROW_BYTES, tile.columns * ROW_BYTES
-    starts_bytes, places_bytes = round_up(4 * layer.runs * staged_rows, 16), 8 * tile.rows
-    tables = starts_bytes + places_bytes + 4 * layer.column_values * 2 * tile.part.columns
-    room = min(chip.room_for(tile.resident), _MOST_SHARED_BYTES) - tables
+    staged_rows = round_up(tile.rows + items * layer.halo, 8)
+    input_stages = min(layer.runs * ceil_div(layer.chunks, tile.deep), 1 + ceil_div(stages - 1, layer.shortest_run))
+    inputs = input_stages * staged_rows * ROW_BYTES
+    team_bytes = inputs + stages * tile.columns * ROW_BYTES
 
-    # What takes the stages' place once they are done with
-    reused = 4 * (tile.deep - 1) * tile.rows * tile.columns
-    reused = max(reused, layer.is_unit * 2 * tile.columns * (tile.rows + tile.columns))
-    ahead = 2 if chip.has_async_copies else 0
-    for chunks, taps in _stage_sizes(layer.chunks, layer.longest_run) if reused <= room else ():
-        loads = layer.runs * ceil_div(layer.chunks, chunks)  # of the input
-        input_stages = min(loads, 1 + ceil_div(ahead, ceil_div(layer.shortest_run, taps)))
-        weight_stages = min(loads * ceil_div(layer.longest_run, taps), 1 + ahead)
-        inputs, weight_stage = input_stages * chunks * chunk_bytes, chunks * taps * slab_bytes
-        if (end := max(inputs + weight_stages * weight_stage, reused)) <= room:
-            offsets = (end, end + starts_bytes, end + starts_bytes + places_bytes, end + tables)
-            return Layout(chunks, taps, input_stages, staged_rows, chunk_bytes, inputs, weight_stage, *offsets)
-    return None
-
-
-@lru_cache(maxsize=1024)
-def _stage_sizes(chunks: int, taps: int) -> list[tuple[int, int]]:
-    """Chunks and taps, from the most. They divide the whole as evenly as can be."""
-
-    def shares(whole: int) -> list[int]:
-        return sorted({ceil_div(whole, parts) for parts in range(1, whole + 1)}, reverse=True)
-
-    return [*((each, taps) for each in shares(chunks)), *((1, each) for each in shares(taps)[1:])]
+    # The depths' sums, and a unit's second product, take the stages' place once those are done with
+    sums, second = 4 * (tile.deep - 1) * tile.rows * tile.columns, 2 * tile.columns * (tile.rows + tile.columns)
+    starts = max(tile.deep * team_bytes, sums, layer.is_unit * second)
+    places = starts + 4 * layer.runs * staged_rows
+    column_values = places + 8 * tile.rows
+    size = column_values + 4 * layer.column_values * tile.columns
+    return Layout(input_stages, staged_rows, inputs, team_bytes, starts, places, column_values, size)
 
 
 class Choice(NamedTuple):
     tile: Tile
     shares_tiles: bool
     layout: Layout
+    resident: int  # blocks on one processor
 
 
 @lru_cache(maxsize=4096)
 def choices(layer: Layer, shared_rows: int, chip: Chip) -> tuple[Choice, ...]:
-    def fitting() -> Iterator[Choice]:
-        registers = dict(layer.registers)
-        for tile in TILES:
-            if 32 * tile.warps * tile.resident * registers.get(tile.part, 2**16) > 2**16:
-                continue
-            if tile.columns != layer.columns if layer.is_unit else tile.columns > round_up(layer.columns, 32):
-                continue
-            if layout := lay_out(tile, layer, shared_rows, chip):
-                yield Choice(tile, shared_rows > 0, layout)
-
-    return (*(choices(layer, 0, chip) if shared_rows else ()), *fitting())
+    """Of tiles that differ only in their stages, with as many blocks on a processor, the one with the most."""
+    registers, found = dict(layer.registers), {}
+    for tile in (each for each in TILES if each.part in registers):
+        if tile.columns != layer.columns if layer.is_unit else tile.columns > round_up(layer.columns, 32):
+            continue
+        layout, most = lay_out(tile, layer, shared_rows), 2**16 // (32 * tile.warps * registers[tile.part])
+        resident = sum(layout.size <= min(chip.room_for(1 + each), _MOST_SHARED_BYTES) for each in range(most))
+        if resident and (chip.has_async_copies or tile.stages == 2):
+            found[tile if shared_rows else tile[:-1], resident] = Choice(tile, shared_rows > 0, layout, resident)
+    return (*(choices(layer, 0, chip) if shared_rows else ()), *found.values())
 
 
 class Costs(NamedTuple):
@@ -173,18 +157,20 @@ class Costs(NamedTuple):
     mma: float = 1.7
     matrix_load: float = 4.0
     loaded_byte: float = 0.03
+    warp_slab: float = 15
+    warp: float = 100
     epilogue_instruction: float = 0.01  # for each element of the tile
     signal: float = 0.1  # likewise
     # What it takes if it has that to itself
-    start: float = 3000
-    stage: float = 150
-    copy: float = 15  # of a thread's
-    slab: float = 50
+    start: float = 4000
+    slab: float = 100
+    chunk: float = 100
+    copy: float = 10  # of a thread's
     warp_mma: float = 7
     warp_instruction: float = 2
     warp_octet: float = 100
     depth: float = 3  # for each sum that a thread fetches
-    latency: float = 800  # of a stage, shared among those on their way
+    latency: float = 600  # of a slab, shared among those on their way
 
 
 COSTS = Costs()
@@ -194,39 +180,37 @@ class Counts(NamedTuple):
     """What a block does. Each field is an array, with an entry for each choice."""
 
     rows: Any
-    blocks_across: Any
+    columns: Any
+    warps: Any
     resident: Any
     shares_tiles: Any
-    mmas: Any
-    matrix_loads: Any
-    loaded_bytes: Any
-    elements: Any
     stages: Any
-    warp_slabs: Any
-    warp_mmas: Any
+    warp_slabs: Any  # of all its warps
+    slab_mmas: Any  # of one warp
+    slab_matrix_loads: Any
+    loaded_bytes: Any
+    team_slabs: Any  # of the busiest
+    team_chunks: Any
     warp_octets: Any
-    threads: Any
     fetched_sums: Any
 
 
-@lru_cache(maxsize=4096)
-def counts_of(options: tuple[Choice, ...], layer: Layer) -> Counts:
-    def counted(tile: Tile, shares_tiles: bool, layout: Layout) -> Counts:
-        part, stages = tile.part, layout.stages(layer)
-        slabs = layer.runs * layer.chunks * layer.longest_run + layer.is_unit * layer.columns // 32
-        warp_slabs = stages * ceil_div(ceil_div(slabs, stages), tile.deep)
-        slab_mmas = part.blocks * part.columns // 4 * (1 if layer.uses_tensor_cores else 8)
+def counts_of(options: Sequence[Choice], layer: Layer) -> Counts:
+    def counted(tile: Tile, shares_tiles: bool, layout: Layout, resident: int) -> Counts:
+        part, second = tile.part, layer.is_unit * layer.columns // 32
+        slabs, team_chunks = (
+            layer.runs * layer.chunks * layer.longest_run + second,
+            layer.runs * ceil_div(layer.chunks, tile.deep),
+        )
         return Counts(
-            *(tile.rows, ceil_div(layer.columns, tile.columns) * layer.slices, tile.resident, shares_tiles),
-            mmas=slabs * slab_mmas * tile.down * tile.across,
-            matrix_loads=slabs * (2 * part.blocks + part.columns // 8) * tile.down * tile.across,
+            *(tile.rows, tile.columns, tile.warps, resident, shares_tiles, tile.stages),
+            warp_slabs=slabs * tile.down * tile.across,
+            slab_mmas=part.blocks * part.columns // 4 * (1 if layer.uses_tensor_cores else 8),
+            slab_matrix_loads=2 * part.blocks + part.columns // 8,
             loaded_bytes=ROW_BYTES * (slabs * tile.columns + layer.runs * layer.chunks * layout.staged_rows),
-            elements=tile.rows * tile.columns,
-            stages=stages,
-            warp_slabs=warp_slabs,
-            warp_mmas=warp_slabs * slab_mmas,
+            team_slabs=team_chunks * layer.longest_run + ceil_div(second, tile.deep),
+            team_chunks=team_chunks,
             warp_octets=part.octets,
-            threads=32 * tile.warps,
             fetched_sums=tile.deep * part.accumulators * (tile.deep > 1),
         )
 
@@ -236,50 +220,52 @@ def counts_of(options: tuple[Choice, ...], layer: Layer) -> Counts:
 def cycles(of: Counts, layer: Layer, batch: int, rows: Any, processors: int, costs: Costs = COSTS) -> Any:
     """The modelled time of the whole launch, for each choice."""
     row_tiles = numpy.where(of.shares_tiles, numpy.ceil(batch * rows / of.rows), batch * numpy.ceil(rows / of.rows))
-    turns = numpy.ceil(row_tiles * of.blocks_across / processors)
+    turns = numpy.ceil(row_tiles * numpy.ceil(layer.columns / of.columns) * layer.slices / processors)
 
-    main_loop = _overlapped(
-        of.mmas * costs.mma, of.matrix_loads * costs.matrix_load, of.loaded_bytes * costs.loaded_byte
+    slab = costs.warp_slab + _overlapped(of.slab_mmas * costs.mma, of.slab_matrix_loads * costs.matrix_load)
+    main_loop = _overlapped(of.warp_slabs * slab, of.loaded_bytes * costs.loaded_byte)
+    per_element = layer.instructions * costs.epilogue_instruction + layer.signals * costs.signal
+    busy = main_loop + of.warps * costs.warp + of.rows * of.columns * per_element
+
+    alone = of.team_slabs * _overlapped(costs.slab + of.slab_mmas * costs.warp_mma, costs.latency / (of.stages - 1))
+    alone += (
+        of.team_chunks * costs.chunk + of.loaded_bytes / (512 * of.warps) * costs.copy + of.fetched_sums * costs.depth
     )
-    epilogue = of.elements * (layer.instructions * costs.epilogue_instruction + layer.signals * costs.signal)
-    issuing = of.stages * costs.stage + of.loaded_bytes / (16 * of.threads) * costs.copy
-    issuing = issuing + of.warp_slabs * costs.slab + of.warp_mmas * costs.warp_mma
-    alone = costs.start + _overlapped(issuing, of.stages * costs.latency / 2) + of.fetched_sums * costs.depth
-    alone = alone + of.warp_octets * (
+    alone += costs.start + of.warp_octets * (
         8 * layer.instructions * costs.warp_instruction + layer.signals * costs.warp_octet
     )
-    return _overlapped(turns * _overlapped(main_loop, epilogue), numpy.ceil(turns / of.resident) * alone)
+    return _overlapped(turns * busy, numpy.ceil(turns / of.resident) * alone)
 
 
-def _overlapped(*times: Any) -> Any:
-    """Activities at once take as long as the slowest, and more when they are close."""
-    return sum(each**3 for each in times) ** (1 / 3)
+def _overlapped(first: Any, second: Any) -> Any:
+    """Two activities at once take as long as the slower, and more when they are close."""
+    return (first**3 + second**3) ** (1 / 3)
 
 
 @lru_cache(maxsize=1024)
-def ladder(layer: Layer, chip: Chip) -> tuple[Part, ...]:
-    """A few parts, of which one is near this layer's best at any length.
+def ladder(layer: Layer, chip: Chip) -> tuple[Tile, ...]:
+    """A few tiles, of which one is near this layer's best at any length.
 
     A layer's first call compiles them side by side, so that no later length has to wait for a kernel.
     """
     options, lengths = choices(layer, 0, chip), numpy.geomspace(2, 2**19, 73)[:, None].astype(int)
     times = cycles(counts_of(options, layer), layer, 1, lengths, chip.processors)
-    parts = dict.fromkeys(each.tile.part for each in options)
-    losses = {part: times[:, [each.tile.part == part for each in options]].min(1) / times.min(1) for part in parts}
-    chosen: list[Part] = []
+    tiles = dict.fromkeys(each.tile for each in options)
+    losses = {tile: times[:, [each.tile == tile for each in options]].min(1) / times.min(1) for tile in tiles}
+    chosen: list[Tile] = []
     least = numpy.full(len(lengths), numpy.inf)
-    while least.max() > 1.1:
-        chosen.append(min(parts, key=lambda part: numpy.minimum(least, losses[part]).mean()))
+    while least.mean() > 1.02:
+        chosen.append(min(tiles, key=lambda tile: numpy.minimum(least, losses[tile]).mean()))
         least = numpy.minimum(least, losses[chosen[-1]])
     return tuple(chosen)
 
 
-def pick(layer: Layer, batch: int, rows: int, may_share: bool, chip: Chip) -> Choice:
-    options, counts = _on_the_ladder(layer, rows if may_share else 0, chip)
+def pick(layer: Layer, batch: int, rows: int, shared_rows: int, chip: Chip) -> Choice:
+    options, counts = _on_the_ladder(layer, shared_rows, chip)
     return options[int(cycles(counts, layer, batch, rows, chip.processors).argmin())]
 
 
 @lru_cache(maxsize=4096)
 def _on_the_ladder(layer: Layer, shared_rows: int, chip: Chip) -> tuple[Sequence[Choice], Counts]:
-    options = tuple(each for each in choices(layer, shared_rows, chip) if each.tile.part in ladder(layer, chip))
+    options = tuple(each for each in choices(layer, shared_rows, chip) if each.tile in ladder(layer, chip))
     return options, counts_of(options, layer)

@@ -13,6 +13,8 @@ from snakefuse.ir.graph import Node
 from snakefuse.ir.ops.conv import Conv
 from snakefuse.passes.claims import Claim
 
+_FEWEST_ROWS = 4096  # a tile spans every channel, so with fewer rows most processors would be idle
+
 
 @dataclass(frozen=True)
 class ResidualUnit(Conv):
@@ -44,4 +46,4 @@ def claim_unit(second: Node) -> Claim | None:
         return None
     activation = wide.epilogue.after_bias() if wide.has_bias else wide.epilogue
     unit = ResidualUnit(wide.name, wide.spec, activation, narrow.epilogue, narrow.has_bias, extra_rows=wide.extra_rows)
-    return Claim([between.node, second], unit, [x, weight, square, *before, *after])
+    return Claim([between.node, second], unit, [x, weight, square, *before, *after], _FEWEST_ROWS)

@@ -1,16 +1,16 @@
-"""Which of kernels/conv.cu's forms a layer needs. With a part, this is all that is compiled in: no length is."""
+"""Which of kernels/conv.cu's forms a layer needs. With a tile, this is all that is compiled in: no length is."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
-from snakefuse.backends.contraction import Contraction
+from snakefuse.backends.contraction import HALVES, Contraction
 from snakefuse.backends.cuda.gpu import Chip
 from snakefuse.backends.cuda.programs import Access, FusedProgram, Reader, full_access, fuse
 from snakefuse.backends.cuda.runs import MAX_RUNS
 from snakefuse.backends.cuda.source import Source, constants, conv_programs, counts, source_of
-from snakefuse.backends.cuda.tiles import PARTS, Part
+from snakefuse.backends.cuda.tiles import Part, Tile
 
 _REGISTER_LIMITS = (128, 168, 256)  # of a thread, with which 16 warps fit on a processor, 12 or 8
 _FEWEST_AHEAD = 2
@@ -19,6 +19,7 @@ _FEWEST_AHEAD = 2
 class Variant(NamedTuple):
     x: Access
     gathers_input: bool  # with ordinary loads, and not as bytes
+    has_async_copies: bool
     uses_tensor_cores: bool
     padding_mode: str
     prologue: FusedProgram
@@ -33,22 +34,24 @@ class Variant(NamedTuple):
             return None
         needed = self._needed(part, min(_FEWEST_AHEAD, self.epilogue.rows_in_flight))
         return next(
-            (each for each in _REGISTER_LIMITS if needed <= each), _REGISTER_LIMITS[-1] if part == PARTS[0] else None
+            (each for each in _REGISTER_LIMITS if needed <= each), _REGISTER_LIMITS[-1] if part.octets == 2 else None
         )
 
     def octets_ahead(self, part: Part) -> int:
-        """How many octets of the epilogue's operands a thread loads before the main loop: as many as it can hold."""
+        """How many octets of the epilogue's operands a thread loads ahead of their use: as many as it can hold."""
         fewest, limit = min(_FEWEST_AHEAD, self.epilogue.rows_in_flight), self.registers(part) or 0
         options = range(part.octets, fewest, -1) if self.epilogue.is_unrolled else ()
         return next((each for each in options if self._needed(part, each) <= limit), fewest)
 
     def _needed(self, part: Part, ahead: int) -> int:
         """Estimated from ptxas's reports."""
-        main_loop = 52 + (5 if self.uses_tensor_cores else 12) * part.blocks
+        main_loop = 44 + (9 * part.blocks + part.columns // 2 if self.uses_tensor_cores else 12 * part.blocks)
+        main_loop += 0 if self.has_async_copies else 16
         if self.gathers_input:
             main_loop += self.x.registers + self.prologue.operand_registers + self.prologue.registers - 16
-        others = [self.epilogue.registers + 16, self.is_unit * (self.prologue.registers + 24)]
-        return part.accumulators + ahead * self.epilogue.operand_registers + max(main_loop, *others)
+        operands = ahead * self.epilogue.operand_registers
+        others = [self.epilogue.registers + 16 + operands, self.is_unit * (self.prologue.registers + 24)]
+        return part.accumulators + max(main_loop + operands * part.is_small, *others)
 
 
 def variant_of(work: Contraction, allows_tf32: bool, chip: Chip) -> Variant:
@@ -56,10 +59,13 @@ def variant_of(work: Contraction, allows_tf32: bool, chip: Chip) -> Variant:
     # Only cp.async can cut a vector short.
     has_whole_vectors = work.channels % 8 == 0 or (work.spec.groups == 1 and chip.has_async_copies)
     is_copied = x.has_aligned_rows and has_whole_vectors and (work.prologue.is_identity or work.is_unit)
+    # In a model in 16 bits, TF32 is as fine as a result that is rounded to those.
+    allows_tf32 |= work.is_ragged and all(view and view.dtype in HALVES for view in work.outputs)
     outputs = tuple(view and full_access(view, work.columns) for view in work.outputs)
     return Variant(
         x=Access(Reader.ALIGNED, x.dtype) if is_copied else full_access(x, work.channels),
         gathers_input=not is_copied,
+        has_async_copies=chip.has_async_copies,
         uses_tensor_cores=chip.multiplies(x.dtype)
         or (x.dtype == torch.float32 and allows_tf32 and chip.has_async_copies),
         padding_mode=work.spec.padding_mode,
@@ -72,12 +78,18 @@ def variant_of(work: Contraction, allows_tf32: bool, chip: Chip) -> Variant:
 
 
 @lru_cache(maxsize=1024)
-def conv_source(variant: Variant, part: Part) -> Source:
+def conv_source(variant: Variant, tile: Tile) -> Source:
+    part = tile.part
     config = constants(
         kColumns=part.columns,
         kBlocks=part.blocks,
-        kHoistedColumns=2 * part.columns,
-        kResidentThreads=2**16 // (variant.registers(part) or 0) // 128 * 128,
+        kDown=tile.down,
+        kAcross=tile.across,
+        kDeep=tile.deep,
+        kStages=tile.stages,
+        kHoistedColumns=tile.columns,
+        kBlocksPerProcessor=2**16 // (32 * tile.warps * (variant.registers(part) or 0)),
+        kLoadsOperandsFirst=part.is_small,
         kUsesTensorCores=variant.uses_tensor_cores,
         kGathersInput=variant.gathers_input,
         kSumsOverRows=variant.sums_over_rows,

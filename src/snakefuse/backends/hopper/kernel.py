@@ -59,7 +59,9 @@ class HopperKernel(Kernel):
 
     @property
     def tiling(self) -> str:
-        return f"{self.plan.tile}, {self.plan.tile_count} tiles"
+        return f"{self.plan.tile}, {self.plan.tile_count} tiles" + f" of {self.plan.items} items" * (
+            self.plan.items > 1
+        )
 
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         assert self._packer
@@ -103,8 +105,13 @@ def _sources(outer: Problem, problem: Problem, plan: TilePlan) -> list[Source]:
 def _input_map(work: Contraction, plan: TilePlan, device: int) -> TensorMapper:
     # A group is an axis of its own, so that a partial chunk ends in zeros and not in the next group's channels.
     sizes = (work.channels, work.spec.groups, work.input_rows, work.batch if work.x.batch else 1)
-    box = (plan.variant.chunk, 1, plan.memory.box_rows, 1)
-    return TensorMapper(device, sizes, (work.channels, work.x.row, work.x.batch), box)
+    strides, box = (
+        (work.channels, work.x.row, work.x.batch),
+        (plan.variant.chunk, 1, plan.memory.box_rows // plan.items, plan.items),
+    )
+    if plan.variant.shares_tiles:  # items come before time
+        return TensorMapper(device, *((*axes[:-2], axes[-1], axes[-2]) for axes in (sizes, strides, box)))
+    return TensorMapper(device, sizes, strides, box)
 
 
 def _weight_map(work: Contraction, plan: TilePlan, device: int) -> TensorMapper:

@@ -53,7 +53,7 @@ class _Stages(NamedTuple):
 def lay_out(variant: Variant, tile: Tile, layer: Layer) -> Memory | None:
     """None if a ring would have fewer than two stages."""
     boxes = ceil_div(tile.rows + layer.halo, _MAX_BOX_ROWS)
-    box_rows = round_up(ceil_div(tile.rows + layer.halo, boxes), 8)
+    box_rows = round_up(ceil_div(tile.rows + layer.halo, boxes), max(8, layer.items))
     chunk_bytes = round_up(boxes * box_rows * 2 * variant.chunk, 1024)
     tap_bytes = tile.columns * 2 * variant.chunk
     second_bytes = ceil_div(layer.second_channels, variant.chunk) * tap_bytes

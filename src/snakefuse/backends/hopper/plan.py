@@ -14,12 +14,13 @@ from snakefuse.backends.hopper.variant import Variant, variant_of
 from snakefuse.geometry import TapRun, ceil_div, round_up
 
 _MAX_HALO = 256
-_FEW_ROWS = 64
+_MOST_SHARING = 256  # TMA's limit
 
 
 class TilePlan(NamedTuple):
     variant: Variant
     tile: Tile
+    items: int  # that share it
     ladder: tuple[Part, ...]  # the kernels that this layer takes at any length
     memory: Memory
     runs: tuple[tuple[TapRun, ...], ...]  # equally many for each phase
@@ -60,24 +61,54 @@ def obstacle(work: Contraction) -> str | None:
 
 
 def is_mostly_empty(work: Contraction) -> bool:
-    """Whether it is a stream's step with so few rows that `cuda`'s tiles suit it better, which items can share."""
-    return work.is_step and work.rows_per_phase <= _FEW_ROWS
+    """Whether its items are short, and can share only the tiles of `cuda`."""
+    return work.has_short_items and work.are_items_alike and not variant_of(work, True).shares_tiles
 
 
 def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> TilePlan:
     variant = variant_of(work, weight_is_snapshot)
     layer = layer_of(work, variant)
     ladder = tiles.ladder(candidates(variant, layer), layer, processors)
-    tile = tiles.pick(ladder, layer, work.batch, work.rows_per_phase, processors)
+    if variant.shares_tiles:
+        tile, layer = _pick_shared(variant, ladder, layer, work.batch, work.used_rows_per_phase, processors)
+    else:
+        tile = tiles.pick(ladder, layer, work.batch, work.rows_per_phase, processors)
     memory = lay_out(variant, tile, layer)
     assert memory is not None
-    row_tiles, column_tiles = ceil_div(work.rows_per_phase, tile.rows), ceil_div(work.columns, tile.columns)
-    tile_count = work.batch * row_tiles * column_tiles * layer.slices
+    row_tiles, column_tiles = (
+        ceil_div(work.rows_per_phase * layer.items, tile.rows),
+        ceil_div(work.columns, tile.columns),
+    )
+    tile_count = ceil_div(work.batch, layer.items) * row_tiles * column_tiles * layer.slices
     parts = tuple(dict.fromkeys(each.part for each in ladder))
     runs = short_runs(work.polyphase, _MAX_HALO)
     together = _stages_together(variant, tile, layer, memory, runs)
     return TilePlan(
-        variant, tile, parts, memory, runs, row_tiles, column_tiles, tile_count, together, weight_is_snapshot
+        variant,
+        tile,
+        layer.items,
+        parts,
+        memory,
+        runs,
+        row_tiles,
+        column_tiles,
+        tile_count,
+        together,
+        weight_is_snapshot,
+    )
+
+
+def _pick_shared(
+    variant: Variant, ladder: Sequence[Tile], layer: Layer, batch: int, rows: int, processors: int
+) -> tuple[Tile, Layer]:
+    """Items that share tiles are like one item, so many times as long and as dilated."""
+    counts = (1 << shift for shift in range((min(batch, _MOST_SHARING) - 1).bit_length() + 1))
+    layers = (layer._replace(items=each, row_step=layer.row_step * each) for each in counts)
+    options = [
+        (tile, it) for it in layers for tile in candidates(variant, it) if tile in ladder and tile.rows % it.items == 0
+    ]
+    return min(
+        options, key=lambda each: tiles.cycles(*each, ceil_div(batch, each[1].items), rows * each[1].items, processors)
     )
 
 

@@ -47,6 +47,7 @@ def _config(variant: Variant, part: Part) -> list[str]:
             kStacksChunks=variant.stacks_chunks,
             kSumsOverRows=variant.sums_over_rows,
             kIsRagged=variant.is_ragged,
+            kSharesTiles=variant.shares_tiles,
             kIsUnit=variant.is_unit,
             kSlabColumns=slab_columns(variant, part),
             kMaxRuns=MAX_RUNS,

@@ -68,6 +68,7 @@ class Layer(NamedTuple):
     gather_instructions: int  # 0 where TMA loads the input
     second_channels: int  # of a unit's second product, or 0
     outputs: int
+    items: int = 1  # that share a tile. `row_step` counts the rows of them all.
 
     @property
     def halo(self) -> int:

@@ -27,12 +27,18 @@ class Variant(NamedTuple):
     epilogue: FusedProgram
     sums_over_rows: bool
     is_ragged: bool
+    shares_tiles: bool  # between items, if the plan says so: see `shift` in kernels/params.cuh
     is_unit: bool  # the prologue runs between two products: see kernels/unit.cuh
 
     @property
     def epilogue_registers(self) -> int:
         """Accumulators from a weight that was not packed are first exchanged between lanes."""
-        return self.epilogue.registers + (0 if self.weights is Weights.PACKED else 14) + 4 * self.is_ragged
+        return (
+            self.epilogue.registers
+            + (0 if self.weights is Weights.PACKED else 14)
+            + 4 * self.is_ragged
+            + 10 * self.shares_tiles
+        )
 
     @property
     def column_values(self) -> int:
@@ -71,6 +77,7 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         epilogue=fuse(work.epilogue, work.operands[split:], work.columns, outputs),
         sums_over_rows=work.is_convolution and None in outputs,
         is_ragged=work.is_ragged,
+        shares_tiles=work.is_step and fits_tma and work.are_items_alike,
         is_unit=work.is_unit,
     )
 

@@ -80,6 +80,9 @@ class TritonBackend(Backend):
     def alarm_unless_equal(self, memory: Tensor, places: Tensor, expected: Tensor, flag: Tensor, bit: int) -> None:
         _alarm().launch("unless_equal", (memory, places, expected), flag, bit)
 
+    def alarm_unless_within(self, codes: Tensor, least: Tensor, most: Tensor, flag: Tensor, bit: int) -> bool:
+        return False
+
 
 @cache
 def _alarm() -> ModuleType:

@@ -127,13 +127,24 @@ def partition(capture: Capture, lowered: Lowered) -> Partition:
         for index, call in calls.items()
         if call.function is not pick and index in with_tensors
     }
-    misses = [line for index, line in lines.items() if calls[index].name not in DRAWS]
+    drawn = _drawn(calls, capture.seen, lowered.build.device)
+    misses = [line for index, line in lines.items() if index not in drawn]
     complaint = "the whole model stays in torch; report() says why"
     share = sum(call.work for call in calls.values()) / max(1, sum(call.work for call in trace.calls.values()))
     share, complaint = (share, _complaint(share, calls, lowered.reasons)) if exports else (1.0, complaint)
     return Partition(
         calls, imports, exports, sizes, guesses, stages, graph, [*lines.values()], misses, share, complaint
     )
+
+
+def _drawn(calls: dict[int, Call], seen: dict[int, Seen], device: torch.device) -> set[int]:
+    """The plain draws. Of one that a model makes on the CPU, also what it does to that before it reaches the GPU."""
+    found: set[int] = set()
+    for index, call in calls.items():
+        tensors = [each for each in call.refs if each in seen]
+        if call.name in DRAWS or (tensors and all(each in found and seen[each].device != device for each in tensors)):
+            found.add(index)
+    return found
 
 
 def _complaint(share: float, in_torch: dict[int, Call], reasons: dict[int, str]) -> str:

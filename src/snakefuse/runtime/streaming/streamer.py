@@ -1,6 +1,7 @@
 """What all the streams of one model share: its plan, its pools of slots, and the form of its results."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,13 +41,15 @@ class Streamer:
         axes = next(filter(None, model.result_axes))
         self.time_axis = axes.index("t") - len(axes)  # of a result, counted from the end
 
-    def table(self, count: int, max_frames: int) -> SlotTable:
-        return SlotTable(self.plan, self._limits, self._executable, count, max_frames)
+    def table(self, count: int, max_frames: int, usual_quanta: int = 1) -> SlotTable:
+        return SlotTable(self.plan, self._limits, self._executable, count, max_frames, usual_quanta)
 
     def pool(self, quanta: int = POOLED_QUANTA) -> Pool:
         with self._lock:
             if quanta not in self._pools:
-                self._pools[quanta] = Pool(self.table, quanta * self.plan.timeline.quantum)
+                self._pools[quanta] = Pool(
+                    partial(self.table, usual_quanta=quanta), quanta * self.plan.timeline.quantum
+                )
             return self._pools[quanta]
 
     @cached_property

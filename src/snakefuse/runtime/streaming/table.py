@@ -27,14 +27,17 @@ class RejectedError(Exception):
 
 class SlotTable:
     @torch.inference_mode(False)  # a tensor made in that mode could not be written to outside it
-    def __init__(self, plan: StreamPlan, limits: Limits, model: Executable, count: int, max_frames: int) -> None:
+    def __init__(
+        self, plan: StreamPlan, limits: Limits, model: Executable, count: int, max_frames: int, usual_quanta: int
+    ) -> None:
         """`max_frames` sizes the rings, so a model with none may take more."""
         timeline, device = plan.timeline, plan.model.arguments.device
         self.plan, self._flush_quanta = plan, timeline.bounds_of_flush()[0]
         quanta = max(timeline.bounds_of_step(max_frames)[0], self._flush_quanta)
         rings = Rings(count + 1, quanta, device) if model.device.shares_memory else None
         step = step_graph(plan.model.graph, plan.output.index, plan.timing, rings)
-        executable = Executable(checked(step.graph, "step_graph"), model.target._replace(is_step=True), model)
+        target = model.target._replace(is_step=True, example=Size(count, usual_quanta))
+        executable = Executable(checked(step.graph, "step_graph"), target, model)
         self.workspace, self.has_rings = Workspace(executable), bool(step.rings)
         self.state = State(plan, step, state_layout(executable.storage), count)
         self.is_stale = torch.zeros((), dtype=torch.int32, device=device)

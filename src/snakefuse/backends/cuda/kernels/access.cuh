@@ -52,6 +52,12 @@ struct Strided {
 
   float operator[](int e) const { return to_float(values[e]); }
 
+  void copy_to(T* first, int width) const {
+#pragma unroll
+    for (int e = 0; e < 8; ++e)
+      if (e < width) first[e] = values[e];
+  }
+
   static void store(const Tensors& p, int slot, const Site& at, const Octet& octet) {
     const i64 stride = p.strides[slot].column;
     T* first = at.in<T>(p, slot) + at.column * stride;
@@ -79,6 +85,12 @@ struct Aligned {
   }
 
   float operator[](int e) const { return element_of<T>(vectors[e / kPerVector<T>], e % kPerVector<T>); }
+
+  void copy_to(T* first, int width) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v)
+      if (width > 0) reinterpret_cast<uint4*>(first)[v] = vectors[v];
+  }
 
   static void store(const Tensors& p, int slot, const Site& at, const Octet& octet) {
     T* first = at.in<T>(p, slot) + at.column;

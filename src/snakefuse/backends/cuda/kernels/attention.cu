@@ -115,10 +115,10 @@ struct Queries {
       }
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
-      const float shift = shift_for(highest), decay = exp2f(peak[r] - shift);
+      const float shift = shift_for(highest), decay = fast_exp2(peak[r] - shift);
       peak[r] = highest, total[r] *= decay;
 #pragma unroll
-      for (int index = 0; index < 4; ++index) total[r] += own[index] = exp2f(own[index] - shift);
+      for (int index = 0; index < 4; ++index) total[r] += own[index] = fast_exp2(own[index] - shift);
       weights[r] = round_pair<Element>(own[0], own[1]), weights[2 + r] = round_pair<Element>(own[2], own[3]);
 #pragma unroll
       for (int c = 0; c < 8 * kOctets; ++c) sums[c][2 * r] *= decay, sums[c][2 * r + 1] *= decay;
@@ -160,7 +160,7 @@ inline void merge(const Params& p, const Keys& keys, const float* shared, int ro
   for (int warp = 0; warp < warps; ++warp) peak = fmaxf(peak, shared[(warp * kQueries + row) * kPitch + kPadded]);
   for (int warp = 0; warp < warps; ++warp) {
     const float* own = shared + (warp * kQueries + row) * kPitch;
-    const float weight = exp2f(own[kPadded] - shift_for(peak));
+    const float weight = fast_exp2(own[kPadded] - shift_for(peak));
     total += weight * own[kPadded + 1];
 #pragma unroll
     for (int e = 0; e < 8; ++e) sums[e] += weight * own[column + e];
@@ -184,7 +184,6 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) attention(const __g
   Queries queries[kBlocks];
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) queries[block].load(keys, 16 * block, frequencies);
-  keys.keep();
 
 #pragma unroll 1
   for (; first < keys.end; first += keys_apart) {
@@ -198,6 +197,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) attention(const __g
     for (int block = 0; block < kBlocks; ++block) queries[block].attend(keys, first, rotated, slice);
   }
 
+  keys.keep();
   float* const shared = reinterpret_cast<float*>(dynamic_shared());
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) queries[block].share(keys, shared + threadIdx.x / 32 * kQueries * kPitch);

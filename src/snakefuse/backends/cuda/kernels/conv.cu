@@ -4,45 +4,64 @@
 // a tap is a row offset in the addresses that ldmatrix is given. Those are given row by row, so short items can share a
 // tile, each with a halo of its own.
 //
-// Warps lie down the tile's rows, across its columns, and where the tile is small, deep along the sum. Only a warp's
-// part, the layouts and the programs are compiled in. The arrangement, lengths, channels and taps are arguments.
+// Warps lie down the tile's rows, across its columns, and where the tile is small, deep along the sum. Only the tile,
+// the layouts and the programs are compiled in. Lengths, channels, taps and constants are arguments.
 
 #include "multiply.cuh"
 #include "patch.cuh"
 #include "stages.cuh"
 
-// The stages are free by the end, so the warps' sums can meet there.
+// A slab is multiplied in two halves, each while the next is fetched. Between them the slab has all been read, so that
+// is where the team meets and its stage is filled again.
 inline void multiply_all(const Params& p, const Tile& tile, const Warp& warp, Loader& loader, Accumulators& sums) {
   const Rows rows(warp, [&](int row) { return row + tile.items.of(tile.row + row) * p.halo; });
-  const u32 columns = first_column(warp);
-  Stage stage(p, tile);
-  if (!stage.exists()) __syncthreads();  // a phase may meet no tap, and the column values still need a barrier
+  const u32 columns = loader.weights() + first_column(warp);
+  u32 input_slot = 0, weight_slot = 0, inputs = loader.inputs();
+  Fragments first, second;
+  if constexpr (kCopiesAsync) wait_for_copies<kStages - 1>();
+  __syncthreads();  // for the column values too
+  if constexpr (kUsesTensorCores) first.load(rows, inputs, columns, 0);
+
 #pragma unroll 1
-  for (; stage.exists(); stage.advance(p)) {
-    loader.wait_for_stage();
-    const int slabs = stage.chunks(p) * stage.taps(p);
-    const Divider by_length = p.runs[stage.run].by_length;
+  for (Slab slab(p, tile, warp); slab.length > 0; slab.next_chunk(p)) {
+    input_slot = after(input_slot, p.staged_rows * kRowBytes, p.weights_offset);
 #pragma unroll 1
-    for (int slab = warp.depth; slab < slabs; slab += p.deep) {
-      const int chunk = by_length.of(slab), tap = stage.tap + slab - chunk * stage.length;
-      multiply_slab(rows, stage.inputs(p) + chunk * p.chunk_bytes + tap * p.row_step * kRowBytes,
-                    columns + stage.weights(p) + slab * p.tile_columns * kRowBytes, sums);
+    for (int left = slab.length; left > 0; --left) {
+      if constexpr (kUsesTensorCores) {
+        second.load(rows, inputs, columns + weight_slot, 1);
+        first.multiply(sums);
+      } else {
+        multiply_plainly(rows, inputs, columns + weight_slot, sums);
+      }
+      inputs = left > 1 ? inputs + p.row_step * kRowBytes : loader.inputs() + input_slot;
+      weight_slot = after(weight_slot, kSlabBytes, kStages * kSlabBytes);
+      loader.deposit_weights();
+      if constexpr (kCopiesAsync) wait_for_copies<kStages - 2>();
+      team_sync(warp);
+
+      if constexpr (kUsesTensorCores) first.load(rows, inputs, columns + weight_slot, 0);
+      loader.fetch_weights();
+      if constexpr (kUsesTensorCores) second.multiply(sums);
+      loader.fetch_inputs(), loader.advance();
     }
   }
-  add_up_depths(p, warp, sums);
+  add_up_depths(warp, sums);
 }
 
 // The second half of a residual unit. The activated tile takes the place of the stages, with the whole second weight
 // after it, which follows the first in global memory.
 inline void multiply_again(const Params& p, const Warp& warp, const float* hoisted, Accumulators& sums) {
-  const u32 between = shared_address(dynamic_shared()), chunk_bytes = p.tile_rows * kRowBytes;
-  const int chunks = p.columns / kChunk, slab_bytes = p.columns * kRowBytes;
-  const u32 weight = between + chunks * chunk_bytes;
-  const char* packed = p.data[kWeight] + static_cast<i64>(p.chunks) * p.taps * slab_bytes;
+  constexpr int kChunks = kTileColumns / kChunk, kChunkBytes = kTileRows * kRowBytes;
+  const u32 between = shared_address(dynamic_shared()), weight = between + kChunks * kChunkBytes;
+  const uint4* packed = reinterpret_cast<const uint4*>(p.data[kWeight] + static_cast<i64>(p.chunks) * p.taps * kSlabBytes);
   __syncthreads();
-#pragma unroll 1
-  for (int offset = threadIdx.x / 32 * kBandBytes; offset < chunks * slab_bytes; offset += blockDim.x / 32 * kBandBytes)
-    copy_band(weight + offset, packed + offset);
+#pragma unroll 2
+  for (int index = threadIdx.x; index < kChunks * kSlabBytes / 16; index += kThreads)
+    if constexpr (kCopiesAsync) {
+      copy_async_if(true, weight + 16 * index, packed + index);
+    } else {
+      store_shared(weight + 16 * index, packed[index]);
+    }
 
   float column_values[8][Prologue::kColumnValues + 1];
   if (warp.depth == 0) {
@@ -55,21 +74,26 @@ inline void multiply_again(const Params& p, const Warp& warp, const float* hoist
       for (int e = 0; e < 8; ++e) Prologue::apply(p, octet[e], column_values[e], {}, e, &activated[e]);
       const int chunk = warp.column / kChunk + step / kThreadRows;
       const u32 place = between + warp.row_of(step) * kRowBytes + lane_index() % 4 * 16;
-      store_shared(swizzled(place) + chunk * chunk_bytes, round_vector<Element>(activated));
+      store_shared(swizzled(place) + chunk * kChunkBytes, round_vector<Element>(activated));
     }
   }
-  finish_copies();
+  if constexpr (kCopiesAsync) commit_copies(), wait_for_copies<0>();
+  __syncthreads();
 
   clear(sums);
   const Rows rows(warp, [](int row) { return row; });
 #pragma unroll 1
-  for (int chunk = warp.depth; chunk < chunks; chunk += p.deep)
-    multiply_slab(rows, between + chunk * chunk_bytes, first_column(warp) + weight + chunk * slab_bytes, sums);
-  add_up_depths(p, warp, sums);
+  for (int chunk = warp.depth; chunk < kChunks; chunk += kDeep)
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Fragments fragments;
+      fragments.load(rows, between + chunk * kChunkBytes, first_column(warp) + weight + chunk * kSlabBytes, half);
+      fragments.multiply(sums);
+    }
+  add_up_depths(warp, sums);
 }
 
-// The bound only limits the registers: a block has four warps or eight.
-extern "C" __global__ void __launch_bounds__(kResidentThreads, 1) conv(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) conv(const __grid_constant__ Params p) {
   allow_next_kernel();
   const Tile tile(p);
   if (!tile.exists) {
@@ -78,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(kResidentThreads, 1) conv(const __g
   }
 
   // Fetch weights while the previous kernel drains
-  const Warp warp(p);
+  const Warp warp;
   Loader loader(p, tile, warp);
   if (!p.weights_are_settled) wait_for_previous_kernel();
   if (!tile.is_padding) loader.start_weights();
@@ -93,9 +117,12 @@ extern "C" __global__ void __launch_bounds__(kResidentThreads, 1) conv(const __g
   if constexpr (kIsUnit) hoist_column_values<Prologue>(p, tile, hoisted + kEpilogueValueCount);
   TileEpilogue epilogue(p, patch);
   if (tile.is_padding) return epilogue.write_zeros_past_the_end();
+  if constexpr (kLoadsOperandsFirst) epilogue.load_ahead();
+  epilogue.prefetch(kLoadsOperandsFirst ? Epilogue::kAhead : 0);
 
   Accumulators sums = {};
   multiply_all(p, tile, warp, loader, sums);
   if constexpr (kIsUnit) multiply_again(p, warp, hoisted + kEpilogueValueCount + warp.column, sums);
+  if constexpr (!kLoadsOperandsFirst) epilogue.load_ahead();
   if (warp.depth == 0) epilogue.run([&](int step, Octet& octet) { take_octet(sums, step, octet); }, hoisted + warp.column);
 }

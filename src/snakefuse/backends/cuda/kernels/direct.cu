@@ -29,7 +29,7 @@ struct Samples {
 // `source_of(row)` is the input's row that this tap meets.
 template <class Source>
 void add_tap(const Params& p, const Strip& strip, int row, int tap, Source source_of, Octet (&sums)[kRows]) {
-#pragma unroll(kIsDepthwise ? 1 : 4)
+#pragma unroll(kIsDepthwise ? 1 : kWidth == 1 ? 16 : 4)
   for (int channel = 0; channel < (kIsDepthwise ? 1 : p.channels); ++channel) {
     WeightReader weights;
     weights.load(Site{0, channel * p.taps + tap}.in<float>(p, kWeight) + strip.column, strip.width);

@@ -48,12 +48,18 @@ void take_octet(const float (&accumulators)[kBlocks][kCount], int step, Octet& o
 template <class Patch>
 class TileEpilogue {
  public:
-  // Made before the main loop, so that the operands are on their way while it runs.
-  TileEpilogue(const Tensors& p, const Patch& patch) : p(p), patch(patch) {
+  TileEpilogue(const Tensors& p, const Patch& patch) : p(p), patch(patch) {}
+
+  // The first steps' operands. Where the registers hold them, this is best done before the main loop.
+  void load_ahead() {
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) ahead[step].load(p, patch.site(step));
+  }
+
+  // Brings the others to L2.
+  void prefetch(int first_step) const {
 #pragma unroll 1
-    for (int step = kAhead; step < kSteps; ++step) Epilogue::Operands::prefetch(p, patch.site(step));
+    for (int step = first_step; step < kSteps; ++step) Epilogue::Operands::prefetch(p, patch.site(step));
   }
 
   // `take(step, octet)` gives the sums.

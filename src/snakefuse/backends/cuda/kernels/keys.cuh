@@ -42,7 +42,8 @@ class Keys {
       in_first_block += static_cast<int>(cursor[3]);
     }
     in_first_block %= p.block;
-    start = max(-p.past - in_first_block, first - top);
+    // Not a maximum of two negations: ptxas drops one if it merges that with a third, from sm_90 on
+    start = -min(p.past + in_first_block, top - first);
     end = queries > 0 ? min(queries + p.block - 1 + p.future, available - top) : start;
     if constexpr (kHasSlopes) slope = load_column_value(p, kSlopes, 0, head) * kLog2e;
   }
@@ -67,10 +68,14 @@ class Keys {
 
   // The block puts its own rows' keys and values in the ring, if it is the first of those that share them.
   void keep() const {
-    const int count = kIsStep && head % (p.heads / p.key_heads) == 0 ? queries * 2 * kHeadWidth : 0;
+    constexpr int kOctets = (kHeadWidth + 7) / 8;
+    const int count = kIsStep && head % (p.heads / p.key_heads) == 0 ? queries * 2 * kOctets : 0;
+#pragma unroll 1
     for (int index = threadIdx.x; index < count; index += blockDim.x) {
-      const int row = index / (2 * kHeadWidth), place = index / kHeadWidth % 2 * p.key_heads * kHeadWidth + index % kHeadWidth;
-      kept(row)[place] = key(row)[place];
+      const int row = index / (2 * kOctets), width = kHeadWidth - index % kOctets * 8;
+      const int place = index / kOctets % 2 * p.key_heads * kHeadWidth + index % kOctets * 8;
+      InputReader octet;
+      octet.load(key(row) + place, width), octet.copy_to(kept(row) + place, width);
     }
   }
 

@@ -19,16 +19,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) lookup(const __grid_co
     Octet total = {};
 #pragma unroll 1
     for (int first = 0; first < p.books && row < strip.length; first += kInFlight) {
+      int rows[kInFlight];
       TableReader entries[kInFlight];
 #pragma unroll
       for (int b = 0; b < kInFlight; ++b) {
         const float* book = Site{0, min(first + b, p.books - 1)}.in<float>(p, kBooks);
         const i64 field = p.strides[kBooks].column;
-        const float code = codes[static_cast<int>(book[0])];
-        const bool is_valid = (first + b < p.books) & (code >= book[field]) & (code < book[2 * field]);
-        const int entry = is_valid ? code + book[3 * field] : 0;
-        entries[b].load(p, kTable, {0, entry, strip.column, is_valid ? strip.width : 0});
+        const float code = codes[static_cast<int>(book[0])], entry = code + book[3 * field];
+        rows[b] = (first + b < p.books) & (code >= book[field]) & (code < book[2 * field]) ? entry : -1.0f;
       }
+#pragma unroll
+      for (int b = 0; b < kInFlight; ++b) entries[b].load(p, kTable, {0, rows[b], strip.column, rows[b] < 0 ? 0 : strip.width});
 #pragma unroll
       for (int b = 0; b < kInFlight; ++b)
 #pragma unroll

@@ -32,29 +32,31 @@ inline float (&quartet(Accumulators& sums, int block, int column))[4] {
   return reinterpret_cast<float(&)[4]>(sums[block][column / 2]);
 }
 
-inline void multiply_on_tensor_cores(const Rows& rows, u32 inputs, u32 weights, Accumulators& sums) {
-  const auto load = [](u32 (&words)[4], u32 address) {
-    load_matrices(words, address);
+// Half a slab of a warp's rows and columns, in registers.
+struct Fragments {
+  u32 a[kBlocks][4], b[kColumns / 16][4];
+
+  void load(const Rows& rows, u32 inputs, u32 weights, int half) {
 #pragma unroll
-    for (int i = 0; i < 4 * kIsSame<Element, float>; ++i) words[i] = round_to_tf32(words[i]);
-  };
+    for (int block = 0; block < kBlocks; ++block) load_matrices(a[block], swizzled(inputs + rows.offsets[block][0]) ^ 32 * half);
 #pragma unroll
-  for (int half = 0; half < kRowBytes; half += 32) {
-    u32 a[kBlocks][4];
+    for (int pair = 0; pair < kColumns / 16; ++pair) load_matrices(b[pair], (weights ^ 32 * half) + 16 * pair * kRowBytes);
+  }
+
+  void multiply(Accumulators& sums) {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) load(a[block], swizzled(inputs + rows.offsets[block][0]) ^ half);
+    for (int i = 0; i < kIsSame<Element, float> * 4 * kBlocks; ++i) a[i / 4][i % 4] = round_to_tf32(a[i / 4][i % 4]);
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      u32 b[4];
-      load(b, (weights ^ half) + column * kRowBytes);
+    for (int i = 0; i < kIsSame<Element, float> * kColumns / 4; ++i) b[i / 4][i % 4] = round_to_tf32(b[i / 4][i % 4]);
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 8)
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        mma<Element>(quartet(sums, block, column), a[block], {b[0], b[1]});
-        mma<Element>(quartet(sums, block, column + 8), a[block], {b[2], b[3]});
+        const u32* own = &b[column / 16][column / 4 % 4];
+        mma<Element>(quartet(sums, block, column), a[block], {own[0], own[1]});
       }
-    }
   }
-}
+};
 
 // For exact fp32, and for bf16 on sm_75. Each thread makes the sums that mma would have left it.
 inline void multiply_plainly(const Rows& rows, u32 inputs, u32 weights, Accumulators& sums) {
@@ -77,14 +79,6 @@ inline void multiply_plainly(const Rows& rows, u32 inputs, u32 weights, Accumula
   }
 }
 
-inline void multiply_slab(const Rows& rows, u32 inputs, u32 weights, Accumulators& sums) {
-  if constexpr (kUsesTensorCores) {
-    multiply_on_tensor_cores(rows, inputs, weights, sums);
-  } else {
-    multiply_plainly(rows, inputs, weights, sums);
-  }
-}
-
 inline void clear(Accumulators& sums) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block)
@@ -93,11 +87,11 @@ inline void clear(Accumulators& sums) {
 }
 
 // Leaves the whole sums with the warps at depth 0. It takes the start of shared memory, and always the same order.
-inline void add_up_depths(const Params& p, const Warp& warp, Accumulators& sums) {
-  if (p.deep == 1) return;
+inline void add_up_depths(const Warp& warp, Accumulators& sums) {
+  if (kDeep == 1) return;
   constexpr int kQuartets = kBlocks * kColumns / 8;
   const auto shares_of = [&](int depth) {
-    const int index = (depth - 1) * p.down * p.across + warp.place;
+    const int index = (depth - 1) * kDown * kAcross + warp.place;
     return reinterpret_cast<float4*>(dynamic_shared()) + index * kQuartets * 32 + lane_index();
   };
   __syncthreads();
@@ -110,7 +104,7 @@ inline void add_up_depths(const Params& p, const Warp& warp, Accumulators& sums)
   }
   __syncthreads();
 #pragma unroll 1
-  for (int depth = 1; depth < p.deep && warp.depth == 0; ++depth)
+  for (int depth = 1; depth < kDeep && warp.depth == 0; ++depth)
 #pragma unroll
     for (int index = 0; index < kQuartets; ++index) {
       auto& own = quartet(sums, index % kBlocks, index / kBlocks * 8);

@@ -6,7 +6,7 @@
 template <class Program>
 void hoist_column_values(const Params& p, const Tile& tile, float* shared) {
 #pragma unroll 1
-  for (int column = threadIdx.x; column < p.tile_columns; column += blockDim.x) {
+  for (int column = threadIdx.x; column < kTileColumns; column += kThreads) {
     float values[Program::kColumnValues + 1];
     Program::hoist(p, tile.item, tile.group * p.columns + min(tile.column + column, p.columns - 1), values);
 #pragma unroll
@@ -25,7 +25,7 @@ class Patch {
         first_item(tile.item) {
     bool is_past = false;
 #pragma unroll 1
-    for (int index = threadIdx.x; index < p.tile_rows; index += blockDim.x) {
+    for (int index = threadIdx.x; index < kTileRows; index += kThreads) {
       const int later = tile.items.of(tile.row + index), item = tile.item + later;
       const int row = (tile.row + index - later * tile.item_rows) * p.phases + tile.phase;
       const bool exists = item < p.batch && row < p.output_rows;

@@ -3,8 +3,28 @@
 
 #include "epilogue.cuh"
 
+constexpr int kTileRows = 16 * kBlocks * kDown, kTileColumns = kColumns * kAcross;
+constexpr int kTeamThreads = 32 * kDown * kAcross, kThreads = kTeamThreads * kDeep;  // a team is the warps of one depth
 constexpr int kRowBytes = 64, kChunk = kRowBytes / sizeof(Element);  // of a row in shared memory
+constexpr int kSlabBytes = kTileColumns * kRowBytes;                 // of the weights for one tap of one chunk
 constexpr int kInput = 0, kWeight = 1;                               // slots; the operands and the outputs follow
+
+// See geometry.Polyphase.
+struct TapRun {
+  int first_tap, length, offset;
+};
+
+struct Params : Tensors {
+  int is_reversed, weights_are_settled;
+  int batch, input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
+  int phases, runs_per_phase, tap_step, row_step, input_step, halo;
+  int column_tiles, item_rows, shares_tiles;  // unless it does, an item's rows are rounded up to whole tiles
+  int input_stages, staged_rows, weights_offset, team_bytes, starts_offset, places_offset, column_values_offset;
+  TapRun runs[kMaxRuns];
+};
+
+// As TMA's 64-byte mode moves 16 bytes within their row, so that eight rows lie in different banks.
+inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x30); }
 
 // Division in one multiplication, of numbers whose product with the divisor is under 2^31.
 struct Divider {
@@ -14,26 +34,6 @@ struct Divider {
   explicit Divider(u32 divisor) : inverse(0x7FFFFFFFu / divisor + 1) {}
   int of(int number) const { return __umulhi(2 * number, inverse); }
 };
-
-// See geometry.Polyphase.
-struct TapRun {
-  int first_tap, length, offset;
-  Divider by_length;
-};
-
-struct Params : Tensors {
-  int is_reversed, weights_are_settled;
-  int batch, input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
-  int phases, runs_per_phase, tap_step, row_step, input_step, halo;
-  int down, across, deep, tile_rows, tile_columns, column_tiles;
-  int item_rows, shares_tiles;  // unless it does, an item's rows are rounded up to whole tiles
-  int chunks_per_stage, taps_per_stage, input_stages, staged_rows;
-  int chunk_bytes, weights_offset, weight_stage_bytes, starts_offset, places_offset, column_values_offset;
-  TapRun runs[kMaxRuns];
-};
-
-// As TMA's 64-byte mode moves 16 bytes within their row, so that eight rows lie in different banks.
-inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x30); }
 
 // The items' rows, laid end to end, are cut into tiles. Columns vary fastest, so blocks that run together share their
 // input through L2.
@@ -46,7 +46,7 @@ struct Tile {
 
   explicit Tile(const Params& p) : item_rows(p.item_rows) {
     u32 index = p.is_reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    column = take(index, p.column_tiles) * p.tile_columns;
+    column = take(index, p.column_tiles) * kTileColumns;
     phase = take(index, p.phases);
     group = take(index, p.groups);
 
@@ -54,7 +54,7 @@ struct Tile {
     const int extent = kIsRagged ? p.lengths[0] : p.output_rows;
     if (p.shares_tiles && p.halo == 0) item_rows = max(1, min(item_rows, (extent + p.phases - 1) / p.phases));
     if (p.shares_tiles) items = Divider(item_rows);
-    index *= p.tile_rows;
+    index *= kTileRows;
     row = take(index, item_rows);
     item = index;
     exists = item < p.batch && (p.shares_tiles || row * p.phases < extent);
@@ -70,17 +70,11 @@ struct Tile {
   }
 };
 
-// Its part is kBlocks blocks of 16 rows, by kColumns. The counts of warps are powers of two.
+// Its part is kBlocks blocks of 16 rows, by kColumns.
 struct Warp {
-  int row, column;  // in the tile
-  int place;        // among the warps of its depth
-  int depth;
-
-  explicit Warp(const Params& p) {
-    const int index = threadIdx.x / 32, side_by_side = p.down * p.across;
-    place = index & (side_by_side - 1), depth = index >> (__ffs(side_by_side) - 1);
-    row = (place & (p.down - 1)) * 16 * kBlocks, column = place >= p.down ? kColumns : 0;
-  }
+  const int index = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int place = index % (kDown * kAcross), depth = kDeep > 1 ? index / (kDown * kAcross) : 0;
+  const int row = place % kDown * 16 * kBlocks, column = kAcross > 1 ? place / kDown * kColumns : 0;  // in the tile
 
   // Of this thread's octet at a step of the epilogue.
   int row_of(int step) const { return row + step % kThreadRows * 8 + lane_index() / 4; }

@@ -107,17 +107,18 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
 
     // Work out what depends only on the item and the column while the first stages are on their way
     const int column = tile.group * p.columns + tile.column;
-    const bool has_moved = tile.batch != hoisted_batch || column != hoisted_column;
+    const bool has_moved = (!kSharesTiles && tile.batch != hoisted_batch) || column != hoisted_column;
     const bool hoists = (kColumnValueCount > 0 || kIsRagged) && has_moved;
     if (hoists) {
-      if (kIsRagged) length = min(p.lengths[1 + tile.batch], p.output_rows);
+      if (kIsRagged && !kSharesTiles) length = min(p.lengths[1 + tile.batch], p.output_rows);
       barrier_sync(kWarpgroupBarrier + warpgroup, 128);
       hoist_column_values<Epilogue>(p, tile, column_values);
       if (kIsUnit) hoist_column_values<Prologue>(p, tile, column_values + kEpilogueValueCount);
       hoisted_batch = tile.batch, hoisted_column = column;
     }
 
-    TileEpilogue epilogue(p, Patch{p, tile, first_row + warp % 4 * 16, member, length});
+    TileEpilogue epilogue(p, Patch(p, tile, first_row + warp % 4 * 16, member, length));
+    epilogue.load_ahead(), epilogue.prefetch(Epilogue::kAhead);
 
     Accumulators accumulators = {};
     pin(accumulators);

@@ -34,10 +34,15 @@ struct Params : TensorMaps, Tensors {
   u32 column_values_offset;
   int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
   int phases, runs_per_phase, tap_step, row_step, input_step;
-  int teams, team_size, tile_rows;
+  int teams, team_size, tile_rows, batch, item_shift;
   int box_rows, boxes, taps_per_stage, weights_stay, weights_are_settled, stages_together, is_reversed;
   u32 tiles_across, column_tiles, row_tiles;  // the first counts every item, group and phase
   TapRun runs[kMaxRuns];
+
+  // In a stream's step, a power of two of items can share a tile. Its rows then go through them all for each time, so a
+  // tap is still one row offset.
+  int shift() const { return kSharesTiles ? item_shift : 0; }
+  int tile_times() const { return tile_rows >> shift(); }
 };
 
 // The tiles to visit. A ragged launch leaves out the rows past its extent.
@@ -47,7 +52,7 @@ struct Tiles {
   // Called by whole warps. The lengths are older than the previous kernel, so this need not wait for it.
   explicit Tiles(const Params& p) : down(p.row_tiles) {
     if constexpr (kIsRagged) {
-      const u32 extent = __shfl_sync(kAllLanes, p.lengths[0], 0), rows = p.tile_rows * p.phases;
+      const u32 extent = __shfl_sync(kAllLanes, p.lengths[0], 0), rows = p.tile_times() * p.phases;
       down = (extent + rows - 1) / rows;
     }
     count = p.tiles_across * down;
@@ -62,8 +67,8 @@ struct Tile {
     column = take(index, p.column_tiles) * kColumns;
     phase = take(index, p.phases);
     group = take(index, p.groups);
-    row = take(index, tiles.down) * p.tile_rows;
-    batch = index;
+    row = take(index, tiles.down) * p.tile_times();
+    batch = index << p.shift();
   }
 
   // Calls visit(run, chunk) for each input stage, in the order that producers and consumers share.

@@ -44,31 +44,56 @@ inline void transpose_pairs(Octet& octet) {
 }
 
 // See TileEpilogue.
-struct Patch {
-  const Params& p;
-  const Tile& tile;
-  int warp_row;  // within the tile
-  int member;    // the warp's place in its team
-  int length;
-
-  Site site(int step) const {
-    const int held = step % kThreadRows;
-    const int row = (tile.row + warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8) * p.phases + tile.phase;
-    const int column = tile.group * p.columns + tile.column + column_in_part(step);
-    return {tile.batch, row, column, row < length ? columns_left(step) : 0};
+class Patch {
+ public:
+  // `warp_row` is within the tile, and `member` is the warp's place in its team. Unless items share the tile, `length`
+  // is its item's.
+  Patch(const Params& p, const Tile& tile, int warp_row, int member, int length)
+      : p(p), tile(tile), warp_row(warp_row), member(member), length(length) {
+#pragma unroll
+    for (int held = 0; held < kSharesTiles * kThreadRows; ++held) {
+      const Site at = place(held);
+      live_rows |= (exists(at) & (at.row < p.lengths[1 + min(at.batch, p.batch - 1)])) << held;
+    }
   }
 
-  Site site_past_the_end(int step) const {
-    Site at = site(step);
-    at.width = at.row >= length && at.row < p.output_rows ? columns_left(step) : 0;
+  Site site(int step) const {
+    Site at = place(step);
+    at.width = is_live(at, step) ? columns_left(step) : 0;
     return at;
   }
 
-  bool passes_the_end() const { return (tile.row + p.tile_rows) * p.phases > length; }
+  Site site_past_the_end(int step) const {
+    Site at = place(step);
+    at.width = exists(at) && !is_live(at, step) ? columns_left(step) : 0;
+    return at;
+  }
+
+  bool passes_the_end() const {
+    if constexpr (kSharesTiles) return __any_sync(kAllLanes, live_rows != (1 << kThreadRows) - 1);
+    return (tile.row + p.tile_rows) * p.phases > length;
+  }
+
   int columns_left(int step) const { return p.columns - tile.column - column_in_part(step); }
 
   int share(int step) const {
     return kSumsOverRows ? (tile.row / p.tile_rows * p.phases + tile.phase) * 4 * p.team_size + member
                          : (tile.column + column_in_part(step)) / 32;
   }
+
+ private:
+  Site place(int step) const {
+    const int held = step % kThreadRows, in_tile = warp_row + lane_index() / 4 + held / 2 * 64 + held % 2 * 8;
+    const int row = (tile.row + (in_tile >> p.shift())) * p.phases + tile.phase;
+    const int item = tile.batch + (in_tile & ((1 << p.shift()) - 1));
+    return {item, row, tile.group * p.columns + tile.column + column_in_part(step)};
+  }
+
+  bool exists(const Site& at) const { return (at.row < p.output_rows) & (!kSharesTiles || at.batch < p.batch); }
+  bool is_live(const Site& at, int step) const { return kSharesTiles ? live_rows >> step % kThreadRows & 1 : at.row < length; }
+
+  const Params& p;
+  const Tile& tile;
+  const int warp_row, member, length;
+  u32 live_rows = 0;  // a bit for each of the thread's, in a shared tile
 };

@@ -78,9 +78,11 @@ inline void copy_inputs(const Params& p, const Tiles& tiles, Ring& ring) {
 #pragma unroll 1
       for (int layer = 0; layer < layers; ++layer)
 #pragma unroll 1
-        for (int row = 0; row < rows; row += p.box_rows)
+        for (int row = 0; row < rows; row += p.box_rows) {
+          const int time = tile.row + run.offset + (row >> p.shift()), item = tile.item_of(p, kInput);
           copy_box(ring.data() + (layer * rows + row) * kRowBytes, &p.input_map, (chunk + layer) * kChunk, tile.group,
-                   tile.row + run.offset + row, tile.item_of(p, kInput), ring.full_barrier());
+                   kSharesTiles ? item : time, kSharesTiles ? time : item, ring.full_barrier());
+        }
       ring.advance();
     });
   });

@@ -27,10 +27,6 @@ void yield_registers() {
 
 // Named barriers
 
-inline void barrier_sync(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
 inline void barrier_sync_if(bool condition, int name, int threads) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p bar.sync %1, %2;}"
                ::"r"(u32{condition}), "r"(name), "r"(threads) : "memory");
@@ -83,10 +79,10 @@ inline void copy_bytes(u32 target, const void* source, u32 bytes, u32 barrier) {
 }
 
 // Whatever lies outside the tensor arrives as zeros.
-inline void copy_box(u32 target, const TensorMap* map, int inner, int group, int outer, int item, u32 barrier) {
+inline void copy_box(u32 target, const TensorMap* map, int first, int second, int third, int fourth, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-      ::"r"(target), "l"(map), "r"(inner), "r"(group), "r"(outer), "r"(item), "r"(barrier) : "memory");
+      ::"r"(target), "l"(map), "r"(first), "r"(second), "r"(third), "r"(fourth), "r"(barrier) : "memory");
 }
 
 // Tensor cores. wgmma itself is generated, since its text lists every accumulator.

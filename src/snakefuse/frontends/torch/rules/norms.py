@@ -108,10 +108,10 @@ def group_norm(
 ) -> Value:
     x = input.shaped("bct")
     size = x.channels // num_groups
-    averaging = torch.block_diag(*[torch.full((size, size), 1 / size, device=build.device)] * num_groups)[:, :, None]
+    averaging = torch.full((x.channels, size, 1), 1 / size, device=build.device)
 
     def group_mean(values: Value) -> Value:
-        return build.conv(values, averaging, None, ConvSpec())
+        return build.conv(values, averaging, None, ConvSpec(groups=num_groups))
 
     # A channel varies about its own mean, and that about its group's.
     means, variances = mean_along(build, x, "t"), variance_along(build, x, "t")
