@@ -160,6 +160,8 @@ TRITON_BACKENDS = [
 GPU_BACKENDS = [pytest.param(each, id=each.backend, marks=pytest.mark.gpu) for each in (HOPPER, CUDA, TRITON)]
 OLDEST_GPU = pytest.param(SM_75, id="sm_75", marks=pytest.mark.gpu)
 WEBGPU_BACKENDS = [pytest.param(WEBGPU, id="webgpu"), pytest.param(CRAMPED, id="cramped_webgpu")]
+CUDA_BACKENDS = [pytest.param(EMULATED, id="emulated"), pytest.param(EMULATED_75, id="emulated_75"), GPU_BACKENDS[1]]
+CUDA_BACKENDS += [pytest.param(SM_86, id="sm_86", marks=pytest.mark.gpu), OLDEST_GPU]
 KERNEL_BACKENDS = [pytest.param(CPU, id="cpu"), *WEBGPU_BACKENDS, TRITON_BACKENDS[0], *GPU_BACKENDS, OLDEST_GPU]
 KERNEL_BACKENDS.append(pytest.param(EMULATED, id="emulated", marks=slow))
 BACKENDS = [pytest.param(REFERENCE, id="reference"), *KERNEL_BACKENDS]

@@ -5,14 +5,10 @@ import torch
 import torch.nn.functional as F
 from harness import (
     BFLOAT,
-    CUDA,
-    EMULATED,
-    EMULATED_75,
+    CUDA_BACKENDS,
     FLOAT,
     HALF,
     IS_EXHAUSTIVE,
-    SM_75,
-    SM_86,
     check,
     conv1d,
     problem_of,
@@ -28,13 +24,6 @@ from snakefuse.backends.contraction import lower
 from snakefuse.backends.cuda import conv, tiles
 from snakefuse.backends.cuda.gpu import SHARED_KIB, Chip
 from snakefuse.ops import dispatch
-
-ON_A_GPU = {"cuda": CUDA, "sm_86": SM_86, "sm_75": SM_75}
-TARGETS = [
-    pytest.param(EMULATED, id="emulated"),
-    pytest.param(EMULATED_75, id="emulated_75"),
-    *(pytest.param(target, id=name, marks=pytest.mark.gpu) for name, target in ON_A_GPU.items()),
-]
 
 
 @pytest.mark.parametrize("name", ["snake", "residual", "transposed", "prologue", "matmul"])
@@ -108,7 +97,7 @@ KINDS = ["conv", "shared", "prologue", "transposed", "linear"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", CUDA_BACKENDS)
 def test_each_tile(target, kind, monkeypatch):
     """Unless all is asked for, the kinds share out the tiles, and the emulator takes only a few."""
     on = target.or_skip()
@@ -117,6 +106,6 @@ def test_each_tile(target, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT, FLOAT])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", CUDA_BACKENDS)
 def test_other_numbers(target, dtype, monkeypatch):
     assert check_tiles(target.or_skip(), "conv", dtype, lambda options: options[-1:], monkeypatch)

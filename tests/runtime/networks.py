@@ -92,3 +92,19 @@ def _other_length(draw):
 def networks(draw):
     layers = draw(st.lists(_same_length(1), min_size=1, max_size=3)) + draw(st.lists(_other_length(), max_size=2))
     return nn.Sequential(nn.Conv1d(C, C, 3, padding=draw(_between(0, 2))), *draw(st.permutations(layers))).eval()
+
+
+def snake(width):
+    activation = sf.nn.Snake(width)
+    nn.init.uniform_(activation.alpha, 0.5, 2)
+    return activation
+
+
+def unit(width, taps=7, dilation=1, **options):
+    first = nn.Conv1d(width, width, taps, padding="same", dilation=dilation, **options)
+    branch = nn.Sequential(snake(width), first, snake(width), nn.Conv1d(width, width, 1))
+    return Layer(lambda x, branch: x + branch(x), branch)
+
+
+def stage(width, *layers):
+    return nn.Sequential(nn.Conv1d(8, width, 3, padding=1), *layers, snake(width), nn.Conv1d(width, 8, 3, padding=1))

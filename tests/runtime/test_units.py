@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from engines import assert_agrees, assert_close, no_warnings, poison, seeded
 from harness import HOPPER, REFERENCE
-from runtime.networks import Layer
+from runtime.networks import Layer, stage, unit
 from torch import nn
 
 import snakefuse as sf
 from snakefuse import backends
 from snakefuse.backends.contraction import lower
+from snakefuse.backends.cuda.units import ResidualUnit
 from snakefuse.backends.hopper import HopperBackend, plan, tiles
-from snakefuse.backends.hopper.units import ResidualUnit, ungrouped
+from snakefuse.backends.hopper.units import ungrouped
 from snakefuse.backends.hopper.variant import variant_of
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.ir.length import Size
@@ -37,22 +38,6 @@ class ComposingBackend(ReferenceBackend):
 def on(request, monkeypatch):
     monkeypatch.setitem(backends.FORCEABLE, "reference", ComposingBackend())
     return request.param.or_skip()
-
-
-def snake(width):
-    activation = sf.nn.Snake(width)
-    nn.init.uniform_(activation.alpha, 0.5, 2)
-    return activation
-
-
-def unit(width, taps=7, dilation=1, **options):
-    first = nn.Conv1d(width, width, taps, padding="same", dilation=dilation, **options)
-    branch = nn.Sequential(snake(width), first, snake(width), nn.Conv1d(width, width, 1))
-    return Layer(lambda x, branch: x + branch(x), branch)
-
-
-def stage(width, *layers):
-    return nn.Sequential(nn.Conv1d(8, width, 3, padding=1), *layers, snake(width), nn.Conv1d(width, 8, 3, padding=1))
 
 
 def accelerated(on, model, units, precision="fp16", frames=100):

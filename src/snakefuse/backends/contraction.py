@@ -53,6 +53,16 @@ class WeightView(NamedTuple):
     is_aligned: bool
 
 
+class SecondProduct(NamedTuple):
+    taps: int
+    left: int
+    dilation: int
+
+    @property
+    def halo(self) -> int:
+        return (self.taps - 1) * self.dilation
+
+
 @dataclass(frozen=True)
 class Contraction:
     spec: ConvSpec
@@ -72,7 +82,11 @@ class Contraction:
     is_ragged: bool
     is_step: bool
     spare_rows: int
-    is_unit: bool  # the prologue runs between two products: see cuda/units.py
+    second: SecondProduct | None  # of a residual unit, whose prologue runs between the two: see cuda/units.py
+
+    @property
+    def is_unit(self) -> bool:
+        return self.second is not None
 
     @cached_property
     def polyphase(self) -> Polyphase:
@@ -171,9 +185,14 @@ def lower(problem: Problem) -> Contraction:
         is_ragged=problem.is_ragged,
         is_step=problem.is_step,
         spare_rows=problem.spare_rows,
-        is_unit=len(problem.weights) == 2,
+        second=_second_product(problem),
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)
+
+
+def _second_product(problem: Problem) -> SecondProduct | None:
+    spec = getattr(problem.operation, "second", None)
+    return spec and SecondProduct(problem.weights[1].shape[2], spec.left, spec.dilation)
 
 
 def _fold_batch(product: Contraction) -> Contraction:

@@ -30,14 +30,15 @@ class Executable:
         example = Shapes(Storage(graph), graph.weights, target, target.example)
 
         def claim(node: Node) -> Claim | None:
-            for backend in candidates:
-                found = backend.claim(node)
-                rows = target.example.batch * example.rows.get(node.length, 0)
-                if not found or (target.is_step and rows < found.fewest_rows):
-                    continue
-                if not backend.declines(example.problem(found.op, found.inputs, node.outputs, node.length)):
-                    return found
-            return None
+            """Only the fastest back end claims, or a slower one would take what that runs better in parts."""
+            found, rows = candidates[0].claim(node), target.example.batch * example.rows.get(node.length, 0)
+            if not found or (target.is_step and rows < found.fewest_rows):
+                return None
+            return (
+                None
+                if candidates[0].declines(example.problem(found.op, found.inputs, node.outputs, node.length))
+                else found
+            )
 
         self.graph = run_pass(apply_claims, graph, claim)
         self.storage = Storage(self.graph)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snakefuse.backends.contraction import Contraction, OutputBuffers, View, lower
+from snakefuse.backends.contraction import Contraction, OutputBuffers, SecondProduct, View, lower
 from snakefuse.backends.cuda import relayout, tiles
 from snakefuse.backends.cuda.driver import Grid
 from snakefuse.backends.cuda.gpu import Chip, Gpu
@@ -64,7 +64,10 @@ def is_worth_fusing(unit: Problem, chip: Chip) -> bool:
         not variant.gathers_input
         and all(access.reader is Reader.COLUMN_VALUE for access in variant.prologue.operands)
         and variant.prologue.is_unrolled
-        and any(each.tile.rows >= 128 for each in tiles.choices(layer_of(work, variant), 0, chip))
+        and any(
+            each.tile.rows >= 128 and each.resident * each.tile.warps >= 8
+            for each in tiles.choices(layer_of(work, variant), 0, chip)
+        )
     )
 
 
@@ -80,15 +83,27 @@ def plan_conv(outer: Problem, chip: Chip) -> ConvPlan:
 def shared_rows(work: Contraction) -> int:
     """Each item's, if they may share tiles, or else 0."""
     is_short = work.rows_per_phase <= (_MOST_SHARED_ROWS_IN_A_STEP if work.is_step else _MOST_SHARED_ROWS)
-    return work.rows_per_phase if work.batch > 1 and is_short and work.are_items_alike else 0
+    return (
+        work.rows_per_phase
+        if work.batch > 1 and is_short and work.are_items_alike and not (work.second and work.second.halo)
+        else 0
+    )
 
 
 def layer_of(work: Contraction, variant: Variant) -> Layer:
-    return _layer(variant, work.polyphase, work.channels, work.columns, work.spec.groups)
+    return _layer(variant, work.polyphase, work.channels, work.columns, work.spec.groups, work.second, work.is_step)
 
 
 @lru_cache(maxsize=1024)
-def _layer(variant: Variant, phases: Polyphase, channels: int, columns: int, groups: int) -> Layer:
+def _layer(
+    variant: Variant,
+    phases: Polyphase,
+    channels: int,
+    columns: int,
+    groups: int,
+    second: SecondProduct | None,
+    is_step: bool,
+) -> Layer:
     runs, (prologue, epilogue) = short_runs(phases, _MAX_HALO), (variant.prologue, variant.epilogue)
     lengths = [run.length for run in chain.from_iterable(runs) if run.length]
     return Layer(
@@ -102,7 +117,9 @@ def _layer(variant: Variant, phases: Polyphase, channels: int, columns: int, gro
         column_values=len(epilogue.column_values) + variant.is_unit * len(prologue.column_values),
         instructions=epilogue.instructions + variant.is_unit * prologue.instructions,
         signals=len(epilogue.outputs) + sum(access.registers > 0 for access in epilogue.operands),
-        is_unit=variant.is_unit,
+        second_taps=second.taps if second else 0,
+        second_halo=second.halo if second else 0,
+        is_step=is_step,
         uses_tensor_cores=variant.uses_tensor_cores,
         registers=tuple((part, count) for part in tiles.PARTS if (count := variant.registers(part))),
     )
@@ -119,12 +136,13 @@ class ConvKernel(Kernel):
     def __init__(self, outer: Problem, plan: ConvPlan, gpu: Gpu) -> None:
         gpu.load_all(sources_of(outer, plan, gpu.chip))
         self.plan, work, (tile, shares_tiles, layout, _) = plan, lower(plan.problem), plan.choice
-        item_rows = work.rows_per_phase if shares_tiles else round_up(work.rows_per_phase, tile.rows)
+        kept_rows = tile.rows - plan.layer.second_halo
+        item_rows = work.rows_per_phase if shares_tiles else round_up(work.rows_per_phase, kept_rows)
         across = plan.layer.slices * ceil_div(work.columns, tile.columns)
-        self._grid = Grid(ceil_div(work.batch * item_rows, tile.rows) * across, 32 * tile.warps, layout.size)
+        self._grid = Grid(ceil_div(work.batch * item_rows, kept_rows) * across, 32 * tile.warps, layout.size)
         self._launch = gpu.launcher(conv_source(plan.variant, tile), self._grid)
 
-        products = [work, second_product(work)] if work.is_unit else [work]
+        products = [work, *(second_product(work, each) for each in outer.weights[1:])]
         self._packers = [Packer(each, ROW_BYTES // work.x.dtype.itemsize, gpu) for each in products]
         self.weight_format = tuple(each.format for each in self._packers)
         self._relayout = relayout.Relayout(outer, plan.problem, gpu)
@@ -169,7 +187,8 @@ def _numbers(work: Contraction, plan: ConvPlan, item_rows: int) -> list[int]:
         *(work.batch, work.input_rows, work.output_rows, work.channels, work.columns, round_up(work.columns, 32)),
         *(work.spec.groups, work.taps, layer.chunks),
         *(work.phases, layer.runs, phases.tap_step, phases.row_step, phases.input_step, layer.halo),
-        *(ceil_div(work.columns, tile.columns), item_rows, shares_tiles, *layout[:-1]),
+        *(work.second or (0, 0, 0)),
+        *(tile.rows - layer.second_halo, ceil_div(work.columns, tile.columns), item_rows, shares_tiles, *layout[:-1]),
         *table,
         *[0] * (3 * MAX_RUNS - len(table)),
     ]

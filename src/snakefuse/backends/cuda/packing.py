@@ -10,6 +10,7 @@ from snakefuse.backends.cuda.driver import Grid
 from snakefuse.backends.cuda.gpu import Gpu
 from snakefuse.backends.cuda.source import Source, aliases, constants, counts, source_of
 from snakefuse.geometry import ceil_div, round_up
+from snakefuse.ir.problem import TensorInfo
 
 _THREADS = 256
 
@@ -42,10 +43,11 @@ class Packer:
         return packed
 
 
-def second_product(unit: Contraction) -> Contraction:
-    """As far as its weight goes, which is dense and square."""
-    square = unit.weight._replace(tap=0, column=unit.columns, channel=1)
-    return replace(unit, channels=unit.columns, taps=1, weight=square)
+def second_product(unit: Contraction, weight: TensorInfo) -> Contraction:
+    """As far as packing its weight goes."""
+    column, channel, tap = weight.broadcast_strides(3)
+    view = unit.weight._replace(tap=tap, column=column, channel=channel)
+    return replace(unit, channels=unit.columns, taps=weight.shape[2], weight=view)
 
 
 def settled(packed: Tensor) -> Tensor:

@@ -145,13 +145,12 @@ def plan_direct(op: Conv, problem: Problem, chip: Chip) -> Plan:
     spec, outputs = work.spec, tuple(_access(each, strips) for each in problem.outputs)
     program = fuse(work.epilogue, work.operands, strips.columns, outputs)
     is_depthwise = work.channels == work.columns == 1
+    is_light = program.is_unrolled and program.registers <= 72 and work.x.dtype.itemsize == 2
     config = constants(
         kWidth=min(8, strips.columns),
-        kRows=2 if program.is_unrolled and not spec.transposed else 1,
+        kRows=2 if is_light and program.operand_registers <= 8 and not spec.transposed else 1,
         kTaps=work.taps if is_depthwise and work.taps <= _MOST_UNROLLED_TAPS else 0,
-        kBlocksPerProcessor=2
-        if program.registers + 2 * program.operand_registers <= 64 and problem.x.dtype.itemsize == 2
-        else 1,
+        kBlocksPerProcessor=2 if is_light else 1,
         kIsDepthwise=is_depthwise,
         kIsGrouped=spec.groups > 1,
         kIsTransposed=spec.transposed,

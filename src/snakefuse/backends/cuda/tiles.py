@@ -62,21 +62,18 @@ class Tile(NamedTuple):
         return f"{self.rows}x{self.columns} from {self.down}x{self.across}x{self.deep} warps in {self.stages} stages"
 
 
+# By part, the warps down, across and deep, and the stages.
 _ARRANGEMENTS = {
-    Part(32, 1): [(1, 1, 8), (1, 1, 4), (2, 1, 4)],
-    Part(32, 2): [(1, 1, 8), (2, 1, 4), (2, 2, 2), (4, 1, 2), (4, 1, 1), (2, 2, 1), (8, 1, 1), (4, 2, 1)],
-    Part(32, 4): [(4, 1, 1), (2, 2, 1), (1, 2, 4)],
-    Part(64, 2): [(2, 1, 4), (2, 1, 2), (2, 2, 2), (4, 1, 1), (4, 1, 2), (2, 2, 1), (4, 2, 1)],
-    Part(64, 4): [(2, 2, 1), (4, 1, 1), (4, 2, 1), (2, 2, 2)],
-    Part(96, 2): [(4, 1, 1), (2, 2, 1), (8, 1, 1), (4, 2, 1), (4, 1, 2), (2, 1, 4)],
+    Part(32, 1): [(1, 1, 8, 4), (1, 1, 4, 3), (2, 1, 4, 4)],
+    Part(32, 2): [(2, 1, 4, 4), (4, 1, 1, 4), (2, 2, 1, 3)],
+    Part(32, 4): [(4, 1, 1, 4), (4, 2, 1, 4), (1, 2, 4, 3)],
+    Part(64, 2): [(2, 1, 2, 4), (2, 2, 2, 4), (4, 1, 1, 4), (2, 2, 1, 3)],
+    Part(64, 4): [(2, 2, 1, 3), (2, 2, 1, 2), (4, 1, 1, 3), (4, 2, 1, 4), (4, 2, 1, 3), (2, 2, 2, 3)],
+    Part(96, 2): [(4, 1, 1, 3), (2, 2, 1, 3), (8, 1, 1, 3), (4, 2, 1, 3), (4, 1, 2, 4), (4, 1, 2, 3)],
 }
 PARTS = tuple(_ARRANGEMENTS)
-TILES = tuple(
-    Tile(part, *each, stages)
-    for part, arrangements in _ARRANGEMENTS.items()
-    for each in arrangements
-    for stages in (2, 3, 4)
-)
+TILES = tuple(Tile(part, *each) for part, arrangements in _ARRANGEMENTS.items() for each in arrangements)
+_TILES_OF_SM_75 = tuple(dict.fromkeys(each._replace(stages=2) for each in TILES))  # one slab waits in registers
 
 
 class Layer(NamedTuple):
@@ -92,7 +89,9 @@ class Layer(NamedTuple):
     column_values: int
     instructions: int  # of the epilogue, for one element
     signals: int  # that the epilogue reads or writes
-    is_unit: bool
+    second_taps: int  # of a unit, or 0
+    second_halo: int
+    is_step: bool
     uses_tensor_cores: bool
     registers: tuple[tuple[Part, int], ...]  # of a thread, for each part that it can take
 
@@ -100,7 +99,7 @@ class Layer(NamedTuple):
 class Layout(NamedTuple):
     """Each team's inputs and weights, and then the tables of rows and columns. See kernels/tile.cuh."""
 
-    input_stages: int
+    input_bytes: int
     staged_rows: int
     weights_offset: int
     team_bytes: int
@@ -118,15 +117,14 @@ def lay_out(tile: Tile, layer: Layer, shared_rows: int) -> Layout:
     staged_rows = round_up(tile.rows + items * layer.halo, 8)
     input_stages = min(layer.runs * ceil_div(layer.chunks, tile.deep), 1 + ceil_div(stages - 1, layer.shortest_run))
     inputs = input_stages * staged_rows * ROW_BYTES
-    team_bytes = inputs + stages * tile.columns * ROW_BYTES
-
-    # The depths' sums, and a unit's second product, take the stages' place once those are done with
-    sums, second = 4 * (tile.deep - 1) * tile.rows * tile.columns, 2 * tile.columns * (tile.rows + tile.columns)
-    starts = max(tile.deep * team_bytes, sums, layer.is_unit * second)
+    # A unit's first result takes the inputs' place, and the depths' sums that of all the stages
+    weights = max(inputs, 2 * tile.rows * tile.columns * (layer.second_taps > 0))
+    team_bytes = weights + stages * tile.columns * ROW_BYTES
+    starts = max(tile.deep * team_bytes, 4 * (tile.deep - 1) * tile.rows * tile.columns)
     places = starts + 4 * layer.runs * staged_rows
     column_values = places + 8 * tile.rows
     size = column_values + 4 * layer.column_values * tile.columns
-    return Layout(input_stages, staged_rows, inputs, team_bytes, starts, places, column_values, size)
+    return Layout(inputs, staged_rows, weights, team_bytes, starts, places, column_values, size)
 
 
 class Choice(NamedTuple):
@@ -136,41 +134,45 @@ class Choice(NamedTuple):
     resident: int  # blocks on one processor
 
 
+def _suits(tile: Tile, layer: Layer) -> bool:
+    """A unit's tile spans every channel, in one team."""
+    if layer.second_taps:
+        return tile.columns == layer.columns and tile.deep == 1 and tile.rows >= 4 * layer.second_halo
+    return tile.columns <= round_up(layer.columns, 32)
+
+
 @lru_cache(maxsize=4096)
 def choices(layer: Layer, shared_rows: int, chip: Chip) -> tuple[Choice, ...]:
-    """Of tiles that differ only in their stages, with as many blocks on a processor, the one with the most."""
-    registers, found = dict(layer.registers), {}
-    for tile in (each for each in TILES if each.part in registers):
-        if tile.columns != layer.columns if layer.is_unit else tile.columns > round_up(layer.columns, 32):
-            continue
-        layout, most = lay_out(tile, layer, shared_rows), 2**16 // (32 * tile.warps * registers[tile.part])
-        resident = sum(layout.size <= min(chip.room_for(1 + each), _MOST_SHARED_BYTES) for each in range(most))
-        if resident and (chip.has_async_copies or tile.stages == 2):
-            found[tile if shared_rows else tile[:-1], resident] = Choice(tile, shared_rows > 0, layout, resident)
-    return (*(choices(layer, 0, chip) if shared_rows else ()), *found.values())
+    registers, found = dict(layer.registers), []
+    for tile in TILES if chip.has_async_copies else _TILES_OF_SM_75:
+        if tile.part in registers and _suits(tile, layer):
+            layout, most = lay_out(tile, layer, shared_rows), 2**16 // (32 * tile.warps * registers[tile.part])
+            resident = sum(layout.size <= min(chip.room_for(1 + each), _MOST_SHARED_BYTES) for each in range(most))
+            found += [Choice(tile, shared_rows > 0, layout, resident)] * (resident > 0)
+    return (*(choices(layer, 0, chip) if shared_rows else ()), *found)
 
 
 class Costs(NamedTuple):
     """In cycles, fitted to an H100 by benchmarks/cuda_tiles.py. They rank tiles; singly they mean little."""
 
     # What a block takes of its processor
-    mma: float = 1.7
-    matrix_load: float = 4.0
-    loaded_byte: float = 0.03
-    warp_slab: float = 15
-    warp: float = 100
-    epilogue_instruction: float = 0.01  # for each element of the tile
-    signal: float = 0.1  # likewise
+    mma: float = 1.51
+    matrix_load: float = 3.92
+    loaded_byte: float = 0.0173
+    warp_slab: float = 12.5
+    warp: float = 216
+    epilogue_instruction: float = 0.00931  # for each element of the tile
+    signal: float = 0.0725  # likewise
     # What it takes if it has that to itself
-    start: float = 4000
-    slab: float = 100
-    chunk: float = 100
-    copy: float = 10  # of a thread's
-    warp_mma: float = 7
-    warp_instruction: float = 2
-    warp_octet: float = 100
-    depth: float = 3  # for each sum that a thread fetches
-    latency: float = 600  # of a slab, shared among those on their way
+    start: float = 2530
+    slab: float = 337
+    chunk: float = 305
+    copy: float = 6.55  # of a thread's
+    warp_mma: float = 3.27
+    warp_instruction: float = 0.797
+    warp_octet: float = 202
+    depth: float = 4.74  # for each sum that a thread fetches
+    latency: float = 687  # of a slab, shared among those on their way
 
 
 COSTS = Costs()
@@ -197,13 +199,13 @@ class Counts(NamedTuple):
 
 def counts_of(options: Sequence[Choice], layer: Layer) -> Counts:
     def counted(tile: Tile, shares_tiles: bool, layout: Layout, resident: int) -> Counts:
-        part, second = tile.part, layer.is_unit * layer.columns // 32
+        part, second = tile.part, layer.second_taps * layer.columns // 32
         slabs, team_chunks = (
             layer.runs * layer.chunks * layer.longest_run + second,
             layer.runs * ceil_div(layer.chunks, tile.deep),
         )
         return Counts(
-            *(tile.rows, tile.columns, tile.warps, resident, shares_tiles, tile.stages),
+            *(tile.rows - layer.second_halo, tile.columns, tile.warps, resident, shares_tiles, tile.stages),
             warp_slabs=slabs * tile.down * tile.across,
             slab_mmas=part.blocks * part.columns // 4 * (1 if layer.uses_tensor_cores else 8),
             slab_matrix_loads=2 * part.blocks + part.columns // 8,
@@ -217,7 +219,7 @@ def counts_of(options: Sequence[Choice], layer: Layer) -> Counts:
     return Counts(*numpy.array([counted(*each) for each in options], dtype=float).T)
 
 
-def cycles(of: Counts, layer: Layer, batch: int, rows: Any, processors: int, costs: Costs = COSTS) -> Any:
+def cycles(of: Counts, layer: Layer, batch: Any, rows: Any, processors: int, costs: Costs = COSTS) -> Any:
     """The modelled time of the whole launch, for each choice."""
     row_tiles = numpy.where(of.shares_tiles, numpy.ceil(batch * rows / of.rows), batch * numpy.ceil(rows / of.rows))
     turns = numpy.ceil(row_tiles * numpy.ceil(layer.columns / of.columns) * layer.slices / processors)
@@ -248,16 +250,27 @@ def ladder(layer: Layer, chip: Chip) -> tuple[Tile, ...]:
 
     A layer's first call compiles them side by side, so that no later length has to wait for a kernel.
     """
-    options, lengths = choices(layer, 0, chip), numpy.geomspace(2, 2**19, 73)[:, None].astype(int)
-    times = cycles(counts_of(options, layer), layer, 1, lengths, chip.processors)
-    tiles = dict.fromkeys(each.tile for each in options)
-    losses = {tile: times[:, [each.tile == tile for each in options]].min(1) / times.min(1) for tile in tiles}
+    lengths = numpy.geomspace(2, 2**19, 37)[:, None].astype(int)
+    batches = [(rows, numpy.geomspace(4, 256, 7)[:, None].astype(int)) for rows in (2, 4, 32, 160)]
+    can_share = layer.is_step and not layer.second_halo
+    found = [
+        _losses(layer, 0, 1, lengths, chip),
+        *(_losses(layer, rows, it, rows, chip) for rows, it in batches * can_share),
+    ]
+    losses = {tile: numpy.concatenate([each[tile] for each in found]) for tile in found[0]}
     chosen: list[Tile] = []
-    least = numpy.full(len(lengths), numpy.inf)
-    while least.mean() > 1.02:
-        chosen.append(min(tiles, key=lambda tile: numpy.minimum(least, losses[tile]).mean()))
+    least: Any = numpy.inf
+    while numpy.mean(least) > 1.04:
+        chosen.append(min(losses, key=lambda tile: numpy.minimum(least, losses[tile]).mean()))
         least = numpy.minimum(least, losses[chosen[-1]])
     return tuple(chosen)
+
+
+def _losses(layer: Layer, shared_rows: int, batch: Any, rows: Any, chip: Chip) -> dict[Tile, Any]:
+    """Each tile's time over the best one's, at each of these sizes."""
+    options = choices(layer, shared_rows, chip)
+    times = cycles(counts_of(options, layer), layer, batch, rows, chip.processors)
+    return {tile: times[:, [each.tile == tile for each in options]].min(1) / times.min(1) for tile, *_ in options}
 
 
 def pick(layer: Layer, batch: int, rows: int, shared_rows: int, chip: Chip) -> Choice:

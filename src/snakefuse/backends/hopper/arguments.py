@@ -27,7 +27,7 @@ def fixed_arguments(work: Contraction, plan: TilePlan, outputs: Sequence[View], 
         *(work.spec.groups, work.taps, ceil_div(work.channels, plan.variant.chunk)),
         *(work.phases, len(plan.runs[0]), phases.tap_step if work.taps > 1 else 1, memory.row_step, phases.input_step),
         *(plan.tile.teams, plan.tile.team_size, plan.tile.rows, work.batch, plan.items.bit_length() - 1),
-        *(memory.box_rows, memory.boxes, memory.taps_per_stage, memory.weights_stay),
+        *(memory.box_rows, plan.copied_rows, memory.boxes, memory.taps_per_stage, memory.weights_stay),
         *(plan.weights_are_settled, plan.stages_together, is_reversed),
         *(plan.tile_count // plan.row_tiles, plan.column_tiles, plan.row_tiles),
     ]

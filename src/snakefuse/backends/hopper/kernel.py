@@ -107,7 +107,7 @@ def _input_map(work: Contraction, plan: TilePlan, device: int) -> TensorMapper:
     sizes = (work.channels, work.spec.groups, work.input_rows, work.batch if work.x.batch else 1)
     strides, box = (
         (work.channels, work.x.row, work.x.batch),
-        (plan.variant.chunk, 1, plan.memory.box_rows // plan.items, plan.items),
+        (plan.variant.chunk, 1, plan.copied_rows // plan.items, plan.items),
     )
     if plan.variant.shares_tiles:  # items come before time
         return TensorMapper(device, *((*axes[:-2], axes[-1], axes[-2]) for axes in (sizes, strides, box)))

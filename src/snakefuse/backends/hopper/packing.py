@@ -6,6 +6,7 @@ from torch import Tensor
 from snakefuse.backends.contraction import Contraction
 from snakefuse.backends.cuda.gpu import Gpu
 from snakefuse.backends.cuda.packing import Packer, second_product
+from snakefuse.ir.problem import TensorInfo
 
 
 class UnitPacker:
@@ -13,7 +14,8 @@ class UnitPacker:
 
     def __init__(self, work: Contraction, chunk: int, gpu: Gpu) -> None:
         self._first = Packer(work, chunk, gpu)
-        self._second = Packer(second_product(work), chunk, gpu)
+        square = TensorInfo((work.columns, work.columns, 1), (work.columns, 1, 1), work.weight.dtype)
+        self._second = Packer(second_product(work, square), chunk, gpu)
         self._channels = work.channels
         self.format = self._first.format, self._second.format
 

@@ -23,6 +23,7 @@ class TilePlan(NamedTuple):
     items: int  # that share it
     ladder: tuple[Part, ...]  # the kernels that this layer takes at any length
     memory: Memory
+    copied_rows: int  # of a box
     runs: tuple[tuple[TapRun, ...], ...]  # equally many for each phase
     row_tiles: int
     column_tiles: int
@@ -83,19 +84,11 @@ def make_plan(work: Contraction, weight_is_snapshot: bool, processors: int) -> T
     parts = tuple(dict.fromkeys(each.part for each in ladder))
     runs = short_runs(work.polyphase, _MAX_HALO)
     together = _stages_together(variant, tile, layer, memory, runs)
-    return TilePlan(
-        variant,
-        tile,
-        layer.items,
-        parts,
-        memory,
-        runs,
-        row_tiles,
-        column_tiles,
-        tile_count,
-        together,
-        weight_is_snapshot,
-    )
+    # TMA fills in zeros more slowly than it copies. Rows that no result needs may as well stay stale.
+    needed = work.used_rows_per_phase * layer.items + layer.halo
+    copied_rows = min(memory.box_rows, needed) if memory.boxes == 1 else memory.box_rows
+    grid = row_tiles, column_tiles, tile_count
+    return TilePlan(variant, tile, layer.items, parts, memory, copied_rows, runs, *grid, together, weight_is_snapshot)
 
 
 def _pick_shared(

@@ -16,7 +16,7 @@ _MAX_GROUPED_DEPTH = 1024
 def is_worth_fusing(problem: Problem) -> bool:
     """Whether one kernel beats two. The answer holds at every length and batch size that the kernel can count."""
     work = lower(ungrouped(problem))
-    if work.x.dtype not in HALVES or plan.obstacle(work):
+    if problem.weights[1].shape[2] > 1 or work.x.dtype not in HALVES or plan.obstacle(work):
         return False
     if conv_of(problem).spec.groups > 1 and work.taps * work.channels > _MAX_GROUPED_DEPTH:
         return False

@@ -111,7 +111,8 @@ SNAKEFUSE_INLINE float fast_exp2(float x) {
 
 // Within 3e-5 of the result's own size, as is fast_erf. Near zero, where the subtraction would cancel, it is a series.
 SNAKEFUSE_INLINE float fast_expm1(float x) {
-  return fabsf(x) < 0.03125f ? x * fmaf(x, fmaf(x, 1.0f / 6, 0.5f), 1.0f) : fast_exp2(x * 1.44269504f) - 1.0f;
+  const float near = x * fmaf(x, fmaf(x, 1.0f / 6, 0.5f), 1.0f), far = fast_exp2(x * 1.44269504f) - 1.0f;
+  return fabsf(x) < 0.03125f ? near : far;
 }
 
 // The polynomial is fitted to log2(erfc(x)) / x, so that erf is within 1e-7 on [0, 4].
@@ -119,7 +120,8 @@ SNAKEFUSE_INLINE float fast_erf(float x) {
   const float size = min_keeping_nan(fabsf(x), 4.0f);
   float slope = fmaf(fmaf(1.00170731e-4f, size, -4.61254854e-4f), size, -2.30299583e-3f);
   slope = fmaf(fmaf(fmaf(fmaf(slope, size, 2.94533690e-2f), size, -0.148964136f), size, -0.918328531f), size, -1.62791374f);
-  return size < 0.0078125f ? x * 1.12836769f : copysignf(1.0f - fast_exp2(slope * size), x);
+  const float near = x * 1.12836769f, far = copysignf(1.0f - fast_exp2(slope * size), x);
+  return size < 0.0078125f ? near : far;
 }
 
 }  // namespace snakefuse::primitives

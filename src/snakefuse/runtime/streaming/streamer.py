@@ -85,6 +85,20 @@ class Streamer:
             result = call.run({call.refs[0]: result})
         return result.narrow(self.time_axis, 0, rows) if rows < 2 else result
 
+    def each_finished(self, signals: Tensor) -> list[Tensor] | None:
+        """The same for each item by itself, in a few launches for them all, if the result is plain enough."""
+        port = self.plan.output
+        if "b" not in port.axes or signals.shape[2] < 2 or not port.dtype.is_floating_point:
+            return None
+        whole = port.from_signal(signals)
+        whole = torch.empty_permuted(whole.shape, port.order, dtype=port.dtype, device=whole.device).copy_(whole)
+        results = [
+            *torch._foreach_mul(whole.split(1, port.axes.index("b")), 1)
+        ]  # copies, so that none keeps the others
+        for call in self.plan.ending:
+            results = [call.run({call.refs[0]: each}) for each in results]
+        return results
+
     def flush(self, table: SlotTable, index: Tensor) -> tuple[Tensor, Tensor]:
         """As the table's. A stream that is too short for the graph still holds all its frames, for the original."""
         short = {}

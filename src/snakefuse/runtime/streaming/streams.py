@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
@@ -24,6 +26,10 @@ Flatten: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]  # see Nesting
 _LONG_QUANTA = 1024  # in place of POOLED_QUANTA, for an input that is given whole
 
 
+class _ModelChangedError(Exception):
+    pass
+
+
 @dataclass
 class _Item:
     """One item of a stream's batch, which has a slot of its own."""
@@ -32,15 +38,19 @@ class _Item:
     pool: Pool
     lease: Lease
     # During a push or a flush:
-    chunks: dict[int, Tensor] = field(default_factory=dict)  # as a Request has them
+    args: Sequence[Any] = ()  # its stream's
+    number: int | None = None  # in those, unless it is the only one
     frames: int = 0
     pieces: list[Tensor] = field(default_factory=list)
+    result: Tensor | None = None  # in place of the pieces, if one step has made it whole
 
     def cut(self, start: int, frames: int) -> dict[int, Tensor]:
-        """These frames of its chunk, with zeros past the end of that."""
+        """These frames of its chunk, as a Request has them, with zeros past the end of that."""
+        parts = self.streamer.signals(self.args)
+        if self.number is not None:
+            parts = {index: each[self.number, None] if len(each) > 1 else each for index, each in parts.items()}
         if (start, frames) == (0, self.frames):
-            return self.chunks
-        parts = dict(self.chunks)
+            return parts
         for index, rate in ((each.index, each.length.slope) for each in self.streamer.plan.inputs if each.length.slope):
             part = parts[index][..., start * rate : (start + frames) * rate]
             parts[index] = F.pad(part, (0, frames * rate - part.shape[2])) if part.shape[2] < frames * rate else part
@@ -78,25 +88,41 @@ class Streams:
             raise TypeError(f"chunks must map each stream's key to its chunk, got {type(chunks).__name__}")
         if is_capturing(self._latest.arguments.device):
             raise RuntimeError("a stream keeps count on the host, so a CUDA graph cannot hold a push. Use slots()")
-        if not self._open.keys() >= chunks.keys():
-            self._latest = self._current()
+        if self._open.keys() >= chunks.keys():
+            return self._push(chunks, _nothing)
+
+        # A new stream takes the model as it is now. That is nearly always as it was, so a GPU starts before the check.
+        known = self._latest
+        if self._open and known.arguments.device.type == "cuda":
+            try:
+                return self._push(chunks, partial(self._require_model, known))
+            except (_ModelChangedError, TypeError, ValueError):
+                if self._current() is known:
+                    raise
+        self._latest = self._current()
+        return self._push(chunks, _nothing)
+
+    def _require_model(self, known: Streamer) -> None:
+        if self._current() is not known:
+            raise _ModelChangedError
+
+    def _push(self, chunks: Mapping[Any, Any], meanwhile: Callable[[], None]) -> dict[Any, Tensor]:
+        """`meanwhile` is called while the device is at its first step."""
         given = {key: self._checked(key, chunk) for key, chunk in chunks.items()}
         streams = self._working_copies({key: size.batch for key, (_, size) in given.items()})
-        for key, (args, size) in given.items():
-            signals = streams[key][0].streamer.signals(args)
+        for key, (args, (batch, frames)) in given.items():
             for number, item in enumerate(streams[key]):
-                item.chunks = {index: each[number, None] if len(each) > 1 else each for index, each in signals.items()}
-                item.frames = size.frames
+                item.args, item.number, item.frames = args, number if batch > 1 else None, frames
 
-        items = [item for each in streams.values() for item in each]
+        groups = _by_pool(item for each in streams.values() for item in each)
         try:
-            with _undone_on_error(items):
-                for (streamer, pool), group in _by_pool(items).items():
-                    with plain_torch(streamer.arguments.device):
-                        longest = max(each.frames for each in group)
-                        for start in range(0, max(longest, 1), pool.piece):
-                            going = [each for each in group if each.frames > start or not start]
-                            self._run(going, start, min(pool.piece, longest - start))
+            with _undone_on_error(groups):
+                for (_, pool), group in groups.items():
+                    longest = max(each.frames for each in group)
+                    for start in range(0, max(longest, 1), pool.piece):
+                        going = [each for each in group if each.frames > start or not start]
+                        self._run(going, start, min(pool.piece, longest - start), meanwhile)
+                        meanwhile = _nothing
                 audio = {key: _joined(each) for key, each in streams.items()}
                 self._open.update(
                     {key: [_Item(it.streamer, it.pool, it.lease) for it in streams[key]] for key in streams}
@@ -115,10 +141,8 @@ class Streams:
                 raise ValueError(f"there is no stream with the key {key!r}: it has ended, or nothing was pushed to it")
         streams = self._working_copies(dict.fromkeys(keys, 0))
         items = [item for each in streams.values() for item in each]
-        with _undone_on_error(items):
-            for (streamer, _), group in _by_pool(items).items():
-                with plain_torch(streamer.arguments.device):
-                    self._run(group, 0, None)
+        with _undone_on_error(_by_pool(items)):
+            self._run(items, 0, None, _nothing)
             rests = {key: _joined(each) for key, each in streams.items()}
             self._open = {key: each for key, each in self._open.items() if key not in rests}
             return rests
@@ -145,34 +169,52 @@ class Streams:
         pool = streamer.pool(self._quanta)
         new = (_Item(streamer, pool, lease) for lease in (pool.open(joining) if joining else ()))
         return {
-            key: [replace(each, pieces=[]) for each in self._open.get(key) or [next(new) for _ in range(batch)]]
+            key: [_Item(each.streamer, each.pool, each.lease) for each in self._open.get(key) or islice(new, batch)]
             for key, batch in batches.items()
         }
 
-    def _run(self, items: list[_Item], start: int, frames: int | None) -> None:
+    def _run(self, items: list[_Item], start: int, frames: int | None, meanwhile: Callable[[], None]) -> None:
         """A step on so many frames, or a flush. An item that fp16 fails moves to fp32 for good, and tries again."""
         for (streamer, pool), group in _by_pool(items).items():
-            with pool.lock, pool.table.workspace.lock:
+            with plain_torch(streamer.arguments.device), pool.lock, pool.table.workspace.lock:
                 index = pool.index_of([each.lease for each in group])
+                is_whole = _are_whole(group, start, frames)
                 if frames is None:
                     audio, samples = streamer.flush(pool.table, index)
                 else:
-                    parts = [each.cut(start, frames) for each in group]
-                    chunks = {port: torch.cat([each[port] for each in parts]) for port in parts[0]}
-                    counts = torch.tensor([min(frames, each.frames - start) for each in group], device="cpu")
-                    audio, samples = pool.table.run(Request(chunks, index, None, counts), frames)
-                failed, audio = [], audio.clone()
-                for row, (item, count) in enumerate(zip(group, samples.tolist(), strict=True)):
-                    if count < 0:
-                        failed.append((item, pool.table.state.save(item.lease.slot)))
-                    else:
-                        item.pieces.append(audio[row : row + 1, :, :count])
-            for item, state in failed:
-                item.streamer, item.pool = streamer.wide, streamer.wide.pool(self._quanta)
-                (item.lease,) = item.pool.open(1)
-                with item.pool.lock:
-                    item.pool.table.state.restore(item.lease.slot, state)
-            self._run([item for item, _ in failed], start, frames)
+                    counts = (
+                        None
+                        if is_whole
+                        else torch.tensor([min(frames, each.frames - start) for each in group], device="cpu")
+                    )
+                    audio, samples = pool.table.run(
+                        Request(_together(group, start, frames), index, None, counts), frames
+                    )
+                # A step's rows are usually all full, so their results are made before the device has said so.
+                audio, samples = audio.clone(), samples.clone()
+                results = streamer.each_finished(audio) if is_whole and len(group) > 1 else None
+            meanwhile()
+
+            failed = []
+            for row, (item, count) in enumerate(zip(group, samples.tolist(), strict=True)):
+                if count < 0:
+                    failed.append(item)
+                elif results and count == audio.shape[2]:
+                    item.result = results[row]
+                else:
+                    item.pieces.append(audio[row : row + 1, :, :count])
+            for item in failed:
+                self._widen(item)
+            self._run(failed, start, frames, _nothing)
+
+    def _widen(self, item: _Item) -> None:
+        with plain_torch(item.streamer.arguments.device):
+            with item.pool.lock:
+                state = item.pool.table.state.save(item.lease.slot)
+            item.streamer, item.pool = item.streamer.wide, item.streamer.wide.pool(self._quanta)
+            (item.lease,) = item.pool.open(1)
+            with item.pool.lock:
+                item.pool.table.state.restore(item.lease.slot, state)
 
 
 class Stream:
@@ -232,9 +274,9 @@ def decode_in_pieces(streamer: Streamer, args: Sequence[Any], frames: int) -> Te
 
 
 @contextmanager
-def _undone_on_error(items: Iterable[_Item]) -> Iterator[None]:
+def _undone_on_error(groups: Mapping[tuple[Streamer, Pool], list[_Item]]) -> Iterator[None]:
     copies = []
-    for (_, pool), group in _by_pool(items).items():
+    for (_, pool), group in groups.items():
         with pool.lock:
             takes_several_steps = any(each.frames > pool.piece for each in group)
             leases = [each.lease for each in group]
@@ -255,6 +297,27 @@ def _by_pool(items: Iterable[_Item]) -> dict[tuple[Streamer, Pool], list[_Item]]
     return groups
 
 
+def _nothing() -> None:
+    pass
+
+
+def _together(items: list[_Item], start: int, frames: int) -> dict[int, Tensor]:
+    """Their chunks as a Request has them. Whole arguments are joined as they are, which spares a few calls for each."""
+    ports = items[0].streamer.plan.inputs
+    if _are_whole(items, start, frames) and all("b" in port.axes for port in ports):
+        joined = {port: torch.cat([each.args[port.index] for each in items], port.axes.index("b")) for port in ports}
+        return {port.index: port.as_signal(value) for port, value in joined.items()}
+    parts = [each.cut(start, frames) for each in items]
+    return {port: torch.cat([each[port] for each in parts]) for port in parts[0]}
+
+
+def _are_whole(items: list[_Item], start: int, frames: int | None) -> bool:
+    """Whether each is a stream of its own, with just these frames."""
+    return start == 0 and all(each.number is None and each.frames == frames for each in items)
+
+
 def _joined(items: list[_Item]) -> Tensor:
+    if items[0].result is not None:
+        return items[0].result
     rows = [each.pieces[0] if len(each.pieces) == 1 else torch.cat(each.pieces, 2) for each in items]
     return items[0].streamer.finished(rows[0] if len(rows) == 1 else torch.cat(rows))

@@ -11,20 +11,22 @@
 #include "patch.cuh"
 #include "stages.cuh"
 
-// A slab is multiplied in two halves, each while the next is fetched. Between them the slab has all been read, so that
-// is where the team meets and its stage is filled again.
-inline void multiply_all(const Params& p, const Tile& tile, const Warp& warp, Loader& loader, Accumulators& sums) {
-  const Rows rows(warp, [&](int row) { return row + tile.items.of(tile.row + row) * p.halo; });
+// One product: all the runs of the first, or a unit's second. A slab is multiplied in two halves, each while the next is
+// fetched. Between them the slab has all been read, so that is where the team meets and its stage is filled again.
+template <bool kIsSecond>
+void multiply(const Params& p, const Tile& tile, const Warp& warp, Slab& slab, u32& weight_slot, Loader& loader,
+              Accumulators& sums) {
+  const Rows rows(warp, [&](int row) { return kIsSecond ? row : row + tile.items.of(tile.row + row) * p.halo; });
   const u32 columns = loader.weights() + first_column(warp);
-  u32 input_slot = 0, weight_slot = 0, inputs = loader.inputs();
+  const u32 tap_bytes = (kIsSecond ? p.second_row_step : p.row_step) * kRowBytes;
+  u32 input_slot = 0, inputs = loader.inputs();
   Fragments first, second;
-  if constexpr (kCopiesAsync) wait_for_copies<kStages - 1>();
-  __syncthreads();  // for the column values too
-  if constexpr (kUsesTensorCores) first.load(rows, inputs, columns, 0);
+  if constexpr (kUsesTensorCores) first.load(rows, inputs, columns + weight_slot, 0);
 
 #pragma unroll 1
-  for (Slab slab(p, tile, warp); slab.length > 0; slab.next_chunk(p)) {
-    input_slot = after(input_slot, p.staged_rows * kRowBytes, p.weights_offset);
+  for (; slab.length > 0 && slab.is_second() == kIsSecond; slab.next_chunk(p)) {
+    input_slot = kIsSecond ? after(input_slot, kTileRows * kRowBytes, kTileRows * kTileColumns * sizeof(Element))
+                           : after(input_slot, p.staged_rows * kRowBytes, p.input_bytes);
 #pragma unroll 1
     for (int left = slab.length; left > 0; --left) {
       if constexpr (kUsesTensorCores) {
@@ -33,7 +35,7 @@ inline void multiply_all(const Params& p, const Tile& tile, const Warp& warp, Lo
       } else {
         multiply_plainly(rows, inputs, columns + weight_slot, sums);
       }
-      inputs = left > 1 ? inputs + p.row_step * kRowBytes : loader.inputs() + input_slot;
+      inputs = left > 1 ? inputs + tap_bytes : loader.inputs() + input_slot;
       weight_slot = after(weight_slot, kSlabBytes, kStages * kSlabBytes);
       loader.deposit_weights();
       if constexpr (kCopiesAsync) wait_for_copies<kStages - 2>();
@@ -42,55 +44,35 @@ inline void multiply_all(const Params& p, const Tile& tile, const Warp& warp, Lo
       if constexpr (kUsesTensorCores) first.load(rows, inputs, columns + weight_slot, 0);
       loader.fetch_weights();
       if constexpr (kUsesTensorCores) second.multiply(sums);
-      loader.fetch_inputs(), loader.advance();
+      if constexpr (kIsSecond) {
+        if constexpr (kCopiesAsync) commit_copies();
+      } else {
+        loader.fetch_inputs();
+      }
+      loader.advance();
     }
   }
-  add_up_depths(warp, sums);
 }
 
-// The second half of a residual unit. The activated tile takes the place of the stages, with the whole second weight
-// after it, which follows the first in global memory.
-inline void multiply_again(const Params& p, const Warp& warp, const float* hoisted, Accumulators& sums) {
-  constexpr int kChunks = kTileColumns / kChunk, kChunkBytes = kTileRows * kRowBytes;
-  const u32 between = shared_address(dynamic_shared()), weight = between + kChunks * kChunkBytes;
-  const uint4* packed = reinterpret_cast<const uint4*>(p.data[kWeight] + static_cast<i64>(p.chunks) * p.taps * kSlabBytes);
-  __syncthreads();
-#pragma unroll 2
-  for (int index = threadIdx.x; index < kChunks * kSlabBytes / 16; index += kThreads)
-    if constexpr (kCopiesAsync) {
-      copy_async_if(true, weight + 16 * index, packed + index);
-    } else {
-      store_shared(weight + 16 * index, packed[index]);
-    }
-
+// Between a unit's products. The activated tile takes the place of the inputs, with zeros where the second pads it.
+inline void activate(const Params& p, const Tile& tile, const Warp& warp, const float* hoisted, Accumulators& sums) {
+  const u32 length = p.shares_tiles ? ~0u : p.lengths[1 + tile.item];  // with no second halo, no row meets another
   float column_values[8][Prologue::kColumnValues + 1];
-  if (warp.depth == 0) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (step % kThreadRows == 0) read_column_values(hoisted, step, column_values);
-      Octet octet, activated;
-      take_octet(sums, step, octet);
+  for (int step = 0; step < kSteps; ++step) {
+    if (step % kThreadRows == 0) read_column_values(hoisted, step, column_values);
+    Octet octet, activated;
+    take_octet(sums, step, octet);
 #pragma unroll
-      for (int e = 0; e < 8; ++e) Prologue::apply(p, octet[e], column_values[e], {}, e, &activated[e]);
-      const int chunk = warp.column / kChunk + step / kThreadRows;
-      const u32 place = between + warp.row_of(step) * kRowBytes + lane_index() % 4 * 16;
-      store_shared(swizzled(place) + chunk * kChunkBytes, round_vector<Element>(activated));
-    }
+    for (int e = 0; e < 8; ++e) Prologue::apply(p, octet[e], column_values[e], {}, e, &activated[e]);
+    const uint4 vector = round_vector<Element>(activated);
+    const bool exists = static_cast<u32>(tile.row + warp.row_of(step) - p.second_left) < length;
+    const u32 place = shared_address(dynamic_shared()) + warp.row_of(step) * kRowBytes + lane_index() % 4 * 16;
+    const int chunk = warp.column / kChunk + step / kThreadRows;
+    store_shared(swizzled(place) + chunk * kTileRows * kRowBytes, exists ? vector : uint4{});
   }
-  if constexpr (kCopiesAsync) commit_copies(), wait_for_copies<0>();
-  __syncthreads();
-
   clear(sums);
-  const Rows rows(warp, [](int row) { return row; });
-#pragma unroll 1
-  for (int chunk = warp.depth; chunk < kChunks; chunk += kDeep)
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Fragments fragments;
-      fragments.load(rows, between + chunk * kChunkBytes, first_column(warp) + weight + chunk * kSlabBytes, half);
-      fragments.multiply(sums);
-    }
-  add_up_depths(warp, sums);
+  __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) conv(const __grid_constant__ Params p) {
@@ -121,8 +103,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) conv
   epilogue.prefetch(kLoadsOperandsFirst ? Epilogue::kAhead : 0);
 
   Accumulators sums = {};
-  multiply_all(p, tile, warp, loader, sums);
-  if constexpr (kIsUnit) multiply_again(p, warp, hoisted + kEpilogueValueCount + warp.column, sums);
+  Slab slab(p, tile, warp);
+  u32 weight_slot = 0;
+  if constexpr (kCopiesAsync) wait_for_copies<kStages - 1>();
+  __syncthreads();
+  multiply<false>(p, tile, warp, slab, weight_slot, loader, sums);
+  if constexpr (kIsUnit) {
+    activate(p, tile, warp, hoisted + kEpilogueValueCount + warp.column, sums);
+    multiply<true>(p, tile, warp, slab, weight_slot, loader, sums);
+  }
+  add_up_depths(warp, sums);
   if constexpr (!kLoadsOperandsFirst) epilogue.load_ahead();
   if (warp.depth == 0) epilogue.run([&](int step, Octet& octet) { take_octet(sums, step, octet); }, hoisted + warp.column);
 }

@@ -31,8 +31,8 @@ class Keys {
     queries = min(p.lengths[1 + item] - top, count), rows = min(p.lengths[0] - top, count);
     column = head / (p.heads / p.key_heads) * kHeadWidth;
     int first = 0, available = p.input_lengths[1 + item];
-    wait_for_previous_kernel();
 
+    // A step's tables and its ring are older than the previous kernel
     in_first_block = top;
     if constexpr (kIsStep) {
       const float *edges = Site{item}.in<float>(p, kEdges), *cursor = Site{item}.in<float>(p, kCursor);
@@ -45,6 +45,12 @@ class Keys {
     // Not a maximum of two negations: ptxas drops one if it merges that with a third, from sm_90 on
     start = -min(p.past + in_first_block, top - first);
     end = queries > 0 ? min(queries + p.block - 1 + p.future, available - top) : start;
+#pragma unroll 1
+    for (int row = start + threadIdx.x; kIsStep && row < min(end, -top); row += blockDim.x)
+#pragma unroll
+      for (int channel = 0; channel < kHeadWidth; channel += 128 / sizeof(Element))
+        prefetch_to_l2_if(true, key(row) + channel), prefetch_to_l2_if(true, value(row) + channel);
+    wait_for_previous_kernel();
     if constexpr (kHasSlopes) slope = load_column_value(p, kSlopes, 0, head) * kLog2e;
   }
 

@@ -28,7 +28,7 @@ class Patch {
     for (int index = threadIdx.x; index < kTileRows; index += kThreads) {
       const int later = tile.items.of(tile.row + index), item = tile.item + later;
       const int row = (tile.row + index - later * tile.item_rows) * p.phases + tile.phase;
-      const bool exists = item < p.batch && row < p.output_rows;
+      const bool exists = item < p.batch && row < p.output_rows && index < p.kept_rows;
       const bool is_live = exists && (!kIsRagged || row < p.lengths[1 + item]);
       places[index] = {exists ? item : -1, is_live ? row : ~row};
       is_past |= exists && !is_live;

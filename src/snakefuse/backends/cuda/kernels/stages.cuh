@@ -23,7 +23,7 @@ inline void team_sync(const Warp& warp) {
 // The next of so many places in a ring, as offsets.
 inline u32 after(u32 offset, u32 step, u32 end) { return offset + step == end ? 0 : offset + step; }
 
-// Steps through a team's slabs.
+// Steps through a team's slabs. A unit's second product is one more run, after the last of the table's.
 struct Slab {
   int run, last_run, length = 0;  // of the run, in taps; none after the last slab
   int chunk, tap = 0;
@@ -33,10 +33,17 @@ struct Slab {
     if (chunk < p.chunks) length = p.runs[run].length;
   }
 
+  bool is_second() const { return kIsUnit && run > last_run; }
+
   void next_chunk(const Params& p) {
     tap = 0;
-    if ((chunk += kDeep) < p.chunks) return;
-    chunk %= kDeep, length = run < last_run ? p.runs[++run].length : 0;
+    if ((chunk += kDeep) < (is_second() ? kTileColumns / kChunk : p.chunks)) return;
+    chunk %= kDeep, length = run < last_run ? p.runs[run + 1].length : 0;
+    if (length > 0) {
+      ++run;
+    } else if (kIsUnit && !is_second()) {
+      run = last_run + 1, length = p.second_taps;
+    }
   }
 };
 
@@ -101,20 +108,20 @@ class Loader {
   }
 
   void fetch_inputs() {
-    if (next.tap == 0 && next.length > 0) {
+    if (next.tap == 0 && next.length > 0 && !next.is_second()) {
       if constexpr (kGathersInput) {
         gather_inputs();
       } else {
         copy_inputs();
       }
-      input_slot = after(input_slot, p.staged_rows * kRowBytes, p.weights_offset);
+      input_slot = after(input_slot, p.staged_rows * kRowBytes, p.input_bytes);
     }
     if constexpr (kCopiesAsync) commit_copies();
   }
 
   void advance() {
     weight_slot = after(weight_slot, kSlabBytes, kStages * kSlabBytes);
-    packed_row += p.tap_step * p.packed_columns;
+    packed_row += (next.is_second() ? 1 : p.tap_step) * p.packed_columns;
     if (++next.tap != next.length) return;
     next.next_chunk(p), aim();
     if (next.length == 0) packed_bytes = 0;
@@ -125,12 +132,18 @@ class Loader {
   static constexpr u32 kPaddingRow = ~0u;
 
   static int thread() { return threadIdx.x % kTeamThreads; }
-  void aim() { packed_row = (next.chunk * p.taps + p.runs[next.run].first_tap) * p.packed_columns; }
+
+  // A second weight follows the first.
+  void aim() {
+    const int slab = next.is_second() ? p.chunks * p.taps + next.chunk * p.second_taps
+                                      : next.chunk * p.taps + p.runs[next.run].first_tap;
+    packed_row = slab * p.packed_columns;
+  }
 
   // Where a staged row comes from. Its width is 0 if it is padding, and else 1.
   Site source_of(int run, int staged_row) const {
     const int later = staged_items.of(tile.row + staged_row);
-    const int row = tile.row + staged_row - later * (tile.item_rows + p.halo);
+    const int row = tile.row + staged_row - later * (tile.item_rows + p.halo) - kIsUnit * p.second_left;
     const int source = padding_source<kPadding>(p.runs[run].offset + row * p.input_step, p.input_rows);
     const bool exists = tile.item + later < p.batch && static_cast<u32>(source) < static_cast<u32>(p.input_rows);
     return {tile.item + later, source, tile.group * p.channels, exists};

@@ -18,8 +18,10 @@ struct Params : Tensors {
   int is_reversed, weights_are_settled;
   int batch, input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
   int phases, runs_per_phase, tap_step, row_step, input_step, halo;
+  int second_taps, second_left, second_row_step;  // of a unit
+  int kept_rows;                                   // of a tile. A unit's second product has a halo, which leaves fewer.
   int column_tiles, item_rows, shares_tiles;  // unless it does, an item's rows are rounded up to whole tiles
-  int input_stages, staged_rows, weights_offset, team_bytes, starts_offset, places_offset, column_values_offset;
+  int input_bytes, staged_rows, weights_offset, team_bytes, starts_offset, places_offset, column_values_offset;
   TapRun runs[kMaxRuns];
 };
 
@@ -54,7 +56,7 @@ struct Tile {
     const int extent = kIsRagged ? p.lengths[0] : p.output_rows;
     if (p.shares_tiles && p.halo == 0) item_rows = max(1, min(item_rows, (extent + p.phases - 1) / p.phases));
     if (p.shares_tiles) items = Divider(item_rows);
-    index *= kTileRows;
+    index *= p.kept_rows;
     row = take(index, item_rows);
     item = index;
     exists = item < p.batch && (p.shares_tiles || row * p.phases < extent);

@@ -35,7 +35,7 @@ struct Params : TensorMaps, Tensors {
   int input_rows, output_rows, channels, columns, packed_columns, groups, taps, chunks;
   int phases, runs_per_phase, tap_step, row_step, input_step;
   int teams, team_size, tile_rows, batch, item_shift;
-  int box_rows, boxes, taps_per_stage, weights_stay, weights_are_settled, stages_together, is_reversed;
+  int box_rows, copied_rows, boxes, taps_per_stage, weights_stay, weights_are_settled, stages_together, is_reversed;
   u32 tiles_across, column_tiles, row_tiles;  // the first counts every item, group and phase
   TapRun runs[kMaxRuns];
 

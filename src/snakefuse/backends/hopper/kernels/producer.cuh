@@ -74,7 +74,7 @@ inline void copy_inputs(const Params& p, const Tiles& tiles, Ring& ring) {
   for_each_tile(p, tiles, [&](const Tile& tile) {
     tile.for_each_stage(p, [&](const TapRun& run, int chunk) {
       const int layers = kStacksChunks ? run.length : 1, rows = p.boxes * p.box_rows;
-      ring.expect(layers * rows * kRowBytes);
+      ring.expect(layers * p.boxes * p.copied_rows * kRowBytes);
 #pragma unroll 1
       for (int layer = 0; layer < layers; ++layer)
 #pragma unroll 1
