@@ -107,6 +107,7 @@ inline void atomicMax(int* address, int value) { *address = max(*address, value)
 inline int lane_index() { return threadIdx.x % 32; }
 inline void allow_next_kernel() {}
 inline void wait_for_previous_kernel() {}
+inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2_if(bool, const void*) {}
 inline void store_relaxed(u64* address, u64 word) { *address = word; }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - dynamic_shared(); }

@@ -35,7 +35,7 @@ MODELS = {
 @pytest.mark.parametrize("target", CUDA_BACKENDS)
 def test_each_tile_at_its_edges(target, name, monkeypatch):
     on, model = target.or_skip(is_heavy=(name, target) != ("as in HiFi-GAN", EMULATED)), MODELS[name]()
-    if (name, on.options) == ("wide", SM_75.options):
+    if name in ("wide", "one tap") and on.options == SM_75.options:
         pytest.skip("its shared memory holds no such unit")
     model.to(on.device)
     ladder, unit_tiles = tiles.ladder, []

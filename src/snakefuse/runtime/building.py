@@ -117,5 +117,5 @@ def _checked(recipe: Recipe, candidate: Candidate, snapshot: Snapshot) -> Captur
     runner, snr, floors = verified_runner(recipe.example, candidate, recipe.first_precision, recipe.backend)
     captured = CapturedModel(recipe.example.model, runner, snr, Checks(snapshot, runner, floors))
     with Sandbox():
-        captured.get_ready()
+        captured.get_ready(at_other_lengths=not recipe.saved)  # a server that loads a file wants to start at once
     return captured

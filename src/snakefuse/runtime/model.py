@@ -95,10 +95,10 @@ class CapturedModel:
         self._apply(made.effects, args)
         return result
 
-    def get_ready(self) -> None:
+    def get_ready(self, at_other_lengths: bool) -> None:
         """For calls like the example. It compiles the checks too."""
         alarm = self.checks.new_alarm()
-        self.runner.get_ready(alarm)
+        self.runner.get_ready(alarm, at_other_lengths)
         self.checks.launch(alarm, [self._plan.arguments.resized(self._plan.arguments.size)], checks_weights=True)
         alarm.hand_back()
 

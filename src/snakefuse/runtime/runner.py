@@ -46,10 +46,10 @@ class Runner:
         self.may_leave_range = plan.precision == "fp16" and any(node.is_kernel for node in plan.graph.nodes)
         self.obstacle = lru_cache(4096)(partial(_obstacle, plan))
 
-    def get_ready(self, alarm: Alarm) -> None:
+    def get_ready(self, alarm: Alarm, at_other_lengths: bool) -> None:
         """For calls like the example."""
         arguments = self.plan.arguments
-        self.workspace.bind_ahead()
+        self.workspace.bind_ahead(at_other_lengths)
         with suppress(OtherPathError), self.workspace.borrow(arguments.size) as replay:
             while not replay.recording.is_warm:
                 self.run_batch(arguments.resized(arguments.size), arguments.size, (), Byproducts(alarm))

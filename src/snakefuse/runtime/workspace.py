@@ -57,12 +57,13 @@ class Workspace:
                 self._latest = None
             return binding
 
-    def bind_ahead(self) -> None:
+    def bind_ahead(self, at_other_lengths: bool = True) -> None:
         """And let go of the blocks, which the checks may have made larger than calls will need."""
         self._release()
         batch, example = self.executable.target.example
         frames = max(1, example // _BOUND_AHEAD)
-        while not (self._device.is_host or self._device.doubling_bytes) and frames <= example * _BOUND_AHEAD:
+        is_wanted = at_other_lengths and not (self._device.is_host or self._device.doubling_bytes)
+        while is_wanted and frames <= example * _BOUND_AHEAD:
             binding = self.binding(Size(batch, frames))
             frames = binding.size.frames + 1
             binding.stages  # noqa: B018 - which binds its kernels

@@ -40,7 +40,9 @@ def obstacle(work: Contraction) -> str | None:
     """Why the kernel cannot do this work, or should not."""
     if work.is_depthwise:
         return f"a group has {work.channels} input channel(s), too few for tensor cores"
-    if work.is_narrow and not (work.is_ragged and work.spec.groups == 1):
+    # A model's last layer is narrow, and even one column of 32 is then faster, unless it is an inverse DFT in fp32.
+    is_exact_upsampler = work.spec.transposed and work.x.dtype == torch.float32
+    if work.is_narrow and not (work.is_ragged and work.spec.groups == 1 and not is_exact_upsampler):
         return f"a group has {work.columns} output channel(s), too few for tensor cores"
     runs, spec = short_runs(work.polyphase, _MAX_HALO), work.spec
     if len(runs) * len(runs[0]) > MAX_RUNS:

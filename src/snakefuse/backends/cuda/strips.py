@@ -1,7 +1,7 @@
 """The operators that kernels/strip.cuh shares out: each sample is read about once, so memory bounds them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -33,8 +33,7 @@ from snakefuse.ir.ops.window import Window
 from snakefuse.ir.problem import Problem, TensorInfo
 
 _THREADS, _MOST_ACROSS = 256, 32
-_BLOCKS_PER_PROCESSOR = 8  # that there are at least, before a thread takes more than one row
-_MOST_THREAD_ROWS = 16
+_MOST_THREAD_ROWS = 32
 _MOST_UNROLLED_TAPS = 8
 
 
@@ -43,7 +42,8 @@ class Strips:
     batch: int
     columns: int
     rows: int
-    processors: int
+    wave: int  # blocks that run at once. Each has work of its own to begin with, so there are no more than need be.
+    multiple: int = 1  # of which a strip's rows are
 
     @property
     def across(self) -> int:
@@ -58,7 +58,8 @@ class Strips:
     def strip_rows(self) -> int:
         down = _THREADS // self.across
         blocks = self.batch * self.column_strips * ceil_div(self.rows, down)
-        return down * max(1, min(_MOST_THREAD_ROWS, blocks // (_BLOCKS_PER_PROCESSOR * self.processors)))
+        waves = ceil_div(blocks, _MOST_THREAD_ROWS * self.wave)
+        return round_up(down * ceil_div(blocks, waves * self.wave), self.multiple)
 
     @property
     def row_strips(self) -> int:
@@ -81,7 +82,7 @@ class Strips:
 
 
 def plan_pointwise(op: Pointwise, problem: Problem, chip: Chip) -> Plan:
-    strips, x = _strips(problem, chip), view_of(problem.x)
+    strips, x = _strips(problem, chip, 2), view_of(problem.x)
     pairs = zip(problem.outputs, op.program.outputs, strict=True)
     outputs = tuple(None if output.is_sum else _access(info, strips) for info, output in pairs)
     program = fuse(op.program, [*map(view_of, problem.operands)], strips.columns, outputs)
@@ -97,12 +98,19 @@ def plan_pointwise(op: Pointwise, problem: Problem, chip: Chip) -> Plan:
 @lru_cache(maxsize=1024)
 def _pointwise_source(program: FusedProgram, x: Access, width: int) -> Source:
     rows = max(1, min(4, 24 // (x.registers + program.operand_registers))) if program.is_unrolled else 1
-    config = [*counts(program, others=1 + (None in program.outputs)), *constants(kWidth=width, kRows=rows)]
+    config = [
+        *counts(program, others=1 + (None in program.outputs)),
+        *constants(
+            kWidth=width,
+            kRows=rows,
+            kBlocksPerProcessor=2 if program.is_unrolled and len(program.column_values) <= 6 else 1,
+        ),
+    ]
     return source_of("pointwise", config, [*aliases(InputReader=x), *_program(program, 1)])
 
 
 def plan_moments(op: Moments, problem: Problem, chip: Chip) -> Plan:
-    strips = _strips(problem, chip)
+    strips = _strips(problem, chip, 2)
     config = [*counts(others=5), *constants(kWidth=min(8, strips.columns), kRows=4)]
     source = source_of("moments", config, aliases(InputReader=_access(problem.x, strips)))
     return _with_sums(Plan([(source, strips.grid)], strips.numbers), strips, problem, [True, True])
@@ -141,15 +149,19 @@ def plan_lookup(op: Lookup, problem: Problem, chip: Chip) -> Plan:
 
 
 def plan_direct(op: Conv, problem: Problem, chip: Chip) -> Plan:
-    work, strips = lower(problem), _strips(problem, chip)
+    work, strips = lower(problem), _strips(problem, chip, 2)
     spec, outputs = work.spec, tuple(_access(each, strips) for each in problem.outputs)
     program = fuse(work.epilogue, work.operands, strips.columns, outputs)
     is_depthwise = work.channels == work.columns == 1
-    is_light = program.is_unrolled and program.registers <= 72 and work.x.dtype.itemsize == 2
+    is_light = program.is_unrolled and len(program.column_values) <= 3 and work.x.dtype.itemsize == 2
+    is_alone = spec.transposed or not is_light or program.operand_registers > 8
+    rows = 1 if is_alone else 2 if program.operand_registers else 4
+    slides = is_depthwise and rows > 1 and spec.stride == 1 and work.taps <= _MOST_UNROLLED_TAPS
+    strips = replace(strips, multiple=rows * spec.dilation) if slides else strips
     config = constants(
         kWidth=min(8, strips.columns),
-        kRows=2 if is_light and program.operand_registers <= 8 and not spec.transposed else 1,
-        kTaps=work.taps if is_depthwise and work.taps <= _MOST_UNROLLED_TAPS else 0,
+        kRows=rows if slides else min(rows, 2),
+        kSlidingTaps=work.taps * slides,
         kBlocksPerProcessor=2 if is_light else 1,
         kIsDepthwise=is_depthwise,
         kIsGrouped=spec.groups > 1,
@@ -181,9 +193,9 @@ class DirectKernel(PlannedKernel):
         return packed
 
 
-def _strips(problem: Problem, chip: Chip) -> Strips:
+def _strips(problem: Problem, chip: Chip, resident: int = 4) -> Strips:
     batch, columns, rows = problem.shape
-    return Strips(batch, columns, rows, chip.processors)
+    return Strips(batch, columns, rows, resident * chip.processors)
 
 
 def _access(info: TensorInfo, strips: Strips) -> Access:

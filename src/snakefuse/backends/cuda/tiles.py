@@ -260,7 +260,7 @@ def ladder(layer: Layer, chip: Chip) -> tuple[Tile, ...]:
     losses = {tile: numpy.concatenate([each[tile] for each in found]) for tile in found[0]}
     chosen: list[Tile] = []
     least: Any = numpy.inf
-    while numpy.mean(least) > 1.04:
+    while numpy.mean(least) > 1.025:
         chosen.append(min(losses, key=lambda tile: numpy.minimum(least, losses[tile]).mean()))
         least = numpy.minimum(least, losses[chosen[-1]])
     return tuple(chosen)

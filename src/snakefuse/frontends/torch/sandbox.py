@@ -21,6 +21,7 @@ from snakefuse.frontends.torch.trace import tensors_in
 _aten = torch.ops.aten
 _SEED = 0x5EED_CAFE
 _PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default)
+_SMALL_CONVOLUTION = 2**20  # elements of its input
 _borrowing = new_lock()
 
 
@@ -95,7 +96,9 @@ class Sandbox(Interceptor):
         """By default cuDNN's convolutions are no more exact than fp16's, and so no judge of it."""
         if operator is _aten.convolution.default:
             cudnn = torch.backends.cudnn
-            return _aten._convolution.default(*args, cudnn.benchmark, cudnn.deterministic, cudnn.enabled, False)
+            # Starting cuDNN takes longer than a small convolution does without it.
+            uses_cudnn = cudnn.enabled and (args[0].numel() > _SMALL_CONVOLUTION or args[8] > 1)
+            return _aten._convolution.default(*args, cudnn.benchmark, cudnn.deterministic, uses_cudnn, False)
         if operator in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
             return operator(*tree_map_only(Tensor, Tensor.double, args), **kwargs).float()
         if key := _composition_key(operator):  # so that the operators beneath it come by here

@@ -61,6 +61,13 @@ class Streamer:
         return Streamer(model, Executable(model.graph, target), self.checks, self._original)
 
     @cached_property
+    def empty_rest(self) -> Tensor | None:
+        """What a flush gives, if that is never anything, as with a causal model."""
+        if self.plan.unplanned or self.plan.timeline.bounds_of_flush() != (0, 0):
+            return None
+        return torch.empty(1, self.plan.output.channels, 0, dtype=torch.float32, device=self.arguments.device)
+
+    @cached_property
     def signature(self) -> Tensor:
         """A few of its weights. Another process may round them otherwise, so they are no hash."""
         weights = self.plan.model.graph.weights.values()

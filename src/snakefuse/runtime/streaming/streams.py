@@ -141,6 +141,12 @@ class Streams:
                 raise ValueError(f"there is no stream with the key {key!r}: it has ended, or nothing was pushed to it")
         streams = self._working_copies(dict.fromkeys(keys, 0))
         items = [item for each in streams.values() for item in each]
+        for item in items:
+            if (
+                rest := item.streamer.empty_rest
+            ) is not None:  # so no step is needed: a slot is cleared when it is taken
+                item.pieces.append(rest)
+        items = [each for each in items if not each.pieces]
         with _undone_on_error(_by_pool(items)):
             self._run(items, 0, None, _nothing)
             rests = {key: _joined(each) for key, each in streams.items()}

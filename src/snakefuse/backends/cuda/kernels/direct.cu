@@ -46,12 +46,46 @@ void add_tap(const Params& p, const Strip& strip, int row, int tap, Source sourc
   }
 }
 
+// A sliding filter's weights for the strip's columns. In registers they would leave no room for its samples.
+__shared__ float4 sliding_weights[kSlidingTaps + 1][2][kStripColumns / 8];
+
+inline void stage_sliding_weights(const Params& p, const Strip& strip) {
+  const int own = threadIdx.x, column = min(strip.first_column + own, p.columns - 1);
+#pragma unroll
+  for (int tap = 0; tap < kSlidingTaps; ++tap)
+    (&sliding_weights[tap][own / 4 % 2][own / 8].x)[own % 4] = Site{0, tap}.in<float>(p, kWeight)[column];
+}
+
+// A depthwise convolution of a few taps. A thread's rows lie a dilation apart, so they share their samples.
+inline void slide(const Params& p, const Strip& strip, int row, Octet (&sums)[kRows]) {
+  constexpr int kSamples = kRows + kSlidingTaps - (kSlidingTaps > 0);
+  InputReader samples[kSamples];
+#pragma unroll
+  for (int s = 0; s < kSamples; ++s) {
+    const int source = row + s * p.dilation - p.left;
+    const bool exists = static_cast<u32>(source) < static_cast<u32>(p.input_rows);
+    samples[s].load(p, kInput, {strip.item, source, strip.column, exists ? strip.width : 0});
+  }
+#pragma unroll
+  for (int tap = 0; tap < kSlidingTaps; ++tap) {
+    const float4 low = sliding_weights[tap][0][strip.lane], high = sliding_weights[tap][1][strip.lane];
+    const float weights[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) sums[r][e] += samples[tap + r][e] * weights[e];
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) direct(const __grid_constant__ Params p) {
   allow_next_kernel();
   const Strip strip(p);
   wait_for_previous_kernel();
-  finish(p, strip, [&](int row, Octet (&sums)[kRows]) {
-    if constexpr (kIsTransposed) {
+  stage_sliding_weights(p, strip);  // `finish` begins with a barrier
+  finish(p, strip, kSlidingTaps ? p.dilation : p.down, [&](int row, Octet (&sums)[kRows]) {
+    if constexpr (kSlidingTaps > 0) {
+      slide(p, strip, row, sums);
+    } else if constexpr (kIsTransposed) {
       // A row meets only some taps, so a thread takes one row at a time
       const int place = row + p.left, step = p.dilation == 1 ? p.stride : 1;
 #pragma unroll 1
@@ -60,8 +94,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) dire
         if (reach >= 0 && source * p.stride == reach) add_tap(p, strip, row, tap, [=](int) { return source; }, sums);
       }
     } else {
-#pragma unroll(kTaps ? kTaps : 2)
-      for (int tap = 0; tap < (kTaps ? kTaps : p.taps); ++tap)
+#pragma unroll 4
+      for (int tap = 0; tap < p.taps; ++tap)
         add_tap(p, strip, row, tap, [&](int at) { return at * p.stride + tap * p.dilation - p.left; }, sums);
     }
   });

@@ -3,9 +3,9 @@
 
 #include "strip.cuh"
 
-// `compute(row, inputs)` gives the program's inputs for kRows rows, each `down` after the last.
+// `compute(row, inputs)` gives the program's inputs for kRows rows, each `spacing` after the last.
 template <class Compute>
-void finish(const Strips& p, const Strip& strip, Compute compute) {
+void finish(const Strips& p, const Strip& strip, int spacing, Compute compute) {
   __shared__ float hoisted[Program::kColumnValues + 1][kStripColumns];
   float column_values[8][Program::kColumnValues + 1];
   if (static_cast<int>(threadIdx.x) < 8 * p.across) {
@@ -20,16 +20,19 @@ void finish(const Strips& p, const Strip& strip, Compute compute) {
     for (int v = 0; v < Program::kColumnValues; ++v) column_values[e][v] = hoisted[v][8 * strip.lane + e];
 
   Octet totals[Program::kOutputs] = {};
+  const int top = strip.number * p.strip_rows;
 #pragma unroll 1
-  for (int row = strip.row; row < strip.end; row += kRows * p.down) {
+  for (int turn = strip.row - top; strip.row < strip.end; turn += p.down) {
+    const int row = top + (kRows > 1 ? turn / spacing * spacing * (kRows - 1) : 0) + turn;
+    if (row >= strip.end) break;
     Program::Operands operands[kRows];
     Octet inputs[kRows] = {};
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) operands[r].load(p, strip.to_read(row + r * p.down));
+    for (int r = 0; r < kRows; ++r) operands[r].load(p, strip.to_read(row + r * spacing));
     compute(row, inputs);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const Site at = strip.to_write(row + r * p.down);
+      const Site at = strip.to_write(row + r * spacing);
       if (r > 0 && at.width == 0) break;
       Octet results[Program::kOutputs] = {};
 #pragma unroll

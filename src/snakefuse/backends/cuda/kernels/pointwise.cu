@@ -2,11 +2,11 @@
 
 #include "finish.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) pointwise(const __grid_constant__ Strips p) {
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor) pointwise(const __grid_constant__ Strips p) {
   allow_next_kernel();
   const Strip strip(p);
   wait_for_previous_kernel();
-  finish(p, strip, [&](int row, Octet (&inputs)[kRows]) {
+  finish(p, strip, p.down, [&](int row, Octet (&inputs)[kRows]) {
     InputReader samples[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) samples[r].load(p, 0, strip.to_read(row + r * p.down));

@@ -28,6 +28,8 @@ inline void prefetch_to_l2_if(bool condition, const void* address) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p prefetch.global.L2 [%1];}" ::"r"(u32{condition}), "l"(address));
 }
 
+inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // A word that passes between blocks while they run.
 inline u64 load_relaxed(const u64* address) {
   u64 word;

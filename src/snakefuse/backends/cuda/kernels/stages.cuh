@@ -174,6 +174,7 @@ class Loader {
           copy_async(target + (row + i * kRowsApart) * kRowBytes, first + (exists ? own[i] : 0), exists ? bytes : 0);
         } else {
           held_rows[i] = exists && bytes ? first[own[i]] : uint4{};
+          if (exists && next.chunk + kDeep < p.chunks) prefetch_to_l1(first + own[i] + 4 * kDeep);  // which shortens its wait
         }
       }
 #pragma unroll
