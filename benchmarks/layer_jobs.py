@@ -29,7 +29,7 @@ from snakefuse.cli.bench.workloads import Inputs, Workload
 EAGER, EAGER_LAST = "eager", "eager, channels-last"
 CUDNN, CUBLAS, CUBLAS_ALONE = "cuDNN + compiled Snake", "cuBLAS + compiled Snake", "cuBLAS alone"
 FUSED_GRAPH, EVT = "cuDNN fused graph", "CUTLASS EVT"
-OURS, PLAIN, TRITON = "snakefuse", "plain tensors", "triton"
+OURS, PLAIN = "snakefuse", "plain tensors"
 
 # Each table's rows and columns.
 LAYERS = {
@@ -38,9 +38,9 @@ LAYERS = {
     "matmul": [*workloads.MATMULS, Workload("matmul", 4096, 4096, 4096)],
 }
 COLUMNS = {
-    "conv": [EAGER, EAGER_LAST, CUDNN, FUSED_GRAPH, EVT, CUBLAS_ALONE, OURS, PLAIN, TRITON],
-    "upsample": [EAGER, EAGER_LAST, CUDNN, OURS, PLAIN, TRITON],
-    "matmul": [EAGER, CUBLAS, CUBLAS_ALONE, OURS, TRITON],
+    "conv": [EAGER, EAGER_LAST, CUDNN, FUSED_GRAPH, EVT, CUBLAS_ALONE, OURS, PLAIN],
+    "upsample": [EAGER, EAGER_LAST, CUDNN, OURS, PLAIN],
+    "matmul": [EAGER, CUBLAS, CUBLAS_ALONE, OURS],
 }
 # The name that chooses each peer on the command line.
 FAMILY = {
@@ -55,7 +55,7 @@ WORST_ERROR = 0.05  # of any sample: five times what eager's roundings to fp16 c
 LONGEST_TURN = 30  # seconds, for one layer's columns
 PEAK_SIZES = [(4096, 4096, 4096), (8192, 8192, 8192), (8448, 4096, 4096), (8448, 4096, 16384)]  # 8448 = 132 * 64
 WORKSPACE = {taps: Key("overheads", f"{taps} taps", "workspace") for taps in (3, 31)}
-FIRST_CALL = {backend: Key("overheads", backend, "first call") for backend in ("hopper", "triton")}
+FIRST_CALL = {backend: Key("overheads", backend, "first call") for backend in ("hopper", "cuda")}
 PYTHON = Key("overheads", None, "Python")
 
 
@@ -91,7 +91,6 @@ def jobs(tables: Sequence[str], families: Sequence[str], widths: Sequence[int], 
         wanted = [column for column in COLUMNS[table] if column not in FAMILY or FAMILY[column] in families]
         in_torch = [column for column in wanted if column in FAMILY and column not in (FUSED_GRAPH, EVT)]
         shares = [(layers, [column for column in wanted if column in (OURS, PLAIN)]), (layers, in_torch)]
-        shares.append((layers, [TRITON]))
         for column in (EVT, FUSED_GRAPH):
             shares += [([each], [column]) for each in layers if column in wanted and column in columns_of(table, each)]
         for rows, columns in shares:
@@ -113,10 +112,6 @@ def overhead_jobs(setting: Setting, scratch: Path) -> Iterator[Job]:
         yield Job(f"first call on {backend}", work, last=True, owes=[key])  # so that no library is read from disk
 
 
-def _on_triton(workload: Workload, inputs: Inputs) -> Callable[[], Tensor]:
-    return sf.use_backend("triton")(workload.fused(inputs))
-
-
 def _on_plain_tensors(workload: Workload, inputs: Inputs) -> Callable[[], Tensor]:
     """As eager gets them: channels first, and a weight that is packed again on every call."""
     snake = sf.FusedActivation.snake(inputs.alpha)
@@ -130,7 +125,6 @@ _SINGLE: dict[str, Contender] = {
     CUBLAS: peers.cublas_and_compiled_snake,
     OURS: CONTENDERS["snakefuse"],
     PLAIN: _on_plain_tensors,
-    TRITON: _on_triton,
 }
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import layer_jobs
 import page
-from layer_jobs import CUBLAS, CUBLAS_ALONE, CUDNN, EAGER, EVT, FUSED_GRAPH, LAYERS, OURS, TRITON, columns_of, time_of
+from layer_jobs import CUBLAS, CUBLAS_ALONE, CUDNN, EAGER, EVT, FUSED_GRAPH, LAYERS, OURS, columns_of, time_of
 from results import PEAK, SETUP, Figures, ratio, shown
 
 from snakefuse.cli.bench import report
@@ -69,7 +69,6 @@ def _speed_ups(figures: Figures, table: str) -> list[str]:
         f"{over(EVT, summary=statistics.geometric_mean)} over {EVT} (geometric mean)",
         over_cudnn,
         f"{over(EAGER, summary=statistics.median)} over eager (median)",
-        f"{over(EAGER, summary=statistics.median, ours=TRITON)} for `triton` over eager (median)",
     ]
 
 

@@ -31,6 +31,7 @@ from snakefuse.ops import dispatch
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
 IS_EXHAUSTIVE = bool(os.environ.get("SNAKEFUSE_TEST_ALL"))
 slow = pytest.mark.skipif(not IS_EXHAUSTIVE, reason="it takes long; set SNAKEFUSE_TEST_ALL=1")
+needs_nvrtc = pytest.mark.skipif(sys.platform != "linux" and not torch.version.cuda, reason="needs NVRTC")
 
 
 @dataclass(frozen=True)

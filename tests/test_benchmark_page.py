@@ -58,7 +58,7 @@ def test_a_whole_run_rewrites_every_block(publish, tmp_path):
     assert "| 2.00 | 3.00× | 800 | 50% |" in written["long"]
     assert "DAC reaches 50.0% of the matmul peak" in written["long"]
     assert "1.20× over the two fused peers at worst" in written["conv"]
-    assert "1.00× for `triton` over eager" in written["conv"]
+    assert "× over eager (median)" in written["conv"]
     assert "| 495 | 62% | 1.0e-03 |" in written["conv"]
     assert (tmp_path / report.CHART).exists()
 

@@ -61,13 +61,13 @@ def test_level_2_adds_the_graph_after_each_pass(monkeypatch, capsys):
     assert "source of" not in printed
 
 
-SOURCES = {"cpu": "define ", "webgpu": "@compute", "triton": "@triton.jit", "hopper": "config.h"}
+SOURCES = {"cpu": "define ", "webgpu": "@compute", "triton": "@triton.jit", "hopper": "config.h", "cuda": "config.h"}
 
 
 def test_level_3_adds_where_the_source_is(on_kernels, tmp_path):
     on = on_kernels
-    if on == CRAMPED:
-        pytest.skip("the same shaders")
+    if on == CRAMPED or on.is_emulated:
+        pytest.skip("the same source as another's")
     script = f"""
 import torch, snakefuse as sf
 with sf.use_backend({on.backend!r}, **{dict(on.options)}):

@@ -2,14 +2,16 @@
 
 import pytest
 import torch
-from harness import INTERPRETER, TRITON
+from harness import CUDA, INTERPRETER, SM_75, TRITON
 
 TARGETS = [pytest.param(INTERPRETER, id="interpreter"), pytest.param(TRITON, id="triton", marks=pytest.mark.gpu)]
+NVIDIA = [pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu), pytest.param(SM_75, id="sm_75", marks=pytest.mark.gpu)]
+TARGETS += NVIDIA
 
 
 def bits_after(on, check, *tensors):
     flag = torch.tensor([1], dtype=torch.int32, pin_memory=on.device == "cuda")
-    getattr(on.implementation, check)(*tensors, flag, 4)
+    getattr(on.implementation.alarms, check)(*tensors, flag, 4)
     tensors[-1].cpu()  # which waits
     return flag.item()
 
@@ -40,3 +42,19 @@ def test_one_sample_that_differs(target, dtype):
         assert bits_after(on, "alarm_unless_equal", memory, places, expected) == 1
         memory[places[sample]] += 1
         assert bits_after(on, "alarm_unless_equal", memory, places, expected) == 5
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("target", NVIDIA)
+def test_one_code_that_is_out_of_its_book(target, dtype):
+    on, sizes = target.or_skip(), torch.tensor([[4], [90], [7]], device="cuda")
+    codes, least, most = (
+        (torch.arange(2 * 3 * 70_001, device="cuda").view(2, 3, -1) % sizes).to(dtype),
+        0 * sizes,
+        sizes - 1,
+    )
+    assert bits_after(on, "alarm_unless_within", codes, least[None], most[None]) == 1
+    for place, wrong in [((0, 0, 0), 4), ((0, 1, 999), -1), ((1, 2, -1), 7)]:
+        spoilt = codes.clone()
+        spoilt[place] = wrong
+        assert bits_after(on, "alarm_unless_within", spoilt, least[None], most[None]) == 5

@@ -2,24 +2,22 @@
 
 import re
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
-import torch
-from harness import IS_EXHAUSTIVE, problem_of
+from harness import IS_EXHAUSTIVE, needs_nvrtc
 from layers import problems, unit_problem
 
-import snakefuse as sf
 from snakefuse.backends.contraction import lower
-from snakefuse.backends.hopper import HopperBackend, antialias, registers, source, tiles
+from snakefuse.backends.cuda import nvrtc, relayout
+from snakefuse.backends.hopper import HopperBackend, registers, source, tiles
 from snakefuse.backends.hopper.variant import variant_of
 
-nvrtc = pytest.importorskip("snakefuse.backends.hopper.nvrtc")
-relayout = pytest.importorskip("snakefuse.backends.hopper.relayout")
+pytestmark = needs_nvrtc
 
 NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-compiled = cache(nvrtc.compile_now)  # some layers take the same kernel
+compiled = cache(partial(nvrtc.compile_now, target="sm_90a"))  # some layers take the same kernel
 
 
 def tightest_part(variant):
@@ -61,28 +59,12 @@ def test_no_spills(variant, part):
         assert consumers * split.consumer + producers * split.producer <= (consumers + producers) * at_launch
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_anti_aliased_activation_has_no_spills(dtype):
-    x, (alpha, gain, shift) = torch.empty(2, 99, 96, dtype=dtype).mT, torch.empty(3, 96, 1)
-    problem = problem_of(lambda: sf.antialias(x, lambda v: v + gain * torch.sin(v * alpha + shift) ** 2))
-    problem = problem._replace(is_ragged=True)
-    assert antialias.obstacle(problem) is None
-    assert NO_SPILLS in nvrtc.compile_now(antialias.launch_of(problem, 132).source).log
-
-
 @pytest.mark.parametrize("name", ["snake", "residual, ragged", "matmul", "unit"])
 def test_the_main_loop_keeps_its_addresses_in_uniform_registers(name, tmp_path):
     """A harmless change to the control flow around it can make ptxas move them there before every multiply."""
     tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
     problem = unit_problem(96) if name == "unit" else problems(96)[name]
     cubin = tmp_path / "conv.cubin"
-    cubin.write_bytes(compiled(source.conv_source(variant_of(lower(problem), True), tiles.Part(96, 2))).cubin)
+    cubin.write_bytes(compiled(source.conv_source(variant_of(lower(problem), True), tiles.Part(96, 2))).code)
     listing = subprocess.check_output([tool, "-sass", cubin], text=True, env={"PATH": str(Path(tool).parent)})
     assert "R2UR" not in listing[listing.index("HGMMA") : listing.index("gsb0, 0x0")]
-
-
-def test_the_helper_kernels_compile():
-    helpers = [source.transpose_source(dtype) for dtype in (torch.bool, torch.half, torch.float, torch.int64)]
-    helpers += [source.pack_source(lower(problems()["snake"]), chunk) for chunk in (32, 64)]
-    for helper in helpers:
-        assert NO_SPILLS in nvrtc.compile_now(helper).log

@@ -167,3 +167,24 @@ def test_a_job_that_gets_no_thread_is_left_to_the_caller(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert pool._Pool().submit(os.getpid).cancel()
+
+
+WITH_ONLY_TORCH = """
+import sys, warnings
+sys.modules["triton"] = sys.modules["cuda"] = None
+warnings.filterwarnings("error", "snakefuse")
+import torch, snakefuse as sf
+from snakefuse.cli.verify.codec import SmallCodec
+
+codes = torch.randint(100, (1, 3, 30), device="cuda")
+with sf.record() as launches:
+    fast = sf.accelerate(SmallCodec().cuda(), codes, strict=True, backend="cuda")
+    fast.stream().push(codes)
+print(*{each.backend for each in launches if each.op == "conv1d"})
+"""
+
+
+@pytest.mark.gpu
+def test_a_model_and_its_stream_need_no_triton_and_no_c_compiler():
+    result = run_python("-c", WITH_ONLY_TORCH, PATH="", CC=None)
+    assert result.stdout == "cuda\n", result.stderr

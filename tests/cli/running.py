@@ -34,4 +34,4 @@ def room_for(size):
 
 
 def fastest_backend(device):
-    return "cpu" if device == "cpu" else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    return "cpu" if device == "cpu" else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "cuda"

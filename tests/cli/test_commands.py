@@ -11,6 +11,7 @@ from snakefuse.cli.bench import workloads
 def test_info_says_why_a_back_end_is_missing():
     result = run_python("-m", "snakefuse", "info", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0
+    assert re.match(r"Models on cpu \(.+\) get the cpu back end\. ", result.stdout)
     assert re.search(r"hopper +missing: it needs an NVIDIA Hopper GPU", result.stdout)
     assert re.search(r"reference +available", result.stdout)
 

@@ -89,7 +89,7 @@ def test_bigvgan_in_fp16_on_the_gpu_stays_near_fp32_on_the_cpu():
             under_autocast = model.cuda()(x.cuda())
         halved = model.half()(x.cuda().half())
     assert len(launches) == 2 * (116 + 109)
-    assert {launch.backend for launch in launches} <= {"hopper", "triton"}
+    assert {launch.backend for launch in launches} <= {"hopper", "cuda", "triton"}
     for audio in (under_autocast, halved):
         error = (audio.cpu().float() - expected).abs()
         assert error.mean() <= 2.5e-3

@@ -64,7 +64,7 @@ def test_training_under_autocast(model_type, device):
         got = model(*[each.to(device) for each in inputs])
     assert launches
     assert {launch.backend for launch in launches} <= (
-        {"cpu", "reference"} if device == "cpu" else {"hopper", "triton"}
+        {"cpu", "reference"} if device == "cpu" else {"hopper", "cuda", "triton"}
     )
     assert got.dtype == torch.float32
     assert_same_audio(got, expected, 1e-2)

@@ -274,13 +274,13 @@ def test_tf32_rounds_as_cudnn_does(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_fastest_back_end_is_the_default():
-    fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    fastest = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "cuda"
     x, weight, _ = TRITON.layer()
     with sf.record() as launches:
         for dtype in (HALF, torch.bfloat16, FLOAT, torch.float64):
             sf.conv1d(x.to(dtype), weight.to(dtype))
         sf.conv1d(x, weight[:1])
-    assert [launch.backend for launch in launches] == [fastest, fastest, "triton", "reference", "triton"]
+    assert [launch.backend for launch in launches] == [fastest, fastest, "cuda", "reference", "triton"]
 
 
 def test_a_repeated_call_notices_every_change(on):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from engines import accelerate, assert_agrees, moved, no_warnings, poison, seeded
-from harness import HOPPER, REFERENCE, TRITON, slow
+from harness import CUDA, HOPPER, REFERENCE, TRITON, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from runtime.networks import C, Layer, networks
@@ -120,7 +120,7 @@ def test_a_chain_and_long_steps_run_alone():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("target", [HOPPER, TRITON], ids=lambda target: target.backend)
+@pytest.mark.parametrize("target", [HOPPER, CUDA, TRITON], ids=lambda target: target.backend)
 @pytest.mark.parametrize("name", BRANCHED)
 def test_a_graphs_branches_give_the_bits_of_one_stream(target, name):
     on = target.or_skip()

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from engines import accelerate, assert_close, moved, no_warnings, seeded
-from harness import CPU, GPU_BACKENDS, INTERPRETER, REFERENCE, live_storages
+from harness import BACKENDS, CPU, CRAMPED, EMULATED, GPU_BACKENDS, INTERPRETER, REFERENCE, live_storages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.networks import C, Layer, networks
@@ -51,10 +51,13 @@ def joined(*steps, row=0):
     return torch.cat([audio[row, None, :, : samples[row]] for audio, samples in steps], -1)
 
 
-def test_streams_join_wait_and_leave(on):
-    model = Codec()
+@pytest.mark.parametrize("target", [*BACKENDS[:-1], pytest.param(EMULATED, id="emulated")])
+def test_streams_join_wait_and_leave(target):
+    on, model = target.or_skip(is_heavy=target == CRAMPED), Codec()
     fast = accelerate(on, model, codes(1, 20), strict=True)
-    inputs = moved(on, [codes(1, frames)[0] for frames in ((9, 1, 2) if on == INTERPRETER else (40, 1, 2, 17, 9, 23))])
+    inputs = moved(
+        on, [codes(1, frames)[0] for frames in ((9, 1, 2) if on in (INTERPRETER, EMULATED) else (40, 1, 2, 17, 9, 23))]
+    )
     slots = fast.slots(2 if on == INTERPRETER else 3, max_frames=4)
     assert slots.lookahead == 2
     with sf.record() as launches:
@@ -268,6 +271,19 @@ def test_streams_keep_their_weights_and_none_starts_on_old_ones():
     assert_close(joined(first, slots.step(x[..., 6:], [0]), slots.flush([0])), expected, "fp32")
     slots = fast.slots(2)
     assert_close(joined(slots.step(x, [1], start=[True]), slots.flush([1])), seeded(model, x), "fp32")
+
+
+@pytest.mark.parametrize("target", [pytest.param(CPU, id="cpu"), GPU_BACKENDS[1]])
+def test_a_stream_that_joins_after_a_change_takes_the_new_weights(target):
+    """A GPU has begun the step by the time that the change is seen."""
+    on, model = target.or_skip(), upsampler()
+    (x,) = moved(on, torch.randn(1, C, 12))
+    streams, before = accelerate(on, model, x).streams(), seeded(model, x)
+    first = streams.push({"old": x[..., :6]})
+    model[0].weight.data.neg_()
+    second, rest = streams.push({"old": x[..., 6:], "new": x}), streams.flush("old", "new")
+    assert_close(torch.cat([first["old"], second["old"], rest["old"]], -1), before, "fp32")
+    assert_close(torch.cat([second["new"], rest["new"]], -1), seeded(model, x), "fp32")
 
 
 def test_a_step_that_disagrees_with_the_full_decode_is_never_handed_out(monkeypatch):

@@ -27,6 +27,11 @@ class Placement(NamedTuple):
     backend: str | None = None
     adapter: str | None = None
 
+    @property
+    def key(self) -> str:
+        """Of its back end, in FORCEABLE."""
+        return key_for(str(self.backend), _options(self.adapter))
+
     def forced(self) -> AbstractContextManager[None]:
         return sf.use_backend(self.backend, **_options(self.adapter)) if self.backend else nullcontext()
 

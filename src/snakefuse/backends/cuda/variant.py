@@ -13,12 +13,14 @@ from snakefuse.backends.cuda.source import Source, constants, conv_programs, cou
 from snakefuse.backends.cuda.tiles import Part, Tile
 
 _REGISTER_LIMITS = (128, 168, 256)  # of a thread, with which 16 warps fit on a processor, 12 or 8
+_SPARE = 8  # registers that loading ahead leaves, since the estimate is rough
 _FEWEST_AHEAD = 2
 
 
 class Variant(NamedTuple):
     x: Access
     gathers_input: bool  # with ordinary loads, and not as bytes
+    is_blackwell: bool  # where an epilogue with operands takes more registers
     has_async_copies: bool
     uses_tensor_cores: bool
     padding_mode: str
@@ -41,15 +43,17 @@ class Variant(NamedTuple):
         """How many octets of the epilogue's operands a thread loads ahead of their use: as many as it can hold."""
         fewest, limit = min(_FEWEST_AHEAD, self.epilogue.rows_in_flight), self.registers(part) or 0
         options = range(part.octets, fewest, -1) if self.epilogue.is_unrolled else ()
-        return next((each for each in options if self._needed(part, each) <= limit), fewest)
+        return next((each for each in options if self._needed(part, each) + _SPARE <= limit), fewest)
 
     def _needed(self, part: Part, ahead: int) -> int:
         """Estimated from ptxas's reports."""
-        main_loop = 44 + (9 * part.blocks + part.columns // 2 if self.uses_tensor_cores else 12 * part.blocks)
+        main_loop = 44 + (9 * part.blocks + part.columns // 2 if self.uses_tensor_cores else 20 * part.blocks)
         main_loop += 0 if self.has_async_copies else 16
+        main_loop += 20 if self.is_blackwell and self.epilogue.operand_registers else 0
         if self.gathers_input:
             main_loop += self.x.registers + self.prologue.operand_registers + self.prologue.registers - 16
-        operands = ahead * self.epilogue.operand_registers
+        strided = sum(each.reader is Reader.STRIDED for each in self.epilogue.operands)
+        operands = ahead * (self.epilogue.operand_registers + 8 * strided)  # each of whose elements has an address
         others = [self.epilogue.registers + 16 + operands, self.is_unit * (self.prologue.registers + 24)]
         return part.accumulators + max(main_loop + operands * part.is_small, *others)
 
@@ -65,6 +69,7 @@ def variant_of(work: Contraction, allows_tf32: bool, chip: Chip) -> Variant:
     return Variant(
         x=Access(Reader.ALIGNED, x.dtype) if is_copied else full_access(x, work.channels),
         gathers_input=not is_copied,
+        is_blackwell=chip.architecture >= 100,
         has_async_copies=chip.has_async_copies,
         uses_tensor_cores=chip.multiplies(x.dtype)
         or (x.dtype == torch.float32 and allows_tf32 and chip.has_async_copies),

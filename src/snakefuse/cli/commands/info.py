@@ -1,24 +1,18 @@
 """snakefuse info"""
 
-import platform
-from importlib import metadata
-
 import torch
 import typer
 
-import snakefuse
 from snakefuse import cache
 from snakefuse.backends import BACKENDS
 from snakefuse.backends.webgpu.adapters import adapters
+from snakefuse.cli import machine
 from snakefuse.cli.placement import device_name, devices
 
 
 def info() -> None:
-    """Show the devices, the back ends that run on each, why any is missing, and the WebGPU adapters."""
-    tools = ", ".join(f"{name} {_version(name)}" for name in ("triton", "cuda-bindings", "llvmlite", "wgpu"))
-    typer.echo(
-        f"snakefuse {snakefuse.__version__}, Python {platform.python_version()}, torch {torch.__version__}, {tools}"
-    )
+    """Say what this machine gets. Then list each device's back ends, why any is missing, and the WebGPU adapters."""
+    typer.echo(f"{machine.outlook()}\n\n{machine.versions()}")
     typer.echo(f"kernel cache: {cache.directory()}")
     if not torch.cuda.is_available():
         is_gpu_build = torch.version.cuda or torch.version.hip
@@ -26,7 +20,7 @@ def info() -> None:
             f"no CUDA GPU: {'torch finds no device or driver' if is_gpu_build else 'this torch is built without CUDA'}"
         )
     for device in devices():
-        typer.echo(f"\n{device}: {device_name(device)}")
+        typer.echo(f"\n{device}: {device_name(device)}{machine.driver_of(device)}")
         for name, backend in BACKENDS.items():
             if name != "webgpu":
                 reason = backend.rejects_device(device) or backend.toolchain_fault()
@@ -43,10 +37,3 @@ def _list_adapters() -> None:
     typer.echo("\nwebgpu: adapters for --backend webgpu, which takes the first unless --adapter names another")
     for index, adapter in enumerate(found):
         typer.echo(f"  {index:<10} {adapter}")
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"

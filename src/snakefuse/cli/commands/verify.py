@@ -1,22 +1,24 @@
 """snakefuse verify"""
 
+from itertools import chain
+
 import typer
 
-from snakefuse.cli import common
-from snakefuse.cli.bench.conformance import verdicts
-from snakefuse.cli.placement import AdapterOption, place
+from snakefuse.cli import common, machine
+from snakefuse.cli.placement import AdapterOption, BackendOption, DeviceOption, place
+from snakefuse.cli.verify import codec, operators
+from snakefuse.cli.verify.trial import Trial
 
 
-def verify(adapter: AdapterOption = None) -> None:
-    """Check a WebGPU adapter against the reference: every kernel, NaN, large angles, and a small model."""
-    where, failures, count = place(None, "webgpu", adapter), [], 0
-    typer.echo(f"Adapter: {where.name}")
-    with common.in_one_line():
-        for verdict in verdicts(where.forced):
-            outcome = "ok" if verdict.has_passed else "WRONG"
-            typer.echo(f"  {outcome:<6}{verdict.name:<30}error {verdict.error:.1e}, allowed {verdict.allowed:.1e}")
-            failures += [] if verdict.has_passed else [verdict.name]
-            count += 1
-    if failures:
-        common.fail(f"{len(failures)} of {count} checks failed on {where.name}: {'; '.join(failures)}")
-    typer.echo(f"All {count} checks passed.")
+def verify(device: DeviceOption = None, backend: BackendOption = None, adapter: AdapterOption = None) -> None:
+    """Check a back end on this machine: its operators, NaN, large angles, a whole codec and a stream."""
+    where = place(device, backend, adapter)
+    name = where.backend or machine.backends_for(where.device)[0]
+    trial, verdicts = Trial(where._replace(backend=name).key, where.device), []
+    typer.echo(f"{machine.versions()}\nChecking {name} on {where.name}{machine.driver_of(where.device)}")
+    for check in chain(operators.checks(trial), codec.checks(trial)):
+        verdicts.append(trial.judge(*check))
+        typer.echo(verdicts[-1])
+    if failures := [each.name for each in verdicts if not each.has_passed]:
+        common.fail(f"{len(failures)} of {len(verdicts)} checks failed on {where.name}: {'; '.join(failures)}")
+    typer.echo(f"All {len(verdicts)} checks passed.")

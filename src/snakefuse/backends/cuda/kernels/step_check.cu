@@ -31,7 +31,7 @@ inline u64 next_seed(u64 seed) {
   return (seed ^ seed >> 27) * 0x94D049BB133111EB;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) step_check(const __grid_constant__ Ledger p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) step_check(const __grid_constant__ Ledger p) {
   allow_next_kernel();
   const int row = blockIdx.x % static_cast<u32>(p.rows), number = blockIdx.x / static_cast<u32>(p.rows);
   wait_for_previous_kernel();

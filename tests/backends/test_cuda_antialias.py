@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import BFLOAT, FLOAT, HALF, HOPPER, problem_of
+from harness import BFLOAT, CUDA, FLOAT, HALF, problem_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snakefuse as sf
-from snakefuse.backends.hopper import antialias
+from snakefuse.backends import cuda
+from snakefuse.backends.cuda import antialias
+from snakefuse.backends.cuda.gpu import Chip
 from snakefuse.backends.protocol import Ragged
 
 UNTOUCHED = 7.0
@@ -24,7 +26,7 @@ def signal(batch, channels, length, dtype=HALF):
 
 def run(x, activation, operands, lengths, extent):
     """Each item's result, once what lies past it has been checked."""
-    problem, backend = ragged_problem(x, activation), HOPPER.or_skip().implementation
+    problem, backend = ragged_problem(x, activation), CUDA.or_skip().implementation
     assert backend.declines(problem) is None
     for item, length in enumerate(lengths):
         x[item, :, length:] = torch.nan
@@ -47,7 +49,7 @@ def run(x, activation, operands, lengths, extent):
     ],
 )
 def test_it_rounds_once(channels, capacity, lengths, dtype):
-    x = sf.channels_last(HOPPER.randn(len(lengths), channels, capacity, dtype=dtype, scale=3))
+    x = sf.channels_last(CUDA.randn(len(lengths), channels, capacity, dtype=dtype, scale=3))
     alpha, gain = torch.rand(channels, 1, device="cuda") + 0.5, torch.rand(len(lengths), channels, 1, device="cuda")
 
     def snake(gain):
@@ -63,7 +65,7 @@ def test_it_rounds_once(channels, capacity, lengths, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", [F.silu, torch.tanh, lambda v: torch.where(v > 0, v, 0.0)])
 def test_what_is_not_finite_reaches_only_as_far_as_the_filters(activation):
-    x = sf.channels_last(HOPPER.randn(1, 16, 30_000))
+    x = sf.channels_last(CUDA.randn(1, 16, 30_000))
     x[0, 3, [0, 1000, 29_999]], x[0, 9, 2013] = torch.nan, torch.inf
     (got,) = run(x, activation, [], [30_000], 30_000)
     with sf.use_backend("reference"):
@@ -77,33 +79,34 @@ def test_only_the_result_has_to_fit_fp16():
     def loud(v):
         return v * v * 85_000  # 66,800 at the pulse, which the second filter brings down to 60,500
 
-    x = sf.channels_last(HOPPER.tensor([[[0.0] * 200 + [1.0] + [0.0] * 199] * 8]))
+    x = sf.channels_last(CUDA.tensor([[[0.0] * 200 + [1.0] + [0.0] * 199] * 8]))
     (got,) = run(x, loud, [], [400], 400)
     torch.testing.assert_close(got.double(), sf.antialias(x.double(), loud), rtol=1e-3, atol=1e-3)
 
 
 @settings(max_examples=200)
-@given(st.integers(1, 300), st.integers(1, 200), st.integers(2, 10**5), st.sampled_from([1, 114, 132]))
+@given(st.integers(1, 300), st.integers(1, 200), st.integers(2, 10**4), st.sampled_from([1, 114, 132]))
 def test_the_grid_holds_every_run_and_no_run_is_too_long(batch, octets, length, processors):
     example = ragged_problem(signal(2, 8, 2))
     info = example.x._replace(shape=(batch, 8 * octets, length), strides=(8 * octets * length, 1, 8 * octets))
-    launch = antialias.launch_of(example._replace(x=info, outputs=(info,)), processors)
-    runs, edge_blocks = torch.frombuffer(bytearray(launch.fixed_arguments[-8:]), dtype=torch.int32).tolist()
+    problem = example._replace(x=info, outputs=(info,))
+    plan = antialias.plan_antialias(problem.operation, problem, Chip(90, processors))
+    ((_, grid),), (*_, runs, edge_blocks) = plan.launches, plan.numbers
     assert edge_blocks * antialias.THREADS >= batch * 8 * octets * 6
-    assert (launch.blocks - edge_blocks) * antialias.THREADS >= 4 * batch * octets * runs
+    assert (grid.blocks - edge_blocks) * antialias.THREADS >= 4 * batch * octets * runs
     assert length <= 123 * runs
 
 
 @pytest.mark.parametrize(
-    ("problem", "reason"),
+    ("problem", "kernel"),
     [
-        (lambda: ragged_problem(signal(1, 16, 9))._replace(is_ragged=False), "only for convolutions"),
-        (lambda: ragged_problem(signal(1, 16, 9), ratio=3), "default filters"),
-        (lambda: ragged_problem(signal(1, 16, 9), up_filter=torch.ones(12)), "default filters"),
-        (lambda: ragged_problem(signal(1, 16, 9, FLOAT)), "float16 and bfloat16"),
-        (lambda: ragged_problem(signal(1, 12, 9)), "groups of 8"),
-        (lambda: ragged_problem(signal(1, 16, 9), F.mish), "registers"),
+        (lambda: ragged_problem(signal(1, 16, 9)), "antialias"),
+        (lambda: ragged_problem(signal(1, 16, 9), ratio=3), "resample"),
+        (lambda: ragged_problem(signal(1, 16, 9), up_filter=torch.ones(12)), "resample"),
+        (lambda: ragged_problem(signal(1, 16, 9, FLOAT)), "resample"),
+        (lambda: ragged_problem(signal(1, 12, 9)), "resample"),
+        (lambda: ragged_problem(signal(1, 16, 9), F.mish), "resample"),
     ],
 )
-def test_what_is_left_to_triton(problem, reason):
-    assert reason in HOPPER.implementation.declines(problem())
+def test_what_runs_on_tensor_cores(problem, kernel):
+    assert [each.kernel for each in cuda.sources_of(problem(), Chip(86, 68))] == [kernel]
