@@ -37,7 +37,7 @@ class Ledger(NamedTuple):
     """A step's tensors and numbers. A tensor is dense and int64 unless something is said of it."""
 
     # What was asked
-    index: Tensor
+    slots: Tensor
     start: Tensor
     frames: Tensor
     most_frames: int  # -1 in a flush

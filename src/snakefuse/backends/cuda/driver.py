@@ -75,7 +75,7 @@ class Launcher:
 def _config(grid: Grid, overlaps: bool, stream: int) -> Any:
     wanted = {_OVERLAP: overlaps, _COOPERATIVE: grid.is_cooperative, _CLUSTER: grid.cluster > 1}
     chosen = [(each, 0, (grid.cluster, 1, 1) if each == _CLUSTER else (1,)) for each in wanted if wanted[each]]
-    attributes = (_Attribute * len(chosen))(*chosen)
+    attributes = (_Attribute * len(chosen))(*(_Attribute(*each) for each in chosen))
     return byref(_Config((grid.blocks, 1, 1), (grid.threads, 1, 1), grid.shared_bytes, stream, attributes, len(chosen)))
 
 

@@ -32,8 +32,8 @@ class CudaBookkeeper:
     def __init__(self, gpu: Gpu, ledger: Ledger, chunks: Sequence[Chunk], histories: Sequence[History]) -> None:
         segments = [*_segments(histories)]
         numbers = [each for segment in segments for each in segment]
-        self._tensors = ledger, chunks, upload(numbers, ledger.index.new_empty(len(numbers)))  # which must stay
-        rows, samples = len(ledger.index), ledger.audio.shape[1] * ledger.audio.shape[2]
+        self._tensors = ledger, chunks, upload(numbers, ledger.slots.new_empty(len(numbers)))  # which must stay
+        rows, samples = len(ledger.slots), ledger.audio.shape[1] * ledger.audio.shape[2]
         fields = [*ledger, self._tensors[2], len(segments), rows, *_sizes(ledger)]
         self._argument = b"".join([*map(_field, fields), *(_chunk(each) for each in chunks or [_NO_CHUNK])])
 

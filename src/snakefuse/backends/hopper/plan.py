@@ -100,9 +100,12 @@ def _pick_shared(
     options = [
         (tile, it) for it in layers for tile in candidates(variant, it) if tile in ladder and tile.rows % it.items == 0
     ]
-    return min(
-        options, key=lambda each: tiles.cycles(*each, ceil_div(batch, each[1].items), rows * each[1].items, processors)
-    )
+
+    def cycles(option: tuple[Tile, Layer]) -> float:
+        tile, shared = option
+        return float(tiles.cycles(tile, shared, ceil_div(batch, shared.items), rows * shared.items, processors))
+
+    return min(options, key=cycles)
 
 
 @lru_cache(maxsize=1024)

@@ -54,6 +54,6 @@ def _fits(variant: Variant, part: Part, ahead: int, slab: int) -> bool:
 def _needed(variant: Variant, part: Part, ahead: int, slab: int) -> int:
     operands = ahead * variant.epilogue.operand_registers
     if not variant.is_unit:
-        return operands + part.registers + variant.epilogue_registers
+        return operands + part.registers + variant.epilogue_registers + ahead // 12
     second_product = 4 * part.octets + Part(slab, part.blocks).registers
     return operands + max(part.registers + variant.prologue.registers, second_product + variant.epilogue_registers)

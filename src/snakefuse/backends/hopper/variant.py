@@ -35,7 +35,7 @@ class Variant(NamedTuple):
         """Accumulators from a weight that was not packed are first exchanged between lanes."""
         return (
             self.epilogue.registers
-            + (0 if self.weights is Weights.PACKED else 16)
+            + (0 if self.weights is Weights.PACKED else 14)
             + 4 * self.is_ragged
             + 10 * self.shares_tiles
         )

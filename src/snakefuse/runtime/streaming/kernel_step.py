@@ -1,5 +1,7 @@
 """A step whose books the back end's kernels keep. Only frames that wait, and noise, are left to torch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,25 +24,22 @@ class KernelStep(Step):
         result, facts = replay.tensor(plan.output.index, 0, rows, 1), self._index.new_zeros(len(RowFacts._fields), rows)
         self._facts, self._any_wrong = RowFacts(*facts), facts.new_empty((), dtype=torch.bool)
         self._results = result.new_empty(rows, plan.output.channels, self._samples), facts.new_empty(rows)
-        ledger = Ledger(
-            *(self._index, self._start, self._given_frames, -1 if frames is None else frames, self._quanta),
-            *(state.counters, state.histories, is_stale, state.spare, bool(plan.noises), limits.may_overflow),
-            *(timeline.start, timeline.quantum, timeline.least_quanta, timeline.first_sample, timeline.rate),
-            *positions.rules,
-            *(replay.arena, replay.recording.table, edges, cursors, result),
-            *(facts, self._any_wrong, *self._results),
-        )
+        asked = self._index, self._start, self._given_frames, -1 if frames is None else frames, self._quanta
+        kept = state.counters, state.histories, is_stale, state.spare, bool(plan.noises), limits.may_overflow
+        time = timeline.start, timeline.quantum, timeline.least_quanta, timeline.first_sample, timeline.rate
+        graph = replay.arena, replay.recording.table, edges, cursors, result
+        fields: list[Any] = [*asked, *kept, *time, *positions.rules, *graph, facts, self._any_wrong, *self._results]
         histories = [
             History(first, last, part.first.type.dtype, part.first.channels, part.pitch)
             for first, last, part in zip(*replay.state_pieces(), state_layout(executable.storage), strict=True)
         ]
         rates = {port.index: port.length.slope for port in plan.inputs}
-        chunks = [
-            Chunk(values, rates[index], *limits.codes.get(index, (None, None)), limits.floors.get(index, 0.0))
-            for index, values in self._chunks.items()
-        ]
+        chunks = []
+        for index, values in self._chunks.items():
+            least, most = limits.codes.get(index, (None, None))
+            chunks.append(Chunk(values, rates[index], least, most, limits.floors.get(index, 0.0)))
         assert executable.bookkeeping
-        self._bookkeeper = executable.bookkeeping(ledger, chunks, histories)
+        self._bookkeeper = executable.bookkeeping(Ledger(*fields), chunks, histories)
 
     def _begin(self, is_all_or_none: bool) -> Begun:
         self._bookkeeper.begin(is_all_or_none)
