@@ -81,6 +81,6 @@ def test_real_kernels(target, folder):
     assert 0 < first_call == in_all, "only the first length may compile"
     assert read_only.result()[0] > 0
     assert writes() == (0, 0)
-    for entry in (folder / target.backend).iterdir():
+    for entry in [each for backend in target.team for each in (folder / backend).iterdir()]:
         entry.write_bytes(entry.read_bytes()[:-7])
     assert writes() == read_only.result()

@@ -34,7 +34,7 @@ def test_level_1_prints_each_launch(on, monkeypatch, capsys):
         assert_agrees(fast, model, x)
         printed = launches_in(capsys)
         assert [each[:2] for each in printed] == [*zip(report.fused, (b for _, b in report.launches), strict=True)]
-    assert ("rows=" in printed[1][2] or "columns=" in printed[1][2]) == (on.backend != "reference")
+    assert bool(re.search(r"rows=|columns=|\d+x\d+ from", printed[1][2])) == (on.backend != "reference")
 
     stream = fast.stream()
     assert_close(torch.cat([*map(stream.push, x.split(8, -1)), stream.flush()], -1), seeded(model, x), report.precision)

@@ -47,7 +47,7 @@ def test_one_sample_that_differs(target, dtype):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("target", NVIDIA)
 def test_one_code_that_is_out_of_its_book(target, dtype):
-    on, sizes = target.or_skip(), torch.tensor([[4], [90], [7]], device="cuda")
+    on, sizes = target.or_skip(), torch.tensor([[4], [90], [7]], dtype=dtype, device="cuda")
     codes, least, most = (
         (torch.arange(2 * 3 * 70_001, device="cuda").view(2, 3, -1) % sizes).to(dtype),
         0 * sizes,

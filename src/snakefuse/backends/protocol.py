@@ -70,7 +70,7 @@ class Alarms(Protocol):
         """Unless `memory[places]` is `expected`."""
 
     def alarm_unless_within(self, codes: Tensor, least: Tensor, most: Tensor, flag: Tensor, bit: int) -> bool:
-        """The bounds are inclusive, and broadcast to the codes. False if it has no kernel for these."""
+        """The bounds are inclusive, of the codes' dtype, and broadcast. False if it has no kernel for these."""
 
 
 class Backend(ABC):

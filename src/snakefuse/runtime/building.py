@@ -98,7 +98,9 @@ def contents_of(recipe: Recipe, nesting: Nesting, function: Callable[..., Any]) 
 
 @contextmanager
 def _plainly(device: torch.device) -> Iterator[None]:
-    with torch.inference_mode(False), plain_torch(device), NO_AUTOCAST.entered(), switched_to(Context(None, ())):
+    # Operators of ours in the original run only to be recorded, which is not worth a GPU's kernels, or Triton.
+    context = Context("reference" if device.type == "cuda" else None, ())
+    with torch.inference_mode(False), plain_torch(device), NO_AUTOCAST.entered(), switched_to(context):
         yield
 
 

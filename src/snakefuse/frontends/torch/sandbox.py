@@ -96,8 +96,9 @@ class Sandbox(Interceptor):
         """By default cuDNN's convolutions are no more exact than fp16's, and so no judge of it."""
         if operator is _aten.convolution.default:
             cudnn = torch.backends.cudnn
-            # Starting cuDNN takes longer than a small convolution does without it.
-            uses_cudnn = cudnn.enabled and (args[0].numel() > _SMALL_CONVOLUTION or args[8] > 1)
+            # Starting cuDNN takes longer than a small convolution does with cuBLAS, whose TF32 no argument turns off.
+            is_small = args[0].numel() <= _SMALL_CONVOLUTION and args[8] == 1
+            uses_cudnn = cudnn.enabled and (not is_small or torch.backends.cuda.matmul.fp32_precision == "tf32")
             return _aten._convolution.default(*args, cudnn.benchmark, cudnn.deterministic, uses_cudnn, False)
         if operator in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
             return operator(*tree_map_only(Tensor, Tensor.double, args), **kwargs).float()

@@ -179,7 +179,8 @@ def dense(
     weights = weight.data + block.group * weight.group + columns * weight.column
     if not options.shares_blocks:
         weights += block.batch * weight.batch
-    accumulator = tl.zeros((options.rows, options.columns), tl.float32)
+    # A zero that ptxas cannot see: after a short loop of wgmma, it would fold where(mask, accumulator, 0) to 0.
+    accumulator = tl.zeros((options.rows, options.columns), tl.float32) + (sizes.output_rows >> 31)
     for step in range(sizes.steps):
         tap, offset, exists = find_tap(step % geometry.run_length, block, geometry)
         first_channel = step // geometry.run_length * options.channels
