@@ -18,6 +18,7 @@ from typing import Any
 import page
 import torch
 import turns
+from jobs import Bench
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -68,12 +69,12 @@ def drawn(codec: Codec, device: torch.device, batch: int) -> tuple[Any, ...]:
 def ours(name: str, device: torch.device, host: turns.Host) -> None:
     codec = DECODERS[name]
     model, args = prepared(codec, device)
-    start = time.perf_counter()
+    expected, start = audio_of(model, args), time.perf_counter()  # a first call may fill a cache, which is a change
     fast = sf.accelerate(model, args, time_dim=codec.time_dim, strict=True)
-    seconds, expected = time.perf_counter() - start, audio_of(model, args)
+    seconds = time.perf_counter() - start
     calls = {"Eager fp32": partial(model, *args), "snakefuse": partial(fast, *args)}
     cells = {"SNR, dB": snr(audio_of(fast, args), expected), "Launches": str(len(fast.report().launches))}
-    with host.turn():
+    with Bench(host, device).turn():
         host.send((name, dict(zip(calls, milliseconds(device, *calls.values()), strict=True)) | cells))
     if device.type != "cuda":
         host.send((name, {"Built in, s": f"{seconds:.0f}"}))
@@ -84,7 +85,7 @@ def ours(name: str, device: torch.device, host: turns.Host) -> None:
     calls = {f"Batch {BATCH}": partial(fast, *batch), "Ragged": partial(fast, *batch, lengths=lengths)}
     for call in calls.values():
         call()
-    with host.turn():
+    with Bench(host, device).turn():
         host.send((name, dict(zip(calls, milliseconds(device, *calls.values(), repeats=3), strict=True))))
     module_of(model).half()
     with torch.autocast("cuda"):  # some keep a table in fp32
@@ -95,10 +96,11 @@ def compiled(name: str, device: torch.device, host: turns.Host) -> None:
     model, args = prepared(DECODERS[name], device)
     module_of(model).half()
     with torch.autocast("cuda"):
+        model(*args)  # what it caches must not lie in a graph's memory
         call = partial(torch.compile(model, mode="reduce-overhead"), *args)
         for _ in range(3):
             call()
-        with host.turn():
+        with Bench(host, device).turn():
             host.send((name, {COMPILED: next(milliseconds(device, call))}))
 
 

@@ -14,6 +14,7 @@ import streams
 import torch
 import turns
 from from_codes import audio_of, gathered, milliseconds, snr
+from jobs import Bench
 from model_jobs import Subject
 from model_tables import MODELS
 
@@ -31,7 +32,7 @@ def model(name: str, architecture: int, host: turns.Host) -> None:
     with sf.use_backend("cuda", architecture=architecture):
         fast = sf.accelerate(original, args)
     quality = snr(audio_of(fast, args), audio_of(original, args))
-    with host.turn():
+    with Bench(host, GPU).turn():
         time = next(milliseconds(GPU, partial(fast, *args)))
     host.send((f"{MODELS[name]}, ten seconds", {f"sm_{architecture}, ms": time, f"sm_{architecture}, dB": quality}))
 
@@ -43,7 +44,7 @@ def step(architecture: int, host: turns.Host) -> None:
     chunk, index = streams.draw("qwen_tts", STREAMS, 1), torch.arange(STREAMS, dtype=torch.int32, device=GPU)
     slots.step(chunk, index, start=[True] * STREAMS)
     call = streams.captured(partial(slots.step, chunk, index))
-    with host.turn():
+    with Bench(host, GPU).turn():
         time = streams.milliseconds(call)
     host.send((f"Qwen3-TTS, a step of {STREAMS} streams", {f"sm_{architecture}, ms": f"{time:.2f}"}))
 

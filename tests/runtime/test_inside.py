@@ -6,8 +6,8 @@ import pickle
 
 import pytest
 import torch
-from engines import assert_close, no_warnings, seeded
-from harness import slow
+from engines import assert_close, moved, no_warnings, seeded
+from harness import CUDA, slow
 from pipelines import PIPELINES
 from torch import nn
 
@@ -33,6 +33,19 @@ def test_other_people_s_pipelines(name):
     with sf.record() as launches:
         assert torch.equal(flatten(seeded(model, *args))[0][0], expected)
     assert (launches, str(sf.report(model))) == ([], "No part is accelerated")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["vits", "stable_audio"])
+def test_on_a_gpu(name):
+    model, draw, part = PIPELINES[name](False)
+    example, args = (moved(CUDA, draw(size)) for size in (6, 9))
+    expected = flatten(seeded(model.cuda(), *args))[0][0]
+    sf.accelerate(model, example, inside=True)
+    assert part in [each.path for each in sf.report(model)]
+    with sf.record() as launches:
+        assert_close(flatten(seeded(model, *args))[0][0], expected, "fp16")
+    assert "cuda" in {each.backend for each in launches} <= {"hopper", "cuda"}
 
 
 def stack(channels):
