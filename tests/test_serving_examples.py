@@ -21,8 +21,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 FRAME = bytes(16)
 
 
-def example(name):
-    for package in ("transformers", "fastapi", "uvicorn", "websockets"):
+def example(name, needs=("transformers", "fastapi", "uvicorn", "websockets")):
+    for package in needs:
         peer(package)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES)
@@ -143,7 +143,7 @@ def test_the_same_class_is_a_ray_serve_deployment(mimi, tmp_path):
 def test_the_adapter_is_called_as_vllm_omni_s_decoder_is(device):
     codec = DECODERS["qwen_tts"]
     decoder = module_of(codec.build(full=device == "cuda")).to(device)
-    steps = [example("omni_adapter").StreamingCodecDecoder(decoder, 2)]
+    steps = [example("omni_adapter", needs=()).StreamingCodecDecoder(decoder, 2)]
     if device == "cuda":
         steps.append(omni_streaming().StreamingCodecDecoder(decoder, 2, torch.float16))
     codes, slots = codec.draw(3, 6)[0].to(device), torch.tensor([1, 2, 0], dtype=torch.int32, device=device)

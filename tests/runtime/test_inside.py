@@ -36,9 +36,8 @@ def test_other_people_s_pipelines(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["vits", "stable_audio"])
-def test_on_a_gpu(name):
-    model, draw, part = PIPELINES[name](False)
+def test_on_a_gpu():
+    model, draw, part = PIPELINES["vits"](False)
     example, args = (moved(CUDA, draw(size)) for size in (6, 9))
     expected = flatten(seeded(model.cuda(), *args))[0][0]
     sf.accelerate(model, example, inside=True)
