@@ -3,10 +3,10 @@
 import pytest
 import torch
 from engines import assert_close, no_warnings, poison, seeded
-from harness import CPU, GPU_BACKENDS, REFERENCE
+from harness import CPU, GPU_BACKENDS, REFERENCE, slow
 from torch.utils._pytree import tree_map_only
 from whole_codecs import DECODERS, ENCODERS
-from zoo import module_of
+from zoo import module_of, peer
 
 import snakefuse as sf
 from snakefuse.frontends.torch.results import flatten
@@ -112,6 +112,34 @@ def test_encode(name, target):
         stream = fast.stream()
         pieces = [*map(stream.push, audio.split(150, -1)), stream.flush()]
         assert torch.equal(torch.cat(pieces, -1), tensors_of(expected)[0])
+
+
+def test_an_encoder_whose_example_is_shorter_than_its_window():
+    small = module_of(ENCODERS["mimi"].build())
+    small.config.sliding_window = 60  # rows of 8 samples
+    model = type(small)(small.config).eval()
+    model.load_state_dict(small.state_dict())
+    fast = sf.accelerate(model.encode, *ENCODERS["mimi"].draw(1, 400), backend="reference", strict=True)
+    for samples in (200, 1500):
+        (audio,) = ENCODERS["mimi"].draw(1, samples)
+        with sf.record() as launches:
+            assert torch.equal(fast(audio).audio_codes, seeded(model.encode, audio).audio_codes)
+        assert ("attention", "reference") in launches
+
+
+@slow
+@pytest.mark.network
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_trained_mimi_whole_and_in_uneven_chunks(precision):
+    model = peer("transformers").MimiModel.from_pretrained("kyutai/mimi").eval()
+    glide = (torch.linspace(0, 70, 48_000) ** 2).sin()[None, None] / 4
+    codes = seeded(model.encode, glide, num_quantizers=8).audio_codes
+    fast = sf.accelerate(model.decode, codes[..., :12], precision=precision, backend="cpu", strict=True)
+    stream, expected = fast.stream(), seeded(model.decode, codes).audio_values
+    assert_close(fast(codes).audio_values, expected, precision)
+    assert_close(
+        torch.cat([*map(stream.push, codes.split([1, 9, 2, 13], -1)), stream.flush()], -1), expected, precision
+    )
 
 
 def test_codes_at_three_rates_in_a_list():

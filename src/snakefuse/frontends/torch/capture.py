@@ -105,7 +105,9 @@ def capture_path(example: Example, first: Capture, answers: Answers) -> Capture:
     for sizes in (shorter, first.sizes):
         try:
             recording = record(example.model, arguments, sizes, first.opaque, example.autocast, answers)
-            return _replayed(recording, arguments, sizes, first.opaque)
+            captured = _replayed(recording, arguments, sizes, first.opaque)
+            if sizes is first.sizes or _tells_time_apart(captured):
+                return captured
         except Exception as error:  # the model's own, on a path that was not meant for these sizes
             failure = error
     raise RuntimeError("the path cannot be followed") from failure
@@ -142,10 +144,15 @@ def _capture(
                 raise  # short inputs are quick, but a layer may have a path of its own for them
             opaque[kind_of(error.module)] = str(error)
 
-    convolved = (index for index, call in recording.trace.calls.items() if call.name == "conv1d")
-    if is_short and any(len({shape[-1] for shape in captured.seen[each].shapes}) < len(sizes) for each in convolved):
+    if is_short and not _tells_time_apart(captured):
         raise ValueError("the input is too short to tell time from channels")
     return captured
+
+
+def _tells_time_apart(captured: Capture) -> bool:
+    """Behind an encoder's strides, short inputs all come to the same few rows."""
+    convolved = (captured.seen[index] for index, call in captured.trace.calls.items() if call.name == "conv1d")
+    return all(len({shape[-1] for shape in each.shapes}) == len(captured.sizes) for each in convolved)
 
 
 def _replayed(
