@@ -11,7 +11,8 @@ TARGETS += NVIDIA
 
 def bits_after(on, check, *tensors):
     flag = torch.tensor([1], dtype=torch.int32, pin_memory=on.device == "cuda")
-    getattr(on.implementation.alarms, check)(*tensors, flag, 4)
+    kernels = on.implementation if on == INTERPRETER else on.implementation.alarms  # whose models check in torch
+    getattr(kernels, check)(*tensors, flag, 4)
     tensors[-1].cpu()  # which waits
     return flag.item()
 
