@@ -78,9 +78,8 @@ class Backend(ABC):
 
     name: str
     precisions: Sequence[str] = ("fp16", "bf16", "tf32", "fp32")  # of the models that it can be forced on
-    needs_helpers = (
-        False  # it lacks some operators, so forcing it on a model or a backward pass only makes it the first choice
-    )
+    # It lacks some operators, so forcing it on a model or a backward pass only makes it the first choice.
+    needs_helpers = False
 
     @abstractmethod
     def rejects_device(self, device: torch.device) -> str | None: ...

@@ -26,15 +26,14 @@ def driver_of(device: torch.device) -> str:
     return ", {}, with a driver for CUDA {}.{}".format(capability, *driver.version())
 
 
-def backends_for(device: torch.device) -> list[str]:
-    """The fastest first."""
-    return [each.name for each in available(device, None)]
+def fastest_backend(device: torch.device) -> str:
+    return next(available(device, None)).name
 
 
 def outlook() -> str:
     """One line: what a model on the fastest device gets, and how it could get better."""
     device = devices()[0]
-    first = backends_for(device)[0]
+    first = fastest_backend(device)
     return f"Models on {device} ({device_name(device)}) get the {first} back end. {_advice(device, first)}"
 
 

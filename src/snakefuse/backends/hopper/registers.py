@@ -53,7 +53,7 @@ def _fits(variant: Variant, part: Part, ahead: int, slab: int) -> bool:
 
 def _needed(variant: Variant, part: Part, ahead: int, slab: int) -> int:
     operands = ahead * variant.epilogue.operand_registers
-    if not variant.is_unit:
+    if not variant.is_unit:  # with a dozen octets loaded ahead, ptxas takes one more
         return operands + part.registers + variant.epilogue_registers + ahead // 12
     second_product = 4 * part.octets + Part(slab, part.blocks).registers
     return operands + max(part.registers + variant.prologue.registers, second_product + variant.epilogue_registers)

@@ -13,7 +13,7 @@ from snakefuse.cli.verify.trial import Trial
 def verify(device: DeviceOption = None, backend: BackendOption = None, adapter: AdapterOption = None) -> None:
     """Check a back end on this machine: its operators, NaN, large angles, a whole codec and a stream."""
     where = place(device, backend, adapter)
-    name = where.backend or machine.backends_for(where.device)[0]
+    name = where.backend or machine.fastest_backend(where.device)
     trial, verdicts = Trial(where._replace(backend=name).key, where.device), []
     typer.echo(f"{machine.versions()}\nChecking {name} on {where.name}{machine.driver_of(where.device)}")
     for check in chain(operators.checks(trial), codec.checks(trial)):

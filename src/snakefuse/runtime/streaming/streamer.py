@@ -99,9 +99,8 @@ class Streamer:
             return None
         whole = port.from_signal(signals)
         whole = torch.empty_permuted(whole.shape, port.order, dtype=port.dtype, device=whole.device).copy_(whole)
-        results = [
-            *torch._foreach_mul(whole.split(1, port.axes.index("b")), 1)
-        ]  # copies, so that none keeps the others
+        # Copies, so that none keeps the others' memory.
+        results = [*torch._foreach_mul(whole.split(1, port.axes.index("b")), 1)]
         for call in self.plan.ending:
             results = [call.run({call.refs[0]: each}) for each in results]
         return results

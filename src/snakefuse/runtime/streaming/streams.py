@@ -142,9 +142,7 @@ class Streams:
         streams = self._working_copies(dict.fromkeys(keys, 0))
         items = [item for each in streams.values() for item in each]
         for item in items:
-            if (
-                rest := item.streamer.empty_rest
-            ) is not None:  # so no step is needed: a slot is cleared when it is taken
+            if (rest := item.streamer.empty_rest) is not None:  # it needs no step: a slot is cleared when it is taken
                 item.pieces.append(rest)
         items = [each for each in items if not each.pieces]
         with _undone_on_error(_by_pool(items)):
@@ -188,14 +186,7 @@ class Streams:
                 if frames is None:
                     audio, samples = streamer.flush(pool.table, index)
                 else:
-                    counts = (
-                        None
-                        if is_whole
-                        else torch.tensor([min(frames, each.frames - start) for each in group], device="cpu")
-                    )
-                    audio, samples = pool.table.run(
-                        Request(_together(group, start, frames), index, None, counts), frames
-                    )
+                    audio, samples = pool.table.run(_request(group, index, start, frames, is_whole), frames)
                 # A step's rows are usually all full, so their results are made before the device has said so.
                 audio, samples = audio.clone(), samples.clone()
                 results = streamer.each_finished(audio) if is_whole and len(group) > 1 else None
@@ -307,14 +298,17 @@ def _nothing() -> None:
     pass
 
 
-def _together(items: list[_Item], start: int, frames: int) -> dict[int, Tensor]:
-    """Their chunks as a Request has them. Whole arguments are joined as they are, which spares a few calls for each."""
+def _request(items: list[_Item], index: Tensor, start: int, frames: int, is_whole: bool) -> Request:
+    """Whole arguments are joined as they are, which spares a few calls for each."""
     ports = items[0].streamer.plan.inputs
-    if _are_whole(items, start, frames) and all("b" in port.axes for port in ports):
+    if is_whole and all("b" in port.axes for port in ports):
         joined = {port: torch.cat([each.args[port.index] for each in items], port.axes.index("b")) for port in ports}
-        return {port.index: port.as_signal(value) for port, value in joined.items()}
-    parts = [each.cut(start, frames) for each in items]
-    return {port: torch.cat([each[port] for each in parts]) for port in parts[0]}
+        chunks = {port.index: port.as_signal(value) for port, value in joined.items()}
+    else:
+        parts = [each.cut(start, frames) for each in items]
+        chunks = {port: torch.cat([each[port] for each in parts]) for port in parts[0]}
+    counts = None if is_whole else torch.tensor([min(frames, each.frames - start) for each in items], device="cpu")
+    return Request(chunks, index, None, counts)
 
 
 def _are_whole(items: list[_Item], start: int, frames: int | None) -> bool:
