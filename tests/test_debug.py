@@ -55,7 +55,7 @@ def test_level_2_adds_the_graph_after_each_pass(monkeypatch, capsys):
     printed = capsys.readouterr().err
     assert re.findall(f"the graph after (.+):\n{HEADER}", printed) == [
         *("the front end", "decompose", "merge_lookups", "find_norms", "fold_linear_maps", "copy_inputs", "share_sums"),
-        *("merge_siblings", "fuse", "schedule", "show_overflow", "apply_claims", "step_graph", "apply_claims"),
+        *("merge_siblings", "fold_norm_gains", "fuse", "schedule", "show_overflow", "step_graph"),
     ]
     assert " = history(" in printed
     assert "source of" not in printed

@@ -109,6 +109,9 @@ inline void allow_next_kernel() {}
 inline void wait_for_previous_kernel() {}
 inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2_if(bool, const void*) {}
+inline void store_global_if(bool condition, void* address, uint4 value) {
+  if (condition) *static_cast<uint4*>(address) = value;
+}
 inline void store_relaxed(u64* address, u64 word) { *address = word; }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - dynamic_shared(); }
 inline uint4 load_shared(u32 address) { return *reinterpret_cast<uint4*>(shared_at(address, 16)); }

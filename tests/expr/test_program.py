@@ -37,3 +37,14 @@ def test_text_outside_the_closed_table_is_refused(text):
 def test_a_squared_sine_becomes_one_primitive_and_dead_nodes_go():
     program = parse("v1;input;exp 0;sin 0;mul 2 2;store 3 same")
     assert [node.op for node in program.nodes] == ["input", "sin_squared"]
+
+
+def test_a_part_keeps_only_what_it_reads():
+    whole = parse(
+        "v1;input;load 0;add 0 1;const 0.5;load 1;mul 2 4;const 2.0;mul 5 6;mul 0 3;store 7 same;store 8 same"
+    )
+    part, slots = whole.part(whole.outputs[:1], start=2)
+    assert (part, slots) == (parse("v1;input;load 0;mul 0 1;const 2.0;mul 2 3;store 4 same"), [1])
+    assert whole.part(whole.outputs[1:]) == (parse("v1;input;const 0.5;mul 0 1;store 2 same"), [])
+    with pytest.raises(ValueError, match="do not follow from node 2 alone"):
+        whole.part(whole.outputs, start=2)

@@ -5,64 +5,42 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from engines import assert_agrees, assert_close, no_warnings, poison, seeded
-from harness import HOPPER, REFERENCE
+from engines import assert_agrees, no_warnings
+from harness import HOPPER
+from runtime import claiming
+from runtime.claiming import TARGETS, ComposingBackend, claimed
 from runtime.networks import Layer, stage, unit
 from torch import nn
 
-import snakefuse as sf
 from snakefuse import backends
 from snakefuse.backends.contraction import lower
-from snakefuse.backends.cuda.units import ResidualUnit
+from snakefuse.backends.cuda.units import ResidualUnit, claim_unit
 from snakefuse.backends.hopper import HopperBackend, plan, tiles
 from snakefuse.backends.hopper.units import ungrouped
 from snakefuse.backends.hopper.variant import variant_of
-from snakefuse.backends.reference import ReferenceBackend
-from snakefuse.ir.length import Size
 
 pytestmark = no_warnings
 
 
-class ComposingBackend(ReferenceBackend):
-    """Claims what hopper would, and runs the unit's composition. So claims are tested with no GPU."""
-
-    claim = HopperBackend.claim
-
-    def declines(self, problem):
-        return HopperBackend().declines(problem) if isinstance(problem.operation, ResidualUnit) else None
+@pytest.fixture(autouse=True)
+def only_units(monkeypatch):
+    """As in a stream's step, where no chain can take them."""
+    for backend in (ComposingBackend, HopperBackend):
+        monkeypatch.setattr(backend, "claims", (claim_unit,))
 
 
-@pytest.fixture(
-    params=[pytest.param(REFERENCE, id="composed"), pytest.param(HOPPER, id="hopper", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=TARGETS)
 def on(request, monkeypatch):
     monkeypatch.setitem(backends.FORCEABLE, "reference", ComposingBackend())
     return request.param.or_skip()
 
 
-def accelerated(on, model, units, precision="fp16", frames=100):
-    example = torch.randn(1, 8, frames, device=on.device)
-    fast = sf.accelerate(model.to(on.device), example, backend=on.backend, precision=precision)
-    report = fast.report()
-    ran_on = [launch.backend for launch, line in zip(report.launches, report.fused, strict=True) if "; then " in line]
-    assert ran_on == [on.backend] * units
-    return fast
+def accelerated(on, model, units, *args, **options):
+    return claiming.accelerated(on, model, ResidualUnit, units, *args, **options)
 
 
 def check_every_use(on, model, units, precision="fp16"):
-    fast, x = accelerated(on, model, units, precision), torch.randn(3, 8, 333, device=on.device)
-    assert_agrees(fast, model, x)
-    assert_agrees(fast, model, x[:1, :, :5])
-    assert torch.equal(fast(x), fast(x))
-
-    poison(fast)
-    audio, counts = fast(x, lengths=[333, 1, 70])
-    for item, count in enumerate(counts.tolist()):
-        assert_close(audio[item : item + 1, :, :count], seeded(model, x[item : item + 1, :, :count]), precision)
-
-    stream = fast.stream()
-    pieces = [*map(stream.push, x.split(37, -1)), stream.flush()]
-    assert_close(torch.cat(pieces, -1), seeded(model, x), precision)
+    claiming.check_every_use(accelerated(on, model, units, precision), model)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -117,7 +95,7 @@ def test_pairs_that_stay_apart(on, name):
 def test_a_unit_saves_its_buffer(on):
     model = stage(64, unit(64, taps=3))
     fused = accelerated(on, model, 1, frames=512)._captured.runner.workspace.executable.storage.buffers
-    with mock.patch.object(type(on.implementation), "claim", return_value=None):
+    with mock.patch.object(type(on.implementation), "claims", ()):
         apart = accelerated(on, model, 0, frames=512)._captured.runner.workspace.executable.storage.buffers
     assert len(fused) == len(apart) - 1
 
@@ -131,15 +109,10 @@ def two_units(width):
     return stage(width, unit(width, dilation=3), unit(width))
 
 
-def units_of(fast, batch, frames):
-    (nodes,) = fast._captured.runner.workspace.binding(Size(batch, frames)).stages
-    return [each.bound for each in nodes if isinstance(each.node.op, ResidualUnit)]
-
-
 @pytest.mark.parametrize("width", sorted({part.columns for part in tiles.PARTS}))
 def test_which_tiles_a_unit_may_take(on, width):
     found = set()
-    for bound in units_of(accelerated(on, two_units(width), 2), 1, 100):
+    for bound in claimed(accelerated(on, two_units(width), 2), ResidualUnit):
         work = lower(ungrouped(bound.problem))
         variant = variant_of(work, weight_is_snapshot=True)
         found.update(plan.candidates(variant, plan.layer_of(work, variant)))
@@ -158,4 +131,4 @@ def test_each_tile(tile, monkeypatch):
     monkeypatch.setattr(plan.tiles, "ladder", only)
     fast = accelerated(HOPPER.or_skip(), model, 2)
     assert_agrees(fast, model, torch.randn(2, 8, frames, device="cuda"))
-    assert tile in [bound.kernel.plan.tile for bound in units_of(fast, 2, frames)]
+    assert tile in [bound.kernel.plan.tile for bound in claimed(fast, ResidualUnit, 2, frames)]

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from snakefuse.ir.graph import Node
 from snakefuse.ir.problem import Problem
-from snakefuse.passes.claims import Claim
+from snakefuse.passes.claims import Claimer
 
 if TYPE_CHECKING:
     from snakefuse.backends.device import Device
@@ -80,6 +79,8 @@ class Backend(ABC):
     precisions: Sequence[str] = ("fp16", "bf16", "tf32", "fp32")  # of the models that it can be forced on
     # It lacks some operators, so forcing it on a model or a backward pass only makes it the first choice.
     needs_helpers = False
+    # Each finds subgraphs that it can run as one kernel, in the graph that the last left. It may still decline them.
+    claims: Sequence[Claimer] = ()
 
     @abstractmethod
     def rejects_device(self, device: torch.device) -> str | None: ...
@@ -113,10 +114,6 @@ class Backend(ABC):
     def is_worthwhile(self, problem: Problem) -> bool:
         """Whether to pick it for this problem when it is not named."""
         return True
-
-    def claim(self, node: Node) -> Claim | None:
-        """A subgraph that ends with this node, which it can run as one kernel. It may still decline that problem."""
-        return None
 
     def compile_ahead(self, problems: Sequence[Problem]) -> None:  # noqa: B027 - not every back end can
         """Start to compile these side by side, which will soon be bound, and return at once."""

@@ -8,7 +8,7 @@ version must always parse. Statements are numbered from 0 and name their argumen
 Nothing in the text reaches generated source except through the tables below, or as an integer.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -85,6 +85,27 @@ class Program:
         tail = tuple(node._replace(args=tuple(arg + 2 for arg in node.args)) for node in self.nodes[1:])
         outputs = tuple(output._replace(node=output.node + 2) for output in self.outputs)
         return replace(self, nodes=head + tail, outputs=outputs, operand_count=self.operand_count + 1)
+
+    def part(self, outputs: Sequence[Output], start: int = 0) -> tuple["Program", list[int]]:
+        """The program that goes from node `start` to these outputs, and the slots of the operands that it still reads.
+
+        Raises ValueError if they depend on the input by another way too.
+        """
+        live = {each.node for each in outputs}
+        for index in reversed(range(len(self.nodes))):
+            live.update(self.nodes[index].args if index in live and index != start else ())
+        if start and 0 in live:
+            raise ValueError(f"the outputs do not follow from node {start} alone")
+        numbers = {old: new for new, old in enumerate([start, *sorted(live - {start})])}
+        kept = [self.nodes[old] for old in numbers if old != start]
+        slots = {op: [*dict.fromkeys(each.slot for each in kept if each.op == op)] for op in ("load", "const")}
+        nodes = (
+            Node(op, tuple(numbers[each] for each in args), slots[op].index(slot) if op in slots else 0)
+            for op, args, slot in kept
+        )
+        results = tuple(each._replace(node=numbers[each.node]) for each in outputs)
+        constants = tuple(self.constants[each] for each in slots["const"])
+        return Program((Node("input"), *nodes), results, constants, len(slots["load"])), slots["load"]
 
     def instructions(self, nodes: Iterable[int]) -> int:
         """What these nodes cost for one element."""

@@ -9,6 +9,7 @@ For each precision, in the order that `pipeline` has:
     norms      makes one node of each layer norm or RMS norm
     linear_maps  folds a linear layer into its neighbour
     siblings   merges the linear layers that read one vector
+    norm_gains  folds the gains and biases after a norm over time
     fuse       gathers pointwise work into kernels, with programs, and picks each value's dtype
     schedule   orders the kernels so that fewer values are alive at once
     overflow   makes an overflow in fp16 reach the output

@@ -12,6 +12,7 @@ from snakefuse.ir.verify import InvalidGraphError, verify
 from snakefuse.passes.fuse import fuse
 from snakefuse.passes.linear_maps import fold_linear_maps
 from snakefuse.passes.lookups import merge_lookups
+from snakefuse.passes.norm_gains import fold_norm_gains
 from snakefuse.passes.norms import find_norms
 from snakefuse.passes.overflow import show_overflow
 from snakefuse.passes.prepare import copy_inputs, decompose, share_sums
@@ -24,7 +25,16 @@ Options = ParamSpec("Options")
 def optimise(graph: Graph, dtype: torch.dtype) -> Graph:
     """`dtype` is what convolutions read."""
     graph = checked(graph, "the front end")
-    for each in (decompose, merge_lookups, find_norms, fold_linear_maps, copy_inputs, share_sums, merge_siblings):
+    for each in (
+        decompose,
+        merge_lookups,
+        find_norms,
+        fold_linear_maps,
+        copy_inputs,
+        share_sums,
+        merge_siblings,
+        fold_norm_gains,
+    ):
         graph = run_pass(each, graph)
     graph = run_pass(schedule, run_pass(fuse, graph, dtype))
     return run_pass(show_overflow, graph) if dtype == torch.float16 else graph

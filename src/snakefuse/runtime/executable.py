@@ -1,14 +1,15 @@
 """A fused graph on its back ends, at no size in particular: what they have claimed, and what its bindings share."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from snakefuse import backends
-from snakefuse.backends.protocol import Kernel
+from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.ir.graph import Graph, Node, Value
 from snakefuse.ir.ops.sources import Weight
 from snakefuse.passes import memory
-from snakefuse.passes.claims import Claim, apply_claims
+from snakefuse.passes.claims import Claim, Claimer, apply_claims
 from snakefuse.passes.overlap import Assignment, assign_streams
 from snakefuse.passes.pipeline import run_pass
 from snakefuse.passes.storage import Storage
@@ -27,20 +28,13 @@ class Executable:
         candidates = list(backends.available(target.device, self.forced))
         self.device = candidates[0].open(target.device)
         self.bookkeeping = next(filter(None, (each.bookkeeping(target.device) for each in candidates)), None)
-        example = Shapes(Storage(graph), graph.weights, target, target.example)
-
-        def claim(node: Node) -> Claim | None:
-            """Only the fastest back end claims, or a slower one would take what that runs better in parts."""
-            found, rows = candidates[0].claim(node), target.example.batch * example.rows.get(node.length, 0)
-            if not found or (target.is_step and rows < found.fewest_rows):
-                return None
-            return (
-                None
-                if candidates[0].declines(example.problem(found.op, found.inputs, node.outputs, node.length))
-                else found
+        # Only the fastest back end claims, or a slower one would take what that runs better in parts.
+        for claimer in candidates[0].claims:
+            claim = partial(
+                _accepted, claimer, candidates[0], Shapes(Storage(graph), graph.weights, target, target.example), target
             )
-
-        self.graph = run_pass(apply_claims, graph, claim)
+            graph = run_pass(apply_claims, graph, claim)
+        self.graph = graph
         self.storage = Storage(self.graph)
         self._schedules: dict[tuple[tuple[bool, ...], ...], Schedule] = {}
         self._packed: dict[Hashable, Any] = parent._packed if parent else {}
@@ -71,3 +65,11 @@ class Executable:
         if (key := (*keys, kernel.weight_format)) not in self._packed:
             self._packed[key] = kernel.pack(tensors)
         return [self._packed[key]]
+
+
+def _accepted(claimer: Claimer, backend: Backend, example: Shapes, target: Target, node: Node) -> Claim | None:
+    if not (found := claimer(node)):
+        return None
+    if target.is_step and target.example.batch * example.rows[node.length] < found.fewest_rows:
+        return None
+    return None if backend.declines(example.problem(found.op, found.inputs, found.results, node.length)) else found

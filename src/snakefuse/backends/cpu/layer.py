@@ -42,6 +42,7 @@ class Layer:
     columns: int
     taps: int
     is_depthwise: bool
+    is_step: bool
 
     @property
     def depth(self) -> int:
@@ -119,7 +120,8 @@ class Layer:
     def best_scheme(self) -> Scheme | None:
         """For long inputs. No length changes it, so a snapshot has one packed form, and one set of results."""
         matrix = self.spec.groups * self.channels * self.columns
-        most = max(_CACHED_FLOATS, _MOST_GROWTH * self.taps * matrix)
+        growth = 1 if self.is_step and self.spec.transposed else _MOST_GROWTH  # an upsampler has the fewest rows
+        most = max(_CACHED_FLOATS, growth * self.taps * matrix)
         best = min((each for each in self.schemes if self.terms(each) * matrix <= most), key=self.cost, default=None)
         return best if self.cost(best) * _LEAST_GAIN <= self.cost(None) else None
 
@@ -133,8 +135,8 @@ class Layer:
 def layer_of(work: Contraction, machine: Machine) -> Layer:
     spec, groups = work.spec._replace(left=0, right=0, padding_mode="zeros"), work.spec.groups
     if groups > 1 and work.channels == work.columns == 1:
-        return _shared(machine, spec._replace(groups=1), groups, groups, work.taps, True)
-    return _shared(machine, spec, work.channels, work.columns, work.taps, False)
+        return _shared(machine, spec._replace(groups=1), groups, groups, work.taps, True, work.is_step)
+    return _shared(machine, spec, work.channels, work.columns, work.taps, False, work.is_step)
 
 
 _shared = lru_cache(maxsize=1024)(Layer)  # with what it has worked out

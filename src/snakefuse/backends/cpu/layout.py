@@ -48,6 +48,8 @@ def lay_out(layer: Layer, scheme: Scheme | None) -> Layout:
 
     # A plane has a row for each of Winograd's tiles. On the direct path the input's panel is the only plane.
     fitting = min(max(_INPUT_FLOATS // (pitch * (points or layer.stride)), _FEWEST_ROWS), _MOST_ROWS)
+    if layer.taps > 1:  # half of that is as fast, and gives many threads enough blocks
+        fitting //= 2
     # Every block gathers its halo again, so a long halo needs long blocks.
     plane_rows = _in_whole_tiles(max(fitting, span // (4 * outputs * layer.stride)), tile.rows, dilation)
     block_rows, multiplied = plane_rows * outputs, round_up(plane_rows, tile.rows)

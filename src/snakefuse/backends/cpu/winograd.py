@@ -16,6 +16,7 @@ from snakefuse.geometry import ceil_div
 
 # By their number, without 0 and infinity. These sets amplify rounding least among eighths up to 4.
 _POINTS = {
+    2: (1, -1),
     3: (0.75, -0.75, 1.5),
     4: (0.75, -0.75, 1.375, -1.375),
     5: (0.625, -0.625, 1, -1, 3),
@@ -54,7 +55,16 @@ class Scheme(NamedTuple):
         return ceil_div(taps, self.taps)
 
 
-SCHEMES = [Scheme(4, 2), Scheme(4, 3), Scheme(4, 4), Scheme(6, 3), Scheme(4, 5), Scheme(4, 7), Scheme(6, 6)]
+SCHEMES = [
+    Scheme(3, 2),
+    Scheme(4, 2),
+    Scheme(4, 3),
+    Scheme(4, 4),
+    Scheme(6, 3),
+    Scheme(4, 5),
+    Scheme(4, 7),
+    Scheme(6, 6),
+]
 
 
 @cache

@@ -4,11 +4,12 @@ It has every kernel of an accelerated model and of a stream's step, and needs on
 
     conv         convolutions and products, with `variant` for their forms, `tiles` for their tiles, `runs` for their
                  taps, `packing` for their weights and `relayout` for other layouts
+    narrow       a convolution to one or two channels
     units        the residual units that it claims
     strips       pointwise programs, thin convolutions, moments, padding and lookup
     sequence     norms, search, attention, recurrence and phase
     antialias    the anti-aliased activation
-    launch       a plan of those three, bound to compiled code
+    launch       a plan of those four, bound to compiled code
     alarms, steps   the checks of a call, and the bookkeeping of a stream's step
     programs, source   a program's way to its tensors, and the generated headers
     gpu          a card's limits, and the way to a launch through `modules`, `nvrtc` and `driver`
@@ -23,7 +24,7 @@ import torch
 
 from snakefuse.backends.audio import unsupported_audio
 from snakefuse.backends.contraction import is_conv, lower, unsupported_by_kernels
-from snakefuse.backends.cuda import antialias, conv, gpu, sequence, strips
+from snakefuse.backends.cuda import antialias, conv, gpu, narrow, sequence, strips
 from snakefuse.backends.cuda.alarms import CudaAlarms
 from snakefuse.backends.cuda.launch import Plan, PlannedKernel
 from snakefuse.backends.cuda.source import Source
@@ -33,7 +34,6 @@ from snakefuse.backends.device import Device
 from snakefuse.backends.protocol import Alarms, Backend, Kernel
 from snakefuse.backends.steps import Bookkeeping
 from snakefuse.backends.torch_device import torch_device
-from snakefuse.ir.graph import Node
 from snakefuse.ir.ops.antialias import Antialias
 from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention, AttentionStep
@@ -47,7 +47,6 @@ from snakefuse.ir.ops.pointwise import Pointwise
 from snakefuse.ir.ops.recurrence import Recurrence
 from snakefuse.ir.ops.window import Window
 from snakefuse.ir.problem import Problem
-from snakefuse.passes.claims import Claim
 
 # Each takes a ragged problem's operation, the problem and the chip.
 PLANNERS: dict[type, Callable[[Any, Problem, gpu.Chip], Plan]] = {
@@ -70,6 +69,7 @@ PLANNERS: dict[type, Callable[[Any, Problem, gpu.Chip], Plan]] = {
 class CudaBackend(Backend):
     name = "cuda"
     needs_helpers = True  # in a backward pass
+    claims = (claim_unit,)
 
     def __init__(self, imitated: int | None = None) -> None:
         """`imitated` is an older architecture, such as 86, whose kernels and limits it is to take."""
@@ -111,15 +111,14 @@ class CudaBackend(Backend):
     def open(self, device: torch.device) -> Device:
         return torch_device(device)
 
-    def claim(self, node: Node) -> Claim | None:
-        return claim_unit(node)
-
     def compile_ahead(self, problems: Sequence[Problem]) -> None:
         card = self.gpu_of(problems[0].device)
         card.start_loading(each for problem in problems for each in sources_of(problem, card.chip))
 
     def bind(self, problem: Problem) -> Kernel:
         card = self.gpu_of(problem.device)
+        if narrow.fits(problem, card.chip):
+            return narrow.NarrowKernel(problem, card)
         if _is_tiled(problem):
             return conv.ConvKernel(problem, conv.plan_conv(problem, card.chip), card)
         kind = strips.DirectKernel if problem.weights else PlannedKernel
@@ -135,6 +134,8 @@ class CudaBackend(Backend):
 
 def sources_of(problem: Problem, chip: gpu.Chip) -> list[Source]:
     """All that its layer will need, at this length and at any other."""
+    if narrow.fits(problem, chip):
+        return narrow.plan_narrow(problem).sources
     if _is_tiled(problem):
         return conv.sources_of(problem, conv.plan_conv(problem, chip), chip)
     return _plan(problem, chip).sources

@@ -1,6 +1,5 @@
 """The anti-aliased activation: on tensor cores where kernels/antialias.cu takes it, and else kernels/resample.cu."""
 
-from dataclasses import replace
 from functools import cache, lru_cache
 
 import torch
@@ -22,9 +21,6 @@ _EDGE_SAMPLES = 6
 _SHORTEST_RUN, _LONGEST_RUN = 3, 123  # of one step, and of 16
 _MAX_COLUMN_VALUES = 3  # a thread keeps them for eight channels
 _PLAIN_THREADS, _PLAIN_RUN = 256, 8
-
-# The hardware reduces an angle to within two ulps of it, and an angle that comes from a filter is no surer than that.
-_AFTER_A_FILTER = replace(CUDA, primitives={**CUDA.primitives, "sin_squared": "square(__sinf({0}))"})
 
 
 def plan_antialias(op: Antialias, problem: Problem, chip: Chip) -> Plan:
@@ -68,7 +64,7 @@ def _on_tensor_cores(op: Antialias, problem: Problem, activation: FusedProgram, 
 def _source(activation: FusedProgram, dtype: torch.dtype, resident: int) -> Source:
     programs = [
         *aliases(Element=dtype),
-        *block("struct Activation", *members(activation, 1, 0, _AFTER_A_FILTER), end=";"),
+        *block("struct Activation", *members(activation, 1, 0), end=";"),
     ]
     return source_of("antialias", [*counts(activation), *constants(kBlocksPerProcessor=resident)], programs)
 

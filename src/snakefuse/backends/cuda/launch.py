@@ -1,5 +1,6 @@
 """A planned kernel that reads its tensors where they lie, and its argument. Planning needs no device."""
 
+import copy
 import ctypes
 import struct
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ class Plan(NamedTuple):
     scratch: Sequence[TensorInfo] = ()
     clears_scratch: bool = False
     spare_sources: Sequence[Source] = ()  # that it takes at other lengths
+    is_reversible: bool = False  # if so, one more number says whether it starts from the last row
+    tiling: str = ""
 
     @property
     def sources(self) -> list[Source]:
@@ -42,12 +45,20 @@ class PlannedKernel(Kernel):
         )
         views = [*map(view_of, (problem.x, *problem.weights, *problem.operands, *outputs, *plan.scratch))]
         self._addresses = struct.Struct(f"={2 + len(views)}Q")
-        self._fixed = strides_and_constants(views, plan.constants) + words(plan.numbers)
+        self._tensors = strides_and_constants(views, plan.constants)
+        self._fixed = self._tensors + words([*plan.numbers, *[False] * plan.is_reversible])
+
+    def reversed(self) -> Kernel | None:
+        if not self._plan.is_reversible:
+            return None
+        twin = copy.copy(self)
+        twin._fixed = self._tensors + words([*self._plan.numbers, True])
+        return twin
 
     @property
     def tiling(self) -> str:
         grid = self._plan.launches[0][1]
-        return f"{grid.blocks} blocks of {grid.threads} threads"
+        return self._plan.tiling or f"{grid.blocks} blocks of {grid.threads} threads"
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:
         assert ragged is not None

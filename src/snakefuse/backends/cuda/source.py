@@ -54,11 +54,15 @@ def padding(mode: str) -> str:
     return f"constexpr Padding kPadding = Padding::k{mode.capitalize()};"
 
 
-def counts(*programs: FusedProgram, others: int = _FIRST_OPERAND) -> list[str]:
-    """The sizes of the arrays in kernels/tensors.cuh, for these programs and so many other tensors."""
+def counts(*programs: FusedProgram, others: int = _FIRST_OPERAND, pitch: int = 0) -> list[str]:
+    """The sizes of the arrays in kernels/tensors.cuh, for these programs and so many other tensors.
+
+    `pitch` is the row stride of all that have aligned rows, if it is to be compiled in.
+    """
     return constants(
         kTensors=others + sum(len(each.operands) + len(each.outputs) for each in programs),
         kConstants=sum(len(each.program.constants) for each in programs),
+        kKnownPitch=pitch,
     )
 
 
@@ -80,7 +84,9 @@ def conv_programs(
         ),
         *block(
             "struct Epilogue",
-            *constants(kOutputs=len(epilogue.outputs), kIsUnrolled=epilogue.is_unrolled, kAhead=ahead),
+            *constants(
+                kOutputs=len(epilogue.outputs), kIsUnrolled=epilogue.is_unrolled, kAhead=ahead, kGainsGround=False
+            ),
             *members(epilogue, first_operand, len(prologue.program.constants)),
             *write_outputs(
                 epilogue, first_operand + len(epilogue.operands), "sum_down" if sums_over_rows else "sum_across"

@@ -35,6 +35,7 @@ from snakefuse.ir.problem import Problem, TensorInfo
 _THREADS, _MOST_ACROSS = 256, 32
 _MOST_THREAD_ROWS = 32
 _MOST_UNROLLED_TAPS = 8
+_ADDING_THREADS, _ADDED_COLUMNS = 1024, 4  # of a block of kernels/add_up.cu
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,10 @@ class Strips:
     def numbers(self) -> list[int]:
         return [
             self.columns,
+            self.strip_rows,
+            1,
             self.across,
             _THREADS // self.across,
-            self.strip_rows,
             self.column_strips,
             self.row_strips,
         ]
@@ -92,7 +94,7 @@ def plan_pointwise(op: Pointwise, problem: Problem, chip: Chip) -> Plan:
         strips.numbers,
         op.program.constants,
     )
-    return _with_sums(plan, strips, problem, [each is None for each in outputs]) if None in outputs else plan
+    return with_sums(plan, problem, strips.row_strips, [each is None for each in outputs]) if None in outputs else plan
 
 
 @lru_cache(maxsize=1024)
@@ -106,29 +108,31 @@ def _pointwise_source(program: FusedProgram, x: Access, width: int) -> Source:
             kBlocksPerProcessor=2 if program.is_unrolled and len(program.column_values) <= 6 else 1,
         ),
     ]
-    return source_of("pointwise", config, [*aliases(InputReader=x), *_program(program, 1)])
+    return source_of("pointwise", config, [*aliases(InputReader=x), *program_struct(program, 1)])
 
 
 def plan_moments(op: Moments, problem: Problem, chip: Chip) -> Plan:
     strips = _strips(problem, chip, 2)
     config = [*counts(others=5), *constants(kWidth=min(8, strips.columns), kRows=4)]
     source = source_of("moments", config, aliases(InputReader=_access(problem.x, strips)))
-    return _with_sums(Plan([(source, strips.grid)], strips.numbers), strips, problem, [True, True])
+    return with_sums(Plan([(source, strips.grid)], strips.numbers), problem, strips.row_strips, [True, True], True)
 
 
-def _with_sums(plan: Plan, strips: Strips, problem: Problem, are_sums: Sequence[bool]) -> Plan:
-    """Each strip leaves its share, and a second launch adds them up. Atomics would not give the same bits twice."""
-    width = sum(are_sums) * strips.columns
-    shares = TensorInfo((strips.batch, width, strips.row_strips), (strips.row_strips * width, 1, width), torch.float64)
+def with_sums(plan: Plan, problem: Problem, strips: int, are_sums: Sequence[bool], are_moments: bool = False) -> Plan:
+    """Each of an item's strips leaves its share, and a second launch adds them up. Atomics would not give the same
+    bits twice. `are_sums` is of the last outputs."""
+    batch, columns, _ = problem.shape
+    width = sum(are_sums) * columns
+    shares = TensorInfo((batch, width, strips), (strips * width, 1, width), torch.float64)
     config = constants(
-        kTensors=2 + len(problem.operands) + len(are_sums),
+        kTensors=2 + len(problem.weights[:1]) + len(problem.operands) + len(problem.outputs),
         kConstants=len(plan.constants),
-        kWidth=8,
+        kKnownPitch=0,
         kOutputs=len(are_sums),
         kSums=_bits(are_sums),
-        kIsMoments=isinstance(problem.operation, Moments),
+        kIsMoments=are_moments,
     )
-    adding = source_of("add_up", config), Grid(strips.batch * ceil_div(strips.columns, _THREADS // 32), _THREADS)
+    adding = source_of("add_up", config), Grid(batch * ceil_div(columns, _ADDED_COLUMNS), _ADDING_THREADS)
     return plan._replace(launches=[*plan.launches, adding], scratch=[shares])
 
 
@@ -169,7 +173,7 @@ def plan_direct(op: Conv, problem: Problem, chip: Chip) -> Plan:
     )
     weights = Access(Reader.ALIGNED if strips.columns >= 8 else Reader.STRIDED, torch.float32)
     types = aliases(Element=work.x.dtype, InputReader=_access(problem.x, strips), WeightReader=weights)
-    source = source_of("direct", [*counts(program), *config], [*types, *_program(program, 2)])
+    source = source_of("direct", [*counts(program), *config], [*types, *program_struct(program, 2)])
     numbers = [work.input_rows, work.channels, work.columns, work.taps, spec.stride, spec.left, spec.dilation]
     return Plan([(source, strips.grid)], [*strips.numbers, *numbers], work.constants)
 
@@ -202,7 +206,7 @@ def _access(info: TensorInfo, strips: Strips) -> Access:
     return full_access(view_of(info), strips.columns)
 
 
-def _program(program: FusedProgram, first_slot: int) -> list[str]:
+def program_struct(program: FusedProgram, first_slot: int) -> list[str]:
     return [
         *constants(kSums=_bits([each is None for each in program.outputs])),
         *block(

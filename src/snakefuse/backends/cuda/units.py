@@ -14,7 +14,7 @@ from snakefuse.ir.ops.conv import Conv
 from snakefuse.passes.claims import Claim
 
 _ONE_TAP = ConvSpec()
-_FEWEST_ROWS = 16384  # a tile spans every channel, so with fewer rows most processors would be idle
+FEWEST_ROWS = 16384  # a tile spans every channel, so with fewer rows most processors would be idle
 
 
 @dataclass(frozen=True)
@@ -59,4 +59,4 @@ def claim_unit(second: Node) -> Claim | None:
         extra_rows=wide.extra_rows,
         second=narrow.spec._replace(right=span - 1 - narrow.spec.left),
     )
-    return Claim([between.node, second], unit, [x, weight, square, *before, *after], _FEWEST_ROWS)
+    return Claim([between.node, second], unit, [x, weight, square, *before, *after], FEWEST_ROWS)

@@ -16,25 +16,32 @@ The device code is in kernels/; start with conv.cu.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 
 import torch
 
 from snakefuse.backends.contraction import HALVES, is_conv, lower, unsupported_by_kernels
-from snakefuse.backends.cuda import gpu
+from snakefuse.backends.cuda import gpu, narrow
+from snakefuse.backends.cuda.source import Source
 from snakefuse.backends.cuda.units import ResidualUnit, claim_unit
 from snakefuse.backends.device import Device
 from snakefuse.backends.hopper import kernel, plan, units
+from snakefuse.backends.hopper.chain import kernel as chain
+from snakefuse.backends.hopper.chain.claims import claim_activation, claim_moments, claim_pair
+from snakefuse.backends.hopper.chain.operator import Chain
 from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.backends.torch_device import torch_device
-from snakefuse.ir.graph import Node
 from snakefuse.ir.problem import Problem
-from snakefuse.passes.claims import Claim
+
+_CHIP = gpu.Chip(90, 132)
 
 
 class HopperBackend(Backend):
     name = "hopper"
     precisions = ("fp16", "bf16")
     needs_helpers = True
+    claims = (claim_pair, claim_unit, claim_activation, claim_moments)
 
     def rejects_device(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -48,6 +55,8 @@ class HopperBackend(Backend):
         return gpu.toolchain_fault(oldest=(12, 3))
 
     def declines(self, problem: Problem) -> str | None:
+        if isinstance(problem.operation, Chain):
+            return chain.obstacle(problem.operation, problem)
         if isinstance(problem.operation, ResidualUnit):
             return None if units.is_worth_fusing(problem) else "two kernels are faster than one here"
         if not is_conv(problem):
@@ -59,16 +68,27 @@ class HopperBackend(Backend):
         return plan.obstacle(lower(problem))
 
     def is_worthwhile(self, problem: Problem) -> bool:
-        return not (is_conv(problem) and plan.is_mostly_empty(lower(problem)))
+        return not (is_conv(problem) and (plan.is_mostly_empty(lower(problem)) or narrow.fits(problem, _CHIP)))
 
     def open(self, device: torch.device) -> Device:
         return torch_device(device)
 
-    def claim(self, node: Node) -> Claim | None:
-        return claim_unit(node)
-
     def compile_ahead(self, problems: Sequence[Problem]) -> None:
-        kernel.compile_ahead(problems)
+        card = _card(problems[0].device)
+        card.start_loading(each for problem in problems for each in sources_of(problem, card.chip.processors))
 
     def bind(self, problem: Problem) -> Kernel:
-        return kernel.HopperKernel(problem)
+        card, op = _card(problem.device), problem.operation
+        return chain.ChainKernel(op, problem, card) if isinstance(op, Chain) else kernel.HopperKernel(problem, card)
+
+
+def sources_of(problem: Problem, processors: int) -> list[Source]:
+    """All that its layer will need, at this length and at any other."""
+    if isinstance(problem.operation, Chain):
+        return chain.plan_chain(problem.operation, problem, processors).sources
+    return kernel.sources_of(problem, *kernel.planned(problem, processors))
+
+
+@cache
+def _card(device: torch.device) -> gpu.Gpu:
+    return replace(gpu.gpu_of(device), target="sm_90a")

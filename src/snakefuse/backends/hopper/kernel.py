@@ -3,16 +3,13 @@
 import copy
 import struct
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from functools import cache
 
-import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction, OutputBuffers, lower
 from snakefuse.backends.cuda import relayout
 from snakefuse.backends.cuda.driver import Grid
-from snakefuse.backends.cuda.gpu import Gpu, gpu_of
+from snakefuse.backends.cuda.gpu import Gpu
 from snakefuse.backends.cuda.packing import Packer, pack_source, settled
 from snakefuse.backends.cuda.source import Source
 from snakefuse.backends.cuda.units import ResidualUnit
@@ -31,11 +28,11 @@ _NO_MAP = bytes(TENSOR_MAP_BYTES)
 
 
 class HopperKernel(Kernel):
-    def __init__(self, outer: Problem) -> None:
-        problem, plan = _planned(outer)
-        work, gpu = lower(problem), _gpu(problem.device)
+    def __init__(self, outer: Problem, gpu: Gpu) -> None:
+        problem, plan = planned(outer, gpu.chip.processors)
+        work = lower(problem)
         self.plan, variant, packs = plan, plan.variant, plan.variant.weights is Weights.PACKED
-        gpu.load_all(_sources(outer, problem, plan))
+        gpu.load_all(sources_of(outer, problem, plan))
 
         blocks = min(plan.tile_count, gpu.chip.processors // plan.cluster * plan.cluster)
         grid = Grid(blocks, plan.threads, plan.memory.size, plan.cluster)
@@ -78,24 +75,13 @@ class HopperKernel(Kernel):
         return self._outputs.finish(self._relayout.of_outputs(outputs))
 
 
-def compile_ahead(problems: Sequence[Problem]) -> None:
-    _gpu(problems[0].device).start_loading(
-        each for problem in problems for each in _sources(problem, *_planned(problem))
-    )
-
-
-@cache
-def _gpu(device: torch.device) -> Gpu:
-    return replace(gpu_of(device), target="sm_90a")
-
-
-def _planned(outer: Problem) -> tuple[Problem, TilePlan]:
+def planned(outer: Problem, processors: int) -> tuple[Problem, TilePlan]:
     is_unit = isinstance(outer.operation, ResidualUnit)
     problem = units.ungrouped(outer) if is_unit else relayout.with_adjacent_channels(outer)
-    return problem, make_plan(lower(problem), problem.weight_is_snapshot, _gpu(problem.device).chip.processors)
+    return problem, make_plan(lower(problem), problem.weight_is_snapshot, processors)
 
 
-def _sources(outer: Problem, problem: Problem, plan: TilePlan) -> list[Source]:
+def sources_of(outer: Problem, problem: Problem, plan: TilePlan) -> list[Source]:
     """All that this layer will need, at this length and at any other."""
     variant = plan.variant
     packing = [pack_source(lower(problem), variant.chunk)] if variant.weights is Weights.PACKED else []

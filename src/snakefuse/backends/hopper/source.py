@@ -39,6 +39,7 @@ def _config(variant: Variant, part: Part) -> list[str]:
             kBlocks=part.blocks,
             kHoistedColumns=round_up(part.columns, 128),
             kChunk=variant.chunk,
+            kUsedChannels=variant.used_channels,
             kWeightBox=variant.weight_box(part.columns),
             kMaxWarpgroups=registers.warpgroups,
             kConsumerRegisters=registers.consumer,
@@ -81,3 +82,16 @@ def _wgmmas(variant: Variant, part: Part) -> list[str]:
 
 def _vector(places: Sequence[str]) -> str:
     return places[0] if len(places) == 1 else f"{{{', '.join(places)}}}"
+
+
+def wgmma(dtype: torch.dtype, columns: int, transposes_weight: bool = False) -> list[str]:
+    """Both operands come from shared memory."""
+    count, element = columns // 2, "f16" if dtype == torch.float16 else "bf16"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element}"
+    *sums, a, b = (f"%{index}" for index in range(count + 2))
+    bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
+    return block(
+        f"inline void wgmma(float (&d)[{count}], u64 a, u64 b)",
+        f'asm volatile("{instruction} {{{", ".join(sums)}}}, {a}, {b}, 1, 1, 1, 0, {int(transposes_weight)};"',
+        f'             : {bindings} : "l"(a), "l"(b));',
+    )

@@ -105,26 +105,26 @@ def cycles(tile: Tile, layer: Layer, batch: int, rows: Any, processors: int, cos
     waves = ceil_div(tiles, processors)
 
     wgmmas = (layer.taps * layer.channels + layer.second_channels) / 16 * tile.rows / 64
-    multiplying = wgmmas * _overlapped(tile.columns / 2, 32 * (64 + tile.columns) * costs.operand_byte)
+    multiplying = wgmmas * overlapped(tile.columns / 2, 32 * (64 + tile.columns) * costs.operand_byte)
     multiplying += layer.chunks * (layer.runs * costs.chunk + layer.taps * costs.tap)
     inputs = layer.runs * layer.channels * (tile.rows + layer.halo)
     loading = 2 * (inputs * costs.input_byte + layer.taps * layer.channels * tile.columns * costs.weight_byte)
     gathering = inputs * (costs.gathered_element + layer.gather_instructions * costs.gathered_instruction)
     loading += gathering * (layer.gather_instructions > 0)
-    main_loop = _overlapped(multiplying, loading) * (1 + costs.crowding * tiles / (waves * processors))
+    main_loop = overlapped(multiplying, loading) * (1 + costs.crowding * tiles / (waves * processors))
 
     arithmetic = (
         layer.epilogue_instructions * costs.epilogue_instruction * costs.lone_warpgroup ** (tile.team_size == 1)
     )
     epilogue = costs.tile + tile.rows * tile.columns * (arithmetic + layer.outputs * costs.output)
     epilogue += tile.part.octets * layer.epilogue_loads * costs.epilogue_load
-    in_turns = _overlapped(main_loop, (main_loop + epilogue * costs.beside_main_loop) / 2)
+    in_turns = overlapped(main_loop, (main_loop + epilogue * costs.beside_main_loop) / 2)
     period = (tile.teams == 1) * (main_loop + epilogue) + (tile.teams == 2) * in_turns
     streaming = 2 * batch * rows * (layer.channels + layer.columns * layer.slices) * costs.memory_byte
-    return costs.launch + _overlapped(main_loop + epilogue + (waves - 1) * period, streaming)
+    return costs.launch + overlapped(main_loop + epilogue + (waves - 1) * period, streaming)
 
 
-def _overlapped(first: Any, second: Any) -> Any:
+def overlapped(first: Any, second: Any) -> Any:
     """Two activities at once take as long as the slower, and a little more when they are close."""
     return (first**6 + second**6) ** (1 / 6)
 

@@ -8,6 +8,7 @@ import torch
 
 from snakefuse.backends.contraction import Contraction
 from snakefuse.backends.cuda.programs import Access, FusedProgram, full_access, fuse
+from snakefuse.geometry import round_up
 
 
 class Weights(Enum):
@@ -19,6 +20,7 @@ class Weights(Enum):
 class Variant(NamedTuple):
     dtype: torch.dtype
     chunk: int  # channels in a stage
+    used_channels: int  # of those: fewer if the only chunk ends in zeros
     weights: Weights
     gather: Access | None  # how producers read the input; None if TMA does
     stacks_chunks: bool  # see for_each_stage in kernels/params.cuh
@@ -65,10 +67,11 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         and (work.prologue.is_identity or work.is_unit)
     )
     outputs = tuple(view and full_access(view, work.columns) for view in work.outputs)
+    chunk = 32 if work.channels <= 288 and 0 < work.channels % 64 <= 32 else 64  # 32 only where 64 would pad much
     return Variant(
         dtype=work.x.dtype,
-        # 32 only where 64 would pad the channels by much
-        chunk=32 if work.channels <= 288 and 0 < work.channels % 64 <= 32 else 64,
+        chunk=chunk,
+        used_channels=min(chunk, round_up(work.channels, 16)),
         weights=Weights.PACKED if weight_is_snapshot else _in_place(work),
         gather=None if fits_tma else full_access(work.x, work.channels),
         stacks_chunks=fits_tma and work.taps == 1,

@@ -88,14 +88,13 @@ SNAKEFUSE_INLINE float sine_squared(float x) {
   return square(reduced_sine(x, fmaf(x, kInversePi, kRounder) - kRounder));
 }
 
-// For results that are rounded to 16 bits. On the reduced angle the hardware's sine is within 2^-20.5. π's own
-// rounding moves the angle by less than x's did.
+// For results that are rounded to 16 bits. The hardware reduces the angle to within two ulps of it, and its sine is
+// then within 2^-20.5.
 SNAKEFUSE_INLINE float fast_sine_squared(float x) {
-  const float half_turns = fmaf(x, kInversePi, kRounder) - kRounder;
 #ifdef __CUDA_ARCH__
-  return square(__sinf(fmaf(half_turns, -kPi, x)));
+  return square(__sinf(x));
 #else
-  return square(sinf(fmaf(half_turns, -kPi, x)));
+  return square(sinf(x));
 #endif
 }
 

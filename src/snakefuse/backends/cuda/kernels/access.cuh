@@ -15,6 +15,13 @@ struct Site {
     const Strides& strides = p.strides[slot];
     return reinterpret_cast<T*>(p.data[slot]) + batch * strides.batch + row * strides.row;
   }
+
+  // Of adjacent columns. A pitch that is compiled in makes most addresses mere offsets.
+  template <class T>
+  T* octet_in(const Tensors& p, int slot) const {
+    if constexpr (kKnownPitch == 0) return in<T>(p, slot) + column;
+    return Site{batch}.in<T>(p, slot) + column + i64{row} * kKnownPitch;
+  }
 };
 
 // Readers. Each keeps what it loaded unconverted, so that nothing waits for the load until the value is used.
@@ -73,7 +80,7 @@ struct Aligned {
   static constexpr int kVectors = sizeof(T) / 2;
   uint4 vectors[kVectors];
 
-  void load(const Tensors& p, int slot, const Site& at) { load(at.in<T>(p, slot) + at.column, at.width); }
+  void load(const Tensors& p, int slot, const Site& at) { load(at.octet_in<T>(p, slot), at.width); }
 
   void load(const T* first, int width) {
 #pragma unroll
@@ -81,7 +88,7 @@ struct Aligned {
   }
 
   static void prefetch(const Tensors& p, int slot, const Site& at) {
-    prefetch_to_l2_if(at.width > 0, at.in<T>(p, slot) + at.column);
+    prefetch_to_l2_if(at.width > 0, at.octet_in<T>(p, slot));
   }
 
   float operator[](int e) const { return element_of<T>(vectors[e / kPerVector<T>], e % kPerVector<T>); }
@@ -93,13 +100,16 @@ struct Aligned {
   }
 
   static void store(const Tensors& p, int slot, const Site& at, const Octet& octet) {
-    T* first = at.in<T>(p, slot) + at.column;
+    T* first = at.octet_in<T>(p, slot);
     uint4 vectors[kVectors];
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) vectors[v] = round_vector<T>(octet + 4 * v);
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v)
-      if (at.width > 0) reinterpret_cast<uint4*>(first)[v] = vectors[v];
+    for (int v = 0; v < kVectors; ++v) {
+      // With a known pitch the compiler splits a plain store in four. Elsewhere a plain one takes fewer registers.
+      if constexpr (kKnownPitch > 0) store_global_if(at.width > 0, first + 4 * v, vectors[v]);
+      if (kKnownPitch == 0 && at.width > 0) reinterpret_cast<uint4*>(first)[v] = vectors[v];
+    }
   }
 };
 

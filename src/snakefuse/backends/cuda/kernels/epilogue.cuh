@@ -10,7 +10,6 @@ using Accumulators = float[kBlocks][kColumns / 2];
 // A thread holds kThreadRows rows, and an octet in each band of 32 columns. One step is one octet.
 constexpr int kThreadRows = 2 * kBlocks, kSteps = kThreadRows * kColumns / 32;
 constexpr int kEpilogueValueCount = Epilogue::kColumnValues * kHoistedColumns;
-constexpr int kColumnValueCount = kEpilogueValueCount + kIsUnit * Prologue::kColumnValues * kHoistedColumns;
 
 inline int column_in_part(int step) { return step / kThreadRows * 32 + lane_index() % 4 * 8; }
 
@@ -65,6 +64,12 @@ class TileEpilogue {
   // `take(step, octet)` gives the sums.
   template <class Take>
   void run(Take take, const float* hoisted) {
+    run(take, hoisted, [](int, const Octet*) {});
+  }
+
+  // `observe(step, results)` sees what is written.
+  template <class Take, class Observe>
+  void run(Take take, const float* hoisted, Observe observe) {
     float column_values[8][Epilogue::kColumnValues + 1];
     Octet totals[Epilogue::kOutputs];
 #pragma unroll(Epilogue::kIsUnrolled ? kSteps : 1)
@@ -77,14 +82,17 @@ class TileEpilogue {
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         float result[Epilogue::kOutputs];
-        Epilogue::apply(p, octet[e], column_values[e], ahead[step % kAhead], e, result);
+        Epilogue::apply(p, octet[e], column_values[e], ahead[step % kSlots], e, result);
 #pragma unroll
         for (int output = 0; output < Epilogue::kOutputs; ++output) results[output][e] = result[output];
       }
-      if (step + kAhead < kSteps) ahead[step % kAhead].load(p, patch.site(step + kAhead));
+      const int next = kAhead + step + (kGainsGround && step > 0 ? step - 1 : 0);
+      if (next < kSteps) ahead[next % kSlots].load(p, patch.site(next));
 
       const SumSite sum{patch.share(step), patch.columns_left(step), is_first_row, is_last_row};
       Epilogue::write(p, patch.site(step), sum, results, totals);
+      observe(step, results);
+      if (kGainsGround && step > 0 && next + 1 < kSteps) ahead[(next + 1) % kSlots].load(p, patch.site(next + 1));
     }
     if (kIsRagged && patch.passes_the_end()) write_zeros_past_the_end();
   }
@@ -96,10 +104,11 @@ class TileEpilogue {
   }
 
  private:
-  // Operands are loaded this many steps before their use.
-  static constexpr int kAhead = Epilogue::kAhead;
+  // Operands are loaded this many steps before their use. The loads may gain ground, in the registers of finished sums.
+  static constexpr int kAhead = Epilogue::kAhead, kSlots = Epilogue::kGainsGround ? kSteps : kAhead;
+  static constexpr bool kGainsGround = Epilogue::kGainsGround;
 
   const Tensors& p;
   const Patch patch;
-  Epilogue::Operands ahead[kAhead];
+  Epilogue::Operands ahead[kSlots];
 };

@@ -28,6 +28,11 @@ inline void prefetch_to_l2_if(bool condition, const void* address) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p prefetch.global.L2 [%1];}" ::"r"(u32{condition}), "l"(address));
 }
 
+inline void store_global_if(bool condition, void* address, uint4 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}"
+               ::"r"(u32{condition}), "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w) : "memory");
+}
+
 inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // A word that passes between blocks while they run.

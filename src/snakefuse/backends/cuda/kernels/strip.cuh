@@ -7,8 +7,8 @@
 
 constexpr int kThreads = 256, kStripColumns = 256;
 
-struct Strips : Tensors {
-  int columns, across, down, strip_rows, column_strips, row_strips;  // so many threads lie across a strip, and down it
+struct Strips : Shares {
+  int across, down, column_strips, row_strips;  // so many threads lie across a strip, and down it
 };
 
 struct Strip {

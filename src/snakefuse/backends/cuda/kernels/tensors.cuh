@@ -15,3 +15,9 @@ struct Tensors {
   Strides strides[kTensors];
   float constants[kConstants / 2 * 2 + 2];  // never none, and a whole number of 8 bytes
 };
+
+// Of a kernel that sums over time. Each `strip_rows` of an item leave a share in the last tensor, for add_up.cu.
+struct Shares : Tensors {
+  int columns, strip_rows;
+  int phases;  // so many strips take turns, row by row
+};

@@ -9,6 +9,8 @@
 #include "ring.cuh"
 #include "unit.cuh"
 
+constexpr int kColumnValueCount = kEpilogueValueCount + kIsUnit * Prologue::kColumnValues * kHoistedColumns;
+
 // Named barriers; 0 is __syncthreads.
 constexpr int kTurnBarrier = 1, kWarpgroupBarrier = kTurnBarrier + 2;
 
@@ -36,7 +38,7 @@ struct HeldStages {
 inline void multiply_tap(u32 rows, u32 columns, Accumulators& accumulators) {
   wgmma_fence();
 #pragma unroll
-  for (int channel = 0; channel < kChunk; channel += 16)
+  for (int channel = 0; channel < kUsedChannels; channel += 16)
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
       wgmma(accumulators[block], matrix_descriptor<kRowBytes>(rows + block * 64 * kRowBytes / 16 + channel / 8),
@@ -112,8 +114,8 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
     if (hoists) {
       if (kIsRagged && !kSharesTiles) length = min(p.lengths[1 + tile.batch], p.output_rows);
       barrier_sync(kWarpgroupBarrier + warpgroup, 128);
-      hoist_column_values<Epilogue>(p, tile, column_values);
-      if (kIsUnit) hoist_column_values<Prologue>(p, tile, column_values + kEpilogueValueCount);
+      hoist_column_values<Epilogue>(p, tile.batch, column, p.columns - tile.column, column_values);
+      if (kIsUnit) hoist_column_values<Prologue>(p, tile.batch, column, p.columns - tile.column, column_values + kEpilogueValueCount);
       hoisted_batch = tile.batch, hoisted_column = column;
     }
 

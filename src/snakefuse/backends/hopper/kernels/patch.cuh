@@ -1,30 +1,8 @@
 // What the epilogue needs to know of a tile here: where a thread's octets lie, and how they are fetched.
 #pragma once
 
-#include "epilogue.cuh"
 #include "params.cuh"
-
-template <int kCount>
-void pin(float (&accumulators)[kBlocks][kCount]) {
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block)
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) pin(accumulators[block][i]);
-}
-
-// Run by a warpgroup, one thread to a column. None sits out, since a branch here would cost the main loop its uniform
-// registers.
-template <class Program>
-void hoist_column_values(const Params& p, const Tile& tile, float* shared) {
-#pragma unroll 1
-  for (int first = 0; first < kColumns; first += 128) {
-    const int column = first + threadIdx.x % 128;
-    float values[Program::kColumnValues + 1];
-    Program::hoist(p, tile.batch, tile.group * p.columns + min(tile.column + column, p.columns - 1), values);
-#pragma unroll
-    for (int v = 0; v < Program::kColumnValues; ++v) shared[v * kHoistedColumns + column] = values[v];
-  }
-}
+#include "warpgroup.cuh"
 
 // wgmma leaves a thread with pairs of columns, eight apart. Packed weights have their columns permuted to make those
 // adjacent; for others, four lanes exchange pairs here.

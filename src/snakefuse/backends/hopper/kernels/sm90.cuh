@@ -36,6 +36,20 @@ inline void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+inline void barrier_arrive_if(bool condition, int name, int threads) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p bar.arrive %1, %2;}"
+               ::"r"(u32{condition}), "r"(name), "r"(threads) : "memory");
+}
+
+// A warp adds one to a counter in shared memory, which wraps to zero after `last`. Its first lane gets the old value,
+// and the others one that no counter has.
+inline u32 count_warp(u32 counter, u32 last) {
+  u32 before = ~0u;
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p atom.shared.inc.u32 %0, [%2], %3;}"
+               : "+r"(before) : "r"(lane_index()), "r"(counter), "r"(last) : "memory");
+  return before;
+}
+
 // Barriers in shared memory
 
 inline void mbarrier_init(u32 barrier, int arrivals) {
