@@ -7,7 +7,8 @@ It needs scipy. Run it after a change to the kernel, and put the costs that it p
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +16,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize
-from torch import Tensor
+from tile_fitting import Timer, Timings, print_fit
 
 import snakefuse as sf
 from snakefuse.backends.contraction import lower
@@ -24,8 +24,6 @@ from snakefuse.backends.cuda import conv, tiles
 from snakefuse.backends.cuda.gpu import Chip, Gpu, gpu_of
 from snakefuse.backends.cuda.tiles import Choice, Costs
 from snakefuse.backends.cuda.variant import conv_source
-from snakefuse.backends.cuda_graphs import GraphMaker
-from snakefuse.backends.protocol import Kernel, Ragged
 from snakefuse.ir.problem import Problem
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -95,38 +93,6 @@ def get_ready(gpu: Gpu) -> None:
     gpu.load_all([*{conv_source(plan.variant, each.tile) for plan, options in found for each in options}])
 
 
-class Timer:
-    """Each launch has weights of its own, which start in device memory, as a model's do."""
-
-    def __init__(self, problem: Problem) -> None:
-        def filled(infos: Sequence[Any], scale: float = 1.0) -> list[Tensor]:
-            return [each.allocate(problem.device).normal_(0, scale) for each in infos]
-
-        (self._x, *self._operands), self.outputs = filled([problem.x, *problem.operands]), filled(problem.outputs)
-        self._weights, self._packed = filled(problem.weights, 0.02), {}
-        lengths = torch.full((1 + problem.shape[0],), problem.shape[2], dtype=torch.int32, device=problem.device)
-        self._ragged, self._graphs = Ragged(self.outputs, lengths, lengths), GraphMaker(problem.device)
-        self._evictor = torch.empty(2**26, dtype=torch.uint8, device=problem.device)
-        self._count = 2 if problem.operation.cost(problem) > 1e10 else 8
-
-    def microseconds(self, kernel: Kernel) -> float:
-        if kernel.weight_format not in self._packed:
-            self._packed[kernel.weight_format] = [kernel.pack(self._weights) for _ in range(self._count)]
-        weights, times = self._packed[kernel.weight_format], []
-        graph = self._graphs.capture(
-            lambda: [kernel.run(self._x, [it, *self._operands], self._ragged) for it in weights]
-        )
-        for _ in range(3):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            self._evictor.zero_()
-            start.record()
-            graph.replay()
-            end.record()
-            times.append((start, end))
-        end.synchronize()
-        return 1e3 * min(start.elapsed_time(end) for start, end in times) / self._count
-
-
 def sweep(case: Case, gpu: Gpu) -> dict[str, Any]:
     plan, options = options_of(case, gpu.chip)
     ranks = modelled(plan, tiles.counts_of(options, plan.layer), gpu.chip, tiles.COSTS).argsort()
@@ -142,44 +108,12 @@ def name_of(choice: Choice) -> str:
     return str([*choice.tile.part, *choice.tile[1:], choice.shares_tiles])
 
 
-class Table:
-    def __init__(self, sweeps: Sequence[dict[str, Any]]) -> None:
-        self._rows = []
-        for each in sweeps:
-            chip = Chip(*each["chip"])
-            plan, options = options_of(Case(*each["case"]), chip)
-            timed = tuple(it for it in options if name_of(it) in each["times"])
-            times = numpy.array([each["times"][name_of(it)] for it in timed])
-            self._rows.append((plan, tiles.counts_of(timed, plan.layer), chip, times))
-
-    def losses(self, costs: Costs, doubt: float = 1e-6) -> numpy.ndarray:
-        """Each pick's time over the best. Tiles that the model puts within `doubt` of each other share the pick."""
-        losses = []
-        for plan, counts, chip, times in self._rows:
-            logarithms = numpy.log(modelled(plan, counts, chip, costs))
-            losses.append(
-                numpy.average(times, weights=numpy.exp((logarithms.min() - logarithms) / doubt)) / times.min()
-            )
-        return numpy.array(losses)
-
-    def misfit(self, costs: Costs) -> float:
-        """Of the times themselves, at 1.7 GHz."""
-        errors = [numpy.log(modelled(*row[:3], costs) / 1700 / row[3]) for row in self._rows]
-        return float((numpy.concatenate(errors) ** 2).mean())
-
-
-def fit(table: Table) -> Costs:
-    """The picks matter most. They are made soft, which gives the search a slope to follow."""
-    start = numpy.log(tiles.COSTS)
-
-    def objective(logarithms: numpy.ndarray) -> float:
-        costs = Costs(*numpy.exp(logarithms))
-        return (
-            numpy.log(table.losses(costs, 0.02)).mean() + table.misfit(costs) + 2e-4 * ((logarithms - start) ** 2).sum()
-        )
-
-    found = minimize(objective, start, method="L-BFGS-B", options={"maxiter": 30})
-    return Costs(*(float(f"{cost:.3g}") for cost in numpy.exp(found.x)))
+def timings(record: dict[str, Any]) -> Timings:
+    chip = Chip(*record["chip"])
+    plan, options = options_of(Case(*record["case"]), chip)
+    timed = tuple(it for it in options if name_of(it) in record["times"])
+    times = numpy.array([record["times"][name_of(it)] for it in timed])
+    return Timings(partial(modelled, plan, tiles.counts_of(timed, plan.layer), chip), times)
 
 
 def main(record: Path) -> None:
@@ -188,12 +122,7 @@ def main(record: Path) -> None:
         for gpu in gpus:
             get_ready(gpu)
         record.write_text(json.dumps([sweep(case, gpu) for gpu in gpus for case in cases()]))
-    table = Table(json.loads(record.read_text()))
-    fitted = fit(table)
-    for name, costs in (("current", tiles.COSTS), ("fitted", fitted)):
-        losses = table.losses(costs)
-        print(f"With the {name} costs, a pick's time over the best: {losses.mean():.3f}, at worst {losses.max():.2f}")
-    print(fitted)
+    print_fit([*map(timings, json.loads(record.read_text()))], tiles.COSTS)
 
 
 if __name__ == "__main__":

@@ -115,18 +115,23 @@ def main() -> None:
     work = [*((ours, name) for name in options.codecs), *((compiled, name) for name in peers)]
     jobs = [turns.Job(f"{name}, {job.__name__}", partial(job, name, options.device)) for job, name in work]
     groups = [jobs] if options.device.type == "cuda" else [[job] for job in jobs]
-    print(page.table(gathered("Ten seconds, ms", groups, options.limit)))
+    tabulate("Ten seconds, ms", groups, options.limit)
 
 
-def gathered(heading: str, groups: list[list[turns.Job]], seconds: float) -> list[dict[str, str]]:
-    """The rows of a table, from jobs that send a row's name and some of its cells."""
+def tabulate(heading: str, groups: list[list[turns.Job]], seconds: float) -> None:
+    """Prints a table from jobs that send a row's name and some of its cells, and fails if one did not finish."""
     rows: dict[str, dict[str, str]] = {}
+    unfinished = []
     for event in (event for jobs in groups for event in turns.run(jobs, seconds)):
         print(event, file=sys.stderr, flush=True)
-        if not isinstance(event, turns.Unfinished):
+        if isinstance(event, turns.Unfinished):
+            unfinished.append(str(event))
+        else:
             name, cells = event
             rows.setdefault(name, {heading: name}).update(cells)
-    return [rows[name] for name in sorted(rows)]
+    if rows:
+        print(page.table([rows[name] for name in sorted(rows)]))
+    sys.exit("\n".join(unfinished) or None)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,8 @@ from functools import partial
 import layer_jobs
 import page
 from layer_jobs import CUBLAS, CUBLAS_ALONE, CUDNN, EAGER, EVT, FUSED_GRAPH, LAYERS, OURS, columns_of, time_of
-from results import PEAK, SETUP, Figures, ratio, shown
+from results import PEAK, Figures, ratio, shown
 
-from snakefuse.cli.bench import report
-from snakefuse.cli.bench.measure import Figure, Row
 from snakefuse.cli.bench.workloads import Workload
 
 _CHOICES = {EVT: "CUTLASS's best tiling", FUSED_GRAPH: "cuDNN's best plan"}
@@ -84,16 +82,3 @@ BLOCKS: dict[str, Callable[[Figures], str]] = {
     **{table: partial(_layers, table=table) for table in LAYERS},
     "overheads": _overheads,
 }
-
-
-def chart(figures: Figures) -> bytes | None:
-    """The headline layers as a PNG. It needs eager's times and ours; another peer's bar may be missing."""
-    rows = []
-    for layer in LAYERS["conv"]:
-        times = {column: figures.number(time_of(layer, column)) for column in (EAGER, CUDNN, FUSED_GRAPH, EVT, OURS)}
-        bars = {column: Figure(time, max_error=0) for column, time in times.items() if time is not None}
-        if not {EAGER, OURS} <= bars.keys():
-            return None
-        rows.append(Row(layer, "", bars))
-    card = figures.cell(SETUP).partition(";")[0]
-    return report.as_chart(rows, f"conv1d k=7 + bias + Snake, fp16, on {card}. Labels: speed-up over eager", "png")

@@ -1,11 +1,12 @@
 """The whole models' results as tables."""
 
+import io
 from collections.abc import Callable, Iterable
 from functools import partial
 
 import page
 from model_jobs import READY_MODELS, SHAPES, peers_of
-from results import PEAK, Figures, Key, ratio, shown
+from results import PEAK, SETUP, Figures, Key, ratio, shown
 
 MODELS = {
     "dac": "DAC 24k",
@@ -80,3 +81,35 @@ BLOCKS: dict[str, Callable[[Figures], str]] = {
     "lengths": partial(_each_model, row=_lengths_row),
     "ready": partial(_each_model, row=_ready_row, models=READY_MODELS),
 }
+
+
+def chart(figures: Figures) -> bytes | None:
+    """Ten seconds of each model beside its fastest peer, as a PNG. It needs every time."""
+    from matplotlib.figure import Figure
+
+    rows = []
+    for model, name in MODELS.items():
+        times = {str(peer): figures.number(Key(model, "long", str(peer))) for peer in peers_of(model)}
+        if (ours := figures.number(Key(model, "long", "ours"))) is None or None in times.values():
+            return None
+        rows.append((name.replace(" after", "\nafter"), ours, *min((time, peer) for peer, time in times.items())))
+    names, our_times, their_times, peers = zip(*rows, strict=True)
+
+    figure = Figure(figsize=(9, 3.9), layout="constrained")
+    axes, places = figure.subplots(), range(len(rows))
+    theirs = axes.barh([each - 0.2 for each in places], their_times, 0.38, color="#9aa5b1", label="The fastest peer")
+    ours = axes.barh([each + 0.2 for each in places], our_times, 0.38, color="#1a7f5a", label="snakefuse")
+    axes.bar_label(theirs, [f"{time:.1f}  {peer}" for time, peer in zip(their_times, peers, strict=True)], padding=3)
+    axes.bar_label(
+        ours,
+        [f"{time:.1f}  {peer / time:.1f}× as fast" for time, peer in zip(our_times, their_times, strict=True)],
+        padding=3,
+    )
+    axes.set_yticks(places, names)
+    axes.set(title=f"Ten seconds of audio on an {figures.cell(SETUP).partition(';')[0]}", xlabel="ms, lower is better")
+    axes.invert_yaxis()
+    axes.margins(x=0.42)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+    return image.getvalue()

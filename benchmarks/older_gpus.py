@@ -9,11 +9,10 @@ import argparse
 import math
 from functools import partial
 
-import page
 import streams
 import torch
 import turns
-from from_codes import audio_of, gathered, milliseconds, snr
+from from_codes import audio_of, milliseconds, snr, tabulate
 from jobs import Bench
 from model_jobs import Subject
 from model_tables import MODELS
@@ -56,7 +55,7 @@ def main() -> None:
     options = parser.parse_args()
     work = {name: partial(model, name) for name in ("dac", "bigvgan", "hifigan")} | {"step": step}
     jobs = [turns.Job(f"{name}, {it}", partial(work[name], it)) for name in work for it in options.architectures]
-    print(page.table(gathered("Model", [jobs], options.limit)))
+    tabulate("Model", [jobs], options.limit)
 
 
 if __name__ == "__main__":

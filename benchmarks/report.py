@@ -144,7 +144,7 @@ def publish(results: Sequence[Result], folder: Path | None, partial: bool) -> No
     folder.mkdir(parents=True, exist_ok=True)
     (folder / PAGE).write_text(text, encoding="utf-8")
     print(f"\nRewrote in {folder / PAGE}: {', '.join(blocks)}", flush=True)
-    if "conv" in blocks and (image := layer_tables.chart(Figures.of(results))):
+    if "long" in blocks and (image := model_tables.chart(Figures.of(results))):
         (folder / CHART).write_bytes(image)
         print(f"Drew {folder / CHART}", flush=True)
 

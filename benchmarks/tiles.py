@@ -28,6 +28,7 @@ from snakefuse.backends.contraction import lower
 from snakefuse.backends.cuda_graphs import GraphMaker
 from snakefuse.backends.device import KernelCall
 from snakefuse.backends.hopper import plan, tiles
+from snakefuse.backends.hopper.kernel import HopperKernel
 from snakefuse.backends.hopper.tiles import Costs, Layer, Tile
 from snakefuse.cli.bench import workloads
 from snakefuse.cli.bench.timing import Call
@@ -133,8 +134,8 @@ def _distinct_layers(replay: Any) -> Iterator[KernelCall]:
     """Dilation makes next to no difference."""
     seen = set()
     for call in (each for stage in replay.commands for each in stage.steps):
-        kernel, problem, launch = call.bound
-        if launch.backend == "hopper" and problem.weights:
+        kernel, problem, _ = call.bound
+        if isinstance(kernel, HopperKernel):
             key = plan.layer_of(lower(problem), kernel.plan.variant)._replace(row_step=1), problem.shape
             if key not in seen:
                 seen.add(key)

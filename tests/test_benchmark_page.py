@@ -39,7 +39,7 @@ def blocks(text):
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
     """Returns the blocks that differ from the repository's."""
-    monkeypatch.setattr(report.layer_tables, "chart", lambda figures: b"a chart")
+    monkeypatch.setattr(report.model_tables, "chart", lambda figures: b"a chart")
 
     def publish(figures, partial=False):
         report.publish([results.Result.from_json(each.to_json()) for each in figures], tmp_path, partial)
@@ -88,7 +88,7 @@ def test_the_page_has_the_form_that_a_run_writes(publish):
 )
 def test_a_subset_rewrites_only_its_complete_tables(publish, tmp_path, argv, expected):
     assert publish(made_up(*argv.split())).keys() == expected
-    assert (tmp_path / report.CHART).exists() == ("conv" in expected)
+    assert (tmp_path / report.CHART).exists() == ("long" in expected)
 
 
 def test_a_second_run_adds_to_the_first(publish):

@@ -27,9 +27,10 @@ from snakefuse.passes.phases import modulo
 
 
 class Builder(GraphBuilder):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, takes_spectra: bool = False) -> None:
         super().__init__()
         self.device = device
+        self.takes_spectra = takes_spectra  # their magnitudes and phases, at the cost of torch's own rounding
         # The graph is the model only at lengths that meet these. Each condition has what it means if it is not met.
         self.conditions: dict[Condition, str] = {}
         self.roundings: list[Rounding] = []

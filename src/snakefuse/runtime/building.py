@@ -75,8 +75,8 @@ def build(recipe: Recipe) -> CapturedModel:
     with _plainly(recipe.device):
         if model := recipe.saved:
             judge = judged_by(each.dtype for each in model.example if isinstance(each, torch.Tensor))
-            return _checked(recipe, Candidate(model.plan, [model.trial], judge), Snapshot(Reads()))
-        with _analysed(recipe.example) as analysis:
+            return _checked(recipe, Candidate(model.plan, [model.trial], judge, model.smooth_plan), Snapshot(Reads()))
+        with _analysed(recipe.example, recipe.is_strict) as analysis:
             recipe.check_strictly(analysis.partition.misses)
             if recipe.is_part and (share := analysis.partition.share_in_torch) > _MOST_OF_A_PART:
                 raise RuntimeError(f"{share:.0%} of its work would stay in torch")
@@ -90,7 +90,10 @@ def contents_of(recipe: Recipe, nesting: Nesting, function: Callable[..., Any]) 
     """To save. A capture keeps only its fused graph, so the model is recorded again."""
     if recipe.saved:
         return recipe.saved.contents
-    with _plainly(recipe.device), _analysed(recipe.example._replace(autocast=NO_AUTOCAST)) as analysis:
+    with (
+        _plainly(recipe.device),
+        _analysed(recipe.example._replace(autocast=NO_AUTOCAST), recipe.is_strict) as analysis,
+    ):
         parts = analysis.partition
         description = describe(make_plan(analysis, "fp32"), parts.misses, recipe.example.model, nesting, function)
         return Contents(description, to_text(parts.graph), parts.graph.weights)
@@ -105,10 +108,10 @@ def _plainly(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _analysed(example: Example) -> Iterator[Analysis]:
+def _analysed(example: Example, is_strict: bool) -> Iterator[Analysis]:
     if any(isinstance(each, LazyModuleMixin) and each.has_uninitialized_params() for each in modules_of(example.model)):
         on_a_copy(example.model, *example.args)  # its first call makes its weights
-    analysis = analyse(example)
+    analysis = analyse(example, takes_spectra=is_strict)
     try:
         yield analysis
     finally:

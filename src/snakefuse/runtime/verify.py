@@ -19,6 +19,7 @@ from snakefuse.frontends.torch.trace import OtherPathError, tensors_in
 from snakefuse.ir.length import Size
 from snakefuse.ops.context import Context, switched_to
 from snakefuse.runtime.agreement import LEAST_SNR, Agreement, agreement_of, judged_by, worst_of
+from snakefuse.runtime.jumps import WithoutJumps, has_jumps, without_jumps
 from snakefuse.runtime.plan import ModelPlan, make_plan
 from snakefuse.runtime.quiet import Floors, floors_of
 from snakefuse.runtime.runner import Runner
@@ -51,6 +52,7 @@ class Candidate(NamedTuple):
     plan: Callable[[str], ModelPlan]  # at a precision
     sizes: Sequence[Size]  # of which the first two that the plan takes are tried
     judge: float = math.inf  # the best SNR that the original can vouch for
+    smooth_plan: Callable[[str], ModelPlan] | None = None  # of its twin, if it has jumps: see jumps.py
 
     @staticmethod
     def of(analysis: Analysis) -> "Candidate":
@@ -58,10 +60,23 @@ class Candidate(NamedTuple):
         capture = analysis.capture
         unseen = Size(capture.sizes[0].batch, capture.sizes[0].frames + capture.sizes[1].frames)
         judge = judged_by(seen.dtype for seen in capture.seen.values())
-        return Candidate(partial(make_plan, analysis), [capture.arguments.size, unseen, *capture.sizes], judge)
+        sizes, parts = [capture.arguments.size, unseen, *capture.sizes], analysis.partition
+        twin = has_jumps(parts.graph) and analysis._replace(partition=parts._replace(graph=without_jumps(parts.graph)))
+        return Candidate(partial(make_plan, analysis), sizes, judge, partial(make_plan, twin) if twin else None)
 
 
 def verified_runner(example: Example, candidate: Candidate, precision: str, backend: str | None) -> Verified:
+    if not candidate.smooth_plan:
+        return _first_that_agrees(example, candidate, precision, backend)
+    with WithoutJumps():
+        twin = _first_that_agrees(example, candidate._replace(plan=candidate.smooth_plan), precision, backend)
+    runner = _compiling(candidate.plan(twin.runner.plan.precision), backend)
+    size = next(each for each in candidate.sizes if not runner.obstacle(each.frames))
+    found = _agreement(runner, _case(example, size, inputs_at(runner.plan.arguments, size)))
+    return Verified(runner, found.snr, twin.floors)
+
+
+def _first_that_agrees(example: Example, candidate: Candidate, precision: str, backend: str | None) -> Verified:
     runner = _compiling(candidate.plan(precision), backend)  # while the original runs
     arguments = runner.plan.arguments
     usable = [size for size in dict.fromkeys(candidate.sizes) if not runner.obstacle(size.frames)]
@@ -98,7 +113,7 @@ def verified_runner(example: Example, candidate: Candidate, precision: str, back
                 "state between calls, or draws random numbers outside torch, cannot be accelerated"
             )
         safer = _SAFER[precision] if arguments.device.type == "cuda" else "fp32"
-        warnings.warn(f"snakefuse: in {precision} the model {found}; moving to {safer}", stacklevel=10)
+        warnings.warn(f"snakefuse: in {precision} the model {found}; moving to {safer}", stacklevel=11)
         precision, runner = safer, _compiling(candidate.plan(safer), backend)
 
 

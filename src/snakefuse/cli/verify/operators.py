@@ -40,7 +40,9 @@ def checks(trial: Trial) -> Iterator[Check]:
         yield name, partial(_measure_function, trial, name)
     for dtype in _FLOORS:
         for name, call, shapes in _operators():
-            yield f"{name}, {str(dtype).removeprefix('torch.')}", partial(_measure_operator, trial, call, shapes, dtype)
+            least = _WINOGRAD if trial.key == "cpu" and "conv" in name else 0.0
+            measure = partial(_measure_operator, trial, call, shapes, dtype, least)
+            yield f"{name}, {str(dtype).removeprefix('torch.')}", measure
 
 
 def _measure_function(trial: Trial, name: str) -> Measure:
@@ -87,7 +89,11 @@ def _operators() -> Iterator[tuple[str, Callable[..., Tensor], Sequence[tuple[in
 
 
 def _measure_operator(
-    trial: Trial, call: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
+    trial: Trial,
+    call: Callable[..., Tensor],
+    shapes: Sequence[tuple[int, ...]],
+    dtype: torch.dtype,
+    least_allowed: float,
 ) -> Measure:
     tensors = [torch.randn(shape).to(dtype) for shape in shapes]
     with trial.running():
@@ -96,4 +102,4 @@ def _measure_operator(
         exact, theirs = call(*(each.double() for each in tensors)), call(*tensors)
     peak, rounding = exact.abs().max(), torch.finfo(got.dtype).eps / 2
     allowed = 2 * worst_error(theirs, exact, peak) + _FLOORS[got.dtype] * rounding
-    return Measure(worst_error(got, exact, peak), max(allowed, _WINOGRAD if trial.key == "cpu" else 0))
+    return Measure(worst_error(got, exact, peak), max(allowed, least_allowed))

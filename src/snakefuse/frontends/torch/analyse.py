@@ -12,13 +12,13 @@ from snakefuse.frontends.torch.trace import Answers
 from snakefuse.ir.ops.conv import Conv
 
 
-def analyse(example: Example) -> Analysis:
+def analyse(example: Example, takes_spectra: bool = False) -> Analysis:
     """Short inputs are quick to capture, but may all take a path that longer ones do not. Then both are tried."""
-    short = _analyse(example, tries_short=True)
+    short = _analyse(example, takes_spectra, tries_short=True)
     if all(condition.is_met_when_long for condition in short.lowered.build.conditions):
         return short
     try:
-        return max(_analyse(example, tries_short=False), short, key=_merit)
+        return max(_analyse(example, takes_spectra, tries_short=False), short, key=_merit)
     except RuntimeError:
         return short
 
@@ -30,15 +30,15 @@ def _merit(analysis: Analysis) -> tuple[bool, int, bool]:
     return is_general or all(each.is_met(frames) for each in conditions), convolutions, is_general
 
 
-def _analyse(example: Example, tries_short: bool) -> Analysis:
+def _analyse(example: Example, takes_spectra: bool, tries_short: bool) -> Analysis:
     """An input that takes another path than the trace needs the whole original model. So where an `if` may well go
     either way, unless all ways are alike, and its module has no convolutions to lose, that module runs whole."""
     opaque: dict[Hashable, str] = {}
     while True:
         captured = capture(example, opaque, tries_short)
-        lowered = lower(captured)
+        lowered = lower(captured, takes_spectra)
         analysis = Analysis(captured, lowered, partition(captured, lowered))
-        if lowered.branches and (everywhere := joined(analysis, partial(_path, example, captured))):
+        if lowered.branches and (everywhere := joined(analysis, partial(_path, example, takes_spectra, captured))):
             return everywhere
         for index, branch in lowered.branches.items():
             lowered.build.conditions.setdefault(branch.condition, f"the code at {branch.where} goes another way")
@@ -57,10 +57,10 @@ def _analyse(example: Example, tries_short: bool) -> Analysis:
         opaque = captured.opaque | more
 
 
-def _path(example: Example, first: Capture, answers: Answers) -> Analysis | None:
+def _path(example: Example, takes_spectra: bool, first: Capture, answers: Answers) -> Analysis | None:
     try:
         captured = capture_path(example, first, answers)
     except RuntimeError:
         return None
-    lowered = lower(captured)
+    lowered = lower(captured, takes_spectra)
     return Analysis(captured, lowered, partition(captured, lowered))

@@ -66,14 +66,14 @@ class _Foreign(NamedTuple):
     reason: str
 
 
-def lower(capture: Capture) -> Lowered:
-    return _Lowering(capture).run()
+def lower(capture: Capture, takes_spectra: bool = False) -> Lowered:
+    return _Lowering(capture, takes_spectra).run()
 
 
 class _Lowering:
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, takes_spectra: bool) -> None:
         self._capture = capture
-        self._build = Builder(capture.arguments.device)
+        self._build = Builder(capture.arguments.device, takes_spectra)
         self._result = Lowered({}, {}, {}, set(), {}, {}, set(), set(), self._build)
         self._arithmetic, self._extents = SizeArithmetic(), Extents(capture)
         self._values: dict[int, Any] = {}  # a View, a constant, a number or a _Foreign

@@ -4,7 +4,8 @@ they cannot."""
 import inspect
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from snakefuse.ir.ops.sources import Input, Weight
 from snakefuse.ir.text import from_text
 from snakefuse.ir.types import Type
 from snakefuse.passes.pipeline import optimise
+from snakefuse.runtime.jumps import has_jumps, without_jumps
 from snakefuse.runtime.nesting import Nesting
 from snakefuse.runtime.plan import PRECISIONS, ModelPlan, TorchStage
 from snakefuse.runtime.ports import Port
@@ -93,6 +95,14 @@ class SavedModel:
         return pytree.tree_unflatten(filled(self._results, values), self._structure)
 
     def plan(self, precision: str) -> ModelPlan:
+        return self._plan_of(self._graph, precision)
+
+    @property
+    def smooth_plan(self) -> Callable[[str], ModelPlan] | None:
+        """See runtime/jumps.py."""
+        return partial(self._plan_of, without_jumps(self._graph)) if has_jumps(self._graph) else None
+
+    def _plan_of(self, graph: Graph, precision: str) -> ModelPlan:
         calls = [
             (index, Call(draw, draw.__name__, (Ref(-index),), {}, "", is_random=True, is_replayable=True), ())
             for index, draw in self._draws.items()
@@ -101,7 +111,7 @@ class SavedModel:
         return ModelPlan(
             precision,
             self._arguments,
-            optimise(self._graph, PRECISIONS[precision]),
+            optimise(graph, PRECISIONS[precision]),
             [TorchStage(calls, self._imports, self._exports)],
             sizes={-index: self._hollow(index) for index in self._draws},
             guesses={},

@@ -20,7 +20,7 @@ from snakefuse.ir.ops.sources import Input, Weight
 
 # What front ends make. The rest come from passes, with state and layouts that only those can vouch for.
 _KEYWORDS = "input weight scalar row_count primitive glu sum moments channel_slice concat pad conv antialias lookup"
-_KEYWORDS += " argmax attention phase recurrence"
+_KEYWORDS += " argmax attention phase angle recurrence"
 _LARGEST_SETTING, _MOST_NODES, _MOST_VALUE_ELEMENTS, _MOST_ELEMENTS = 2**20, 50_000, 2**26, 2**31
 _MOST_OPERATIONS = 2**39  # some seconds of a CPU's
 

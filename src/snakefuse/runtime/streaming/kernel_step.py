@@ -1,7 +1,5 @@
 """A step whose books the back end's kernels keep. Only frames that wait, and noise, are left to torch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -24,11 +22,38 @@ class KernelStep(Step):
         result, facts = replay.tensor(plan.output.index, 0, rows, 1), self._index.new_zeros(len(RowFacts._fields), rows)
         self._facts, self._any_wrong = RowFacts(*facts), facts.new_empty((), dtype=torch.bool)
         self._results = result.new_empty(rows, plan.output.channels, self._samples), facts.new_empty(rows)
-        asked = self._index, self._start, self._given_frames, -1 if frames is None else frames, self._quanta
-        kept = state.counters, state.histories, is_stale, state.spare, bool(plan.noises), limits.may_overflow
-        time = timeline.start, timeline.quantum, timeline.least_quanta, timeline.first_sample, timeline.rate
-        graph = replay.arena, replay.recording.table, edges, cursors, result
-        fields: list[Any] = [*asked, *kept, *time, *positions.rules, *graph, facts, self._any_wrong, *self._results]
+        ledger = Ledger(
+            slots=self._index,
+            start=self._start,
+            frames=self._given_frames,
+            most_frames=-1 if frames is None else frames,
+            most_quanta=self._quanta,
+            counters=state.counters,
+            histories=state.histories,
+            is_stale=is_stale,
+            spare=state.spare,
+            draws_noise=bool(plan.noises),
+            may_overflow=limits.may_overflow,
+            first_frame=timeline.start,
+            quantum=timeline.quantum,
+            least_quanta=timeline.least_quanta,
+            first_sample=timeline.first_sample,
+            rate=timeline.rate,
+            length_rules=positions.rules.lengths,
+            edge_rules=positions.rules.edges,
+            cursor_rules=positions.rules.cursors,
+            end_rules=positions.rules.ends,
+            unplanned=positions.rules.unplanned,
+            arena=replay.arena,
+            lengths=replay.recording.table,
+            edges=edges,
+            cursors=cursors,
+            result=result,
+            facts=facts,
+            any_wrong=self._any_wrong,
+            audio=self._results[0],
+            samples=self._results[1],
+        )
         histories = [
             History(first, last, part.first.type.dtype, part.first.channels, part.pitch)
             for first, last, part in zip(*replay.state_pieces(), state_layout(executable.storage), strict=True)
@@ -39,7 +64,7 @@ class KernelStep(Step):
             least, most = limits.codes.get(index, (None, None))
             chunks.append(Chunk(values, rates[index], least, most, limits.floors.get(index, 0.0)))
         assert executable.bookkeeping
-        self._bookkeeper = executable.bookkeeping(Ledger(*fields), chunks, histories)
+        self._bookkeeper = executable.bookkeeping(ledger, chunks, histories)
 
     def _begin(self, is_all_or_none: bool) -> Begun:
         self._bookkeeper.begin(is_all_or_none)

@@ -37,7 +37,7 @@ from snakefuse.frontends.torch.rules import (
 )
 from snakefuse.frontends.torch.rules.table import RULES, Result
 from snakefuse.frontends.torch.trace import Call, leaves, mapped
-from snakefuse.frontends.torch.views import Fill, Folded, Pooled, Stacked, View, axes_of, view_of
+from snakefuse.frontends.torch.views import Complex, Fill, Folded, Pooled, Stacked, View, axes_of, view_of
 from snakefuse.ir.graph import Value
 from snakefuse.ir.length import Size
 from snakefuse.ir.types import UnsupportedError, require
@@ -77,6 +77,8 @@ def apply_rule(
                 args, kwargs = mapped(_as_floats, (args, kwargs))
         if call.name == "__setitem__" and seen and isinstance(args[0], (View, Fill)):
             return edits.assign(build, axes_of(seen, sizes), *args)
+        if call.name.strip("_") in ("abs", "angle") and isinstance(views[0].value, Complex):
+            return spectral.polar_part(build, call.name.strip("_"), *args, **kwargs)
         if call.name in RULES:
             return RULES[call.name](build, *args, **kwargs)
         if seen is None:

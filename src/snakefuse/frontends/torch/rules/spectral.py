@@ -1,9 +1,9 @@
 """Complex numbers as pairs of signals, and the inverse STFT.
 
 The inverse STFT is a transposed convolution with the windowed inverse DFT, divided by one with the squared window.
-So it ends at each item's own length as any layer does. A short STFT is a convolution too, but only its real and
-imaginary parts have rules. The phase of an empty bin is rounding noise, so where a model reads that, the STFT and all
-before it stay the calls that it made.
+So it ends at each item's own length as any layer does. A short STFT is a convolution too. The phase of a quiet bin
+turns on torch's own rounding, so where a model reads that, the STFT and all before it stay the calls that it made,
+unless it is asked to leave nothing in torch.
 """
 
 import math
@@ -16,6 +16,7 @@ from snakefuse.frontends.torch.rules.table import fixed, operand, rule
 from snakefuse.frontends.torch.views import Complex, Stacked, View
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Value
+from snakefuse.ir.ops.angle import Angle
 from snakefuse.ir.ops.concat import Concat
 from snakefuse.ir.ops.conv import Conv
 from snakefuse.ir.ops.spectral import SMALLEST_ENVELOPE, Framing
@@ -49,6 +50,16 @@ def both_parts(build: Builder, input: View) -> Stacked:
 @rule("polar")
 def polar(build: Builder, abs: View, angle: View) -> Complex:
     return _polar(build, abs.signal, angle.signal)
+
+
+def polar_part(build: Builder, name: str, input: View) -> Value:
+    require(
+        build.takes_spectra, "a quiet bin's phase turns on torch's own rounding, so only strict=True takes a spectrum"
+    )
+    parts = _as_complex(build, input)
+    if name == "angle":
+        return build.add(Angle(), *parts)
+    return build.apply("sqrt", build.apply("add", *(build.apply("mul", each, each) for each in parts)))
 
 
 def _polar(build: Builder, size: Value, angle: Value) -> Complex:
@@ -111,7 +122,8 @@ def _waves(build: Builder, framing: Framing, window: Tensor | None) -> Tensor:
     full = framing.full_window([] if window is None else [window], torch.float64, build.device).cpu()
     bins, samples = (torch.arange(each, dtype=torch.float64, device="cpu") for each in (framing.bins, framing.n_fft))
     angles = bins[:, None] * samples * (2 * math.pi / framing.n_fft)
-    return torch.cat([angles.cos(), -angles.sin()]) * full
+    waves = torch.cat([angles.cos(), -angles.sin()])
+    return waves.masked_fill(waves.abs() < 1e-9, 0) * full  # the last bin is real, which its phase would show
 
 
 @rule("istft")
