@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from harness import BFLOAT, FLOAT, HALF, problem_of
 
 import snakefuse as sf
+from snakefuse.backends.cuda.gates import GatedProduct
 from snakefuse.backends.cuda.units import ResidualUnit
+from snakefuse.expr.program import parse
 from snakefuse.ir.length import ZERO
 from snakefuse.ir.ops.argmax import Argmax
 from snakefuse.ir.ops.attention import Attention, AttentionStep
@@ -85,6 +87,20 @@ def unit_problem(channels):
     square = TensorInfo((channels, channels, 1), (channels, 1, 1), HALF)
     operands, weights = (*first.operands, *second.operands), (*first.weights, square)
     return second._replace(operation=unit, operands=operands, weights=weights, weight_is_snapshot=True, is_ragged=True)
+
+
+def last_problem():
+    x, weight = _last(96, 1000), _empty(1, 96, 7)
+    return problem_of(lambda: sf.conv1d(x, weight, epilogue=torch.tanh))._replace(is_ragged=True)
+
+
+def gated_problem(channels=512, rows=1000):
+    """SwiGLU."""
+    x, weight = _last(channels, rows), _empty(2 * channels, channels, 1)
+    plain = problem_of(lambda: sf.conv1d(x, weight))
+    gate = parse("v1;input;load 0;sigmoid 1;mul 1 2;mul 0 3;store 4 same")
+    flags = {"weight_is_snapshot": True, "is_ragged": True}
+    return plain._replace(operation=GatedProduct("conv1d", gate=gate), weights=plain.weights * 2, **flags)
 
 
 def audio_problems(channels=96, length=1000):

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch
 from harness import FLOAT, HALF, IS_EXHAUSTIVE, needs_nvrtc
-from layers import audio_problems, problems, unit_problem
+from layers import audio_problems, gated_problem, last_problem, problems, unit_problem
 
 from snakefuse.backends import cuda
 from snakefuse.backends.cuda import alarms, conv, nvrtc, relayout, steps
@@ -18,6 +18,8 @@ pytestmark = needs_nvrtc
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 LAYERS = problems() | audio_problems() | {f"unit of {each}": unit_problem(each) for each in (64, 96)}
+LAYERS["gated"] = gated_problem()
+LAYERS["last"] = last_problem()
 LAYERS = {
     name: each
     for name, each in LAYERS.items()

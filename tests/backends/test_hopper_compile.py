@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import IS_EXHAUSTIVE, needs_nvrtc
-from layers import problems, unit_problem
+from layers import gated_problem, problems, unit_problem
 
 from snakefuse.backends.contraction import lower
 from snakefuse.backends.cuda import nvrtc, relayout
@@ -41,6 +41,10 @@ def configurations():
                 for part in tiles.PARTS if has_every_part else [tightest_part(variant)]:
                     if registers.register_split(variant, part):
                         yield pytest.param(variant, part, id=f"{name}-{channels}-{part.columns}x{part.blocks}")
+    variant = variant_of(lower(gated_problem()._replace(is_step=True)), weight_is_snapshot=True)
+    for part in tiles.PARTS if IS_EXHAUSTIVE else [tightest_part(variant)]:
+        if registers.register_split(variant, part):
+            yield pytest.param(variant, part, id=f"gated-{part.columns}x{part.blocks}")
     for part in tiles.PARTS:
         variant = variant_of(lower(unit_problem(part.columns)), weight_is_snapshot=True)
         if registers.register_split(variant, part):

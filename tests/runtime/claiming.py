@@ -6,12 +6,14 @@ from engines import assert_agrees, assert_close, poison, seeded
 from harness import HOPPER, REFERENCE
 
 import snakefuse as sf
+from snakefuse.backends.cuda.gates import GatedProduct
 from snakefuse.backends.cuda.units import ResidualUnit
 from snakefuse.backends.hopper import HopperBackend
 from snakefuse.backends.hopper.chain.operator import Chain
 from snakefuse.backends.reference import ReferenceBackend
 from snakefuse.ir.length import Size
 
+_CLAIMED = ResidualUnit, Chain, GatedProduct
 TARGETS = [pytest.param(REFERENCE, id="composed"), pytest.param(HOPPER, id="hopper", marks=pytest.mark.gpu)]
 
 
@@ -19,7 +21,7 @@ class ComposingBackend(ReferenceBackend):
     claims = HopperBackend.claims
 
     def declines(self, problem):
-        return HopperBackend().declines(problem) if isinstance(problem.operation, (ResidualUnit, Chain)) else None
+        return HopperBackend().declines(problem) if isinstance(problem.operation, _CLAIMED) else None
 
 
 def claimed(fast, kind, batch=1, frames=100):

@@ -83,6 +83,7 @@ class Contraction:
     is_step: bool
     spare_rows: int
     second: SecondProduct | None  # of a residual unit, whose prologue runs between the two: see cuda/units.py
+    gate: Program | None  # makes one result of two of the columns: see cuda/gates.py
 
     @property
     def is_unit(self) -> bool:
@@ -127,7 +128,9 @@ class Contraction:
     @property
     def constants(self) -> list[float]:
         """The prologue's, then the epilogue's, rounded to fp32."""
-        return [ctypes.c_float(value).value for value in self.prologue.constants + self.epilogue.constants]
+        return [
+            ctypes.c_float(value).value for value in self.prologue.constants + (self.gate or self.epilogue).constants
+        ]
 
 
 def is_conv(problem: Problem) -> bool:
@@ -152,6 +155,7 @@ def lower(problem: Problem) -> Contraction:
 
     groups = operation.spec.groups
     first, middle, last = weight_info.broadcast_strides(3)
+    gate = getattr(operation, "gate", None)
     if operation.is_convolution:
         channels, columns, taps = problem.x.shape[1] // groups, shape[1] // groups, weight_info.shape[2]
         input_rows, output_rows = problem.x.shape[2], shape[2]
@@ -163,6 +167,9 @@ def lower(problem: Problem) -> Contraction:
         input_rows = output_rows = shape[-2]
         column, channel = (middle, last) if operation.name == "linear" else (last, middle)
         weight = (first, 0, 0, column, channel)
+
+    if gate:  # its two weights come interleaved
+        columns, weight = 2 * columns, (0, 0, 0, channels, 1)
 
     contraction = Contraction(
         spec=operation.spec,
@@ -186,6 +193,7 @@ def lower(problem: Problem) -> Contraction:
         is_step=problem.is_step,
         spare_rows=problem.spare_rows,
         second=_second_product(problem),
+        gate=gate,
     )
     return contraction if operation.is_convolution else _fold_batch(contraction)
 

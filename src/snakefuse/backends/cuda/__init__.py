@@ -5,7 +5,7 @@ It has every kernel of an accelerated model and of a stream's step, and needs on
     conv         convolutions and products, with `variant` for their forms, `tiles` for their tiles, `runs` for their
                  taps, `packing` for their weights and `relayout` for other layouts
     narrow       a convolution to one or two channels
-    units        the residual units that it claims
+    units, gates   the residual units and the gated products that it claims
     strips       pointwise programs, thin convolutions, moments, padding and lookup
     sequence     norms, search, attention, recurrence and phase
     antialias    the anti-aliased activation
@@ -24,7 +24,7 @@ import torch
 
 from snakefuse.backends.audio import unsupported_audio
 from snakefuse.backends.contraction import is_conv, lower, unsupported_by_kernels
-from snakefuse.backends.cuda import antialias, conv, gpu, narrow, sequence, strips
+from snakefuse.backends.cuda import antialias, conv, gates, gpu, narrow, sequence, strips
 from snakefuse.backends.cuda.alarms import CudaAlarms
 from snakefuse.backends.cuda.launch import Plan, PlannedKernel
 from snakefuse.backends.cuda.source import Source
@@ -69,7 +69,7 @@ PLANNERS: dict[type, Callable[[Any, Problem, gpu.Chip], Plan]] = {
 class CudaBackend(Backend):
     name = "cuda"
     needs_helpers = True  # in a backward pass
-    claims = (claim_unit,)
+    claims = (claim_unit, gates.claim_gate)
 
     def __init__(self, imitated: int | None = None) -> None:
         """`imitated` is an older architecture, such as 86, whose kernels and limits it is to take."""
@@ -96,6 +96,8 @@ class CudaBackend(Backend):
         if isinstance(operation, ResidualUnit):
             is_faster = conv.is_worth_fusing(problem, self.gpu_of(problem.device).chip)
             return None if is_faster else "two kernels are faster than one here"
+        if isinstance(operation, gates.GatedProduct):
+            return gates.obstacle(problem) or conv.obstacle(lower(problem))
         if is_conv(problem):
             work = lower(problem)
             may_be_direct = problem.is_ragged and work.prologue.is_identity and None not in work.outputs

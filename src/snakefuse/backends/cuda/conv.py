@@ -144,7 +144,7 @@ class ConvKernel(Kernel):
         self._grid = Grid(ceil_div(work.batch * item_rows, kept_rows) * across, 32 * tile.warps, layout.size)
         self._launch = gpu.launcher(conv_source(plan.variant, tile), self._grid)
 
-        products = [work, *(second_product(work, each) for each in outer.weights[1:])]
+        products = [work, second_product(work, outer.weights[1])] if work.is_unit else [work]
         self._packers = [Packer(each, ROW_BYTES // work.x.dtype.itemsize, gpu) for each in products]
         self.weight_format = tuple(each.format for each in self._packers)
         self._relayout = relayout.Relayout(outer, plan.problem, gpu)
@@ -168,8 +168,8 @@ class ConvKernel(Kernel):
         return f"{choice.tile}, {self._grid.blocks} tiles" + " that items share" * choice.shares_tiles
 
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
-        first, *second = (packer(weight) for packer, weight in zip(self._packers, weights, strict=True))
-        packed = torch.cat([first, *second]) if second else first
+        first, *second = self._packers
+        packed = torch.cat([first(weights[0]), second[0](weights[1])]) if second else first(*weights)
         return settled(packed) if self.plan.problem.weight_is_snapshot else packed
 
     def run(self, x: Tensor, operands: Sequence[Tensor], ragged: Ragged | None = None) -> list[Tensor]:

@@ -8,7 +8,7 @@ from snakefuse.backends.contraction import is_conv, lower
 from snakefuse.backends.cuda.driver import Grid
 from snakefuse.backends.cuda.gpu import Chip, Gpu
 from snakefuse.backends.cuda.launch import Plan, PlannedKernel
-from snakefuse.backends.cuda.programs import full_access, fuse
+from snakefuse.backends.cuda.programs import fuse_epilogue
 from snakefuse.backends.cuda.source import aliases, constants, counts, source_of
 from snakefuse.backends.cuda.strips import program_struct
 from snakefuse.geometry import ceil_div, round_up
@@ -39,8 +39,7 @@ def fits(problem: Problem, chip: Chip) -> bool:
 
 def plan_narrow(problem: Problem) -> Plan:
     work = lower(problem)
-    outputs = tuple(view and full_access(view, work.columns) for view in work.outputs)
-    program = fuse(work.epilogue, work.operands, work.columns, outputs)
+    program = fuse_epilogue(work)
     eights = ceil_div(work.columns * work.taps, 8)
     config = constants(kWidth=work.columns, kEights=eights)
     programs = [*aliases(Element=work.x.dtype), *program_struct(program, 2)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from snakefuse.backends.contraction import Contraction
 from snakefuse.backends.cuda.driver import Grid
+from snakefuse.backends.cuda.gates import interleaved
 from snakefuse.backends.cuda.gpu import Gpu
 from snakefuse.backends.cuda.source import Source, aliases, constants, counts, source_of
 from snakefuse.geometry import ceil_div, round_up
@@ -37,7 +38,8 @@ class Packer:
         self._launch = gpu.launcher(pack_source(work, chunk), Grid(ceil_div(vectors, _THREADS), _THREADS))
         self.format = ("pack.cu", self._dtype, chunk, self._fixed)
 
-    def __call__(self, weight: Tensor) -> Tensor:
+    def __call__(self, weight: Tensor, *gating: Tensor) -> Tensor:
+        weight = interleaved(weight, *gating) if gating else weight
         packed = weight.new_empty(self._size, dtype=self._dtype)
         self._launch(struct.pack("=2Q", weight.data_ptr(), packed.data_ptr()) + self._fixed)
         return packed

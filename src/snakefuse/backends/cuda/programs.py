@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from snakefuse.backends.contraction import View
+from snakefuse.backends.contraction import Contraction, View
 from snakefuse.expr.program import Program
 from snakefuse.forks import cached_property
 from snakefuse.geometry import ceil_div
@@ -46,6 +46,7 @@ class FusedProgram:
     program: Program
     operands: tuple[Access, ...]
     outputs: tuple[Access | None, ...]
+    gate: "FusedProgram | None" = None  # which its one output goes through: see gates.py
 
     @cached_property
     def per_element(self) -> set[int]:
@@ -67,7 +68,7 @@ class FusedProgram:
 
     @cached_property
     def instructions(self) -> int:
-        return self.program.instructions(self.per_element)
+        return self.gate.instructions // 2 if self.gate else self.program.instructions(self.per_element)
 
     @property
     def operand_registers(self) -> int:
@@ -104,6 +105,13 @@ def fuse(program: Program, operands: Sequence[View], width: int, outputs: tuple[
 
     without_values = replace(program, constants=(0.0,) * len(program.constants))
     return FusedProgram(without_values, tuple(map(access, operands)), outputs)
+
+
+def fuse_epilogue(work: Contraction) -> FusedProgram:
+    outputs = tuple(view and full_access(view, work.columns) for view in work.outputs)
+    fused = fuse(work.epilogue, work.operands[work.prologue.operand_count :], work.columns, outputs)
+    other_sum = View(0, 1, 0, torch.float32)
+    return replace(fused, gate=fuse(work.gate, [other_sum], work.columns, outputs)) if work.gate else fused
 
 
 def full_access(view: View, width: int) -> Access:

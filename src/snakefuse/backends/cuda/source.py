@@ -61,7 +61,7 @@ def counts(*programs: FusedProgram, others: int = _FIRST_OPERAND, pitch: int = 0
     """
     return constants(
         kTensors=others + sum(len(each.operands) + len(each.outputs) for each in programs),
-        kConstants=sum(len(each.program.constants) for each in programs),
+        kConstants=sum(len((each.gate or each).program.constants) for each in programs),
         kKnownPitch=pitch,
     )
 
@@ -82,6 +82,7 @@ def conv_programs(
             *members(prologue, _FIRST_OPERAND, 0),
             end=";",
         ),
+        *(block("struct Gate", *members(epilogue.gate, 0, 0), end=";") if epilogue.gate else ()),
         *block(
             "struct Epilogue",
             *constants(
@@ -152,11 +153,12 @@ def members(
 
 def write_outputs(epilogue: FusedProgram, first_slot: int, add_up: str) -> list[str]:
     """`add_up` is the function that takes a sum's terms."""
+    store = "store_gated<Gate>" if epilogue.gate else "store"
     return block(
         "static __forceinline__ void write(const Tensors& p, const Site& at, const SumSite& sum, "
         "const Octet* results, Octet* totals)",
         *(
-            f"{type_of(access)}::store(p, {first_slot + index}, at, results[{index}]);"
+            f"{type_of(access)}::{store}(p, {first_slot + index}, at, results[{index}]);"
             if access
             else f"{add_up}(p, {first_slot + index}, at, sum, results[{index}], totals[{index}]);"
             for index, access in enumerate(epilogue.outputs)

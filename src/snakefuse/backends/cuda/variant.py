@@ -7,7 +7,7 @@ import torch
 
 from snakefuse.backends.contraction import HALVES, Contraction
 from snakefuse.backends.cuda.gpu import Chip
-from snakefuse.backends.cuda.programs import Access, FusedProgram, Reader, full_access, fuse
+from snakefuse.backends.cuda.programs import Access, FusedProgram, Reader, full_access, fuse, fuse_epilogue
 from snakefuse.backends.cuda.runs import MAX_RUNS
 from snakefuse.backends.cuda.source import Source, constants, conv_programs, counts, source_of
 from snakefuse.backends.cuda.tiles import Part, Tile
@@ -65,7 +65,6 @@ def variant_of(work: Contraction, allows_tf32: bool, chip: Chip) -> Variant:
     is_copied = x.has_aligned_rows and has_whole_vectors and (work.prologue.is_identity or work.is_unit)
     # In a model in 16 bits, TF32 is as fine as a result that is rounded to those.
     allows_tf32 |= work.is_ragged and all(view and view.dtype in HALVES for view in work.outputs)
-    outputs = tuple(view and full_access(view, work.columns) for view in work.outputs)
     return Variant(
         x=Access(Reader.ALIGNED, x.dtype) if is_copied else full_access(x, work.channels),
         gathers_input=not is_copied,
@@ -75,8 +74,8 @@ def variant_of(work: Contraction, allows_tf32: bool, chip: Chip) -> Variant:
         or (x.dtype == torch.float32 and allows_tf32 and chip.has_async_copies),
         padding_mode=work.spec.padding_mode,
         prologue=fuse(work.prologue, work.operands[:split], work.channels, ()),
-        epilogue=fuse(work.epilogue, work.operands[split:], work.columns, outputs),
-        sums_over_rows=work.is_convolution and None in outputs,
+        epilogue=fuse_epilogue(work),
+        sums_over_rows=work.is_convolution and None in work.outputs,
         is_ragged=work.is_ragged,
         is_unit=work.is_unit,
     )

@@ -7,12 +7,13 @@ It builds on the `cuda` back end, which has the compiler, the programs, the epil
     memory       how shared memory is divided
     registers    how those are
     plan         a problem's tile and grid
-    units        the residual units that it takes, with `packing` for their weights
+    chain/       several layers of a narrow stage as one kernel of their own
+    units        the residual units that no chain takes, with `packing` for their weights
     source       the generated headers
     arguments    the kernel's argument, as bytes, with `tensor_maps` for TMA
     kernel       a plan bound to compiled code
 
-The device code is in kernels/; start with conv.cu.
+The device code is in kernels/; start with conv.cu, and then chain.cu.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from functools import cache
 import torch
 
 from snakefuse.backends.contraction import HALVES, is_conv, lower, unsupported_by_kernels
-from snakefuse.backends.cuda import gpu, narrow
+from snakefuse.backends.cuda import gates, gpu, narrow
 from snakefuse.backends.cuda.source import Source
 from snakefuse.backends.cuda.units import ResidualUnit, claim_unit
 from snakefuse.backends.device import Device
@@ -41,7 +42,7 @@ class HopperBackend(Backend):
     name = "hopper"
     precisions = ("fp16", "bf16")
     needs_helpers = True
-    claims = (claim_pair, claim_unit, claim_activation, claim_moments)
+    claims = (claim_pair, claim_unit, claim_activation, claim_moments, gates.claim_gate)
 
     def rejects_device(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -59,6 +60,8 @@ class HopperBackend(Backend):
             return chain.obstacle(problem.operation, problem)
         if isinstance(problem.operation, ResidualUnit):
             return None if units.is_worth_fusing(problem) else "two kernels are faster than one here"
+        if isinstance(problem.operation, gates.GatedProduct):
+            return gates.obstacle(problem) or plan.obstacle(lower(problem))
         if not is_conv(problem):
             return "it has kernels only for convolutions and products"
         if reason := unsupported_by_kernels(problem):
@@ -68,7 +71,9 @@ class HopperBackend(Backend):
         return plan.obstacle(lower(problem))
 
     def is_worthwhile(self, problem: Problem) -> bool:
-        return not (is_conv(problem) and (plan.is_mostly_empty(lower(problem)) or narrow.fits(problem, _CHIP)))
+        """Else `cuda` has the better kernel."""
+        is_one_product = is_conv(problem) or isinstance(problem.operation, gates.GatedProduct)
+        return not (is_one_product and (plan.is_mostly_empty(lower(problem)) or narrow.fits(problem, _CHIP)))
 
     def open(self, device: torch.device) -> Device:
         return torch_device(device)

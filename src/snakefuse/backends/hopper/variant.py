@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from snakefuse.backends.contraction import Contraction
-from snakefuse.backends.cuda.programs import Access, FusedProgram, full_access, fuse
+from snakefuse.backends.cuda.programs import Access, FusedProgram, full_access, fuse, fuse_epilogue
 from snakefuse.geometry import round_up
 
 
@@ -66,7 +66,6 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         and work.spec.padding_mode == "zeros"
         and (work.prologue.is_identity or work.is_unit)
     )
-    outputs = tuple(view and full_access(view, work.columns) for view in work.outputs)
     chunk = 32 if work.channels <= 288 and 0 < work.channels % 64 <= 32 else 64  # 32 only where 64 would pad much
     return Variant(
         dtype=work.x.dtype,
@@ -77,8 +76,8 @@ def variant_of(work: Contraction, weight_is_snapshot: bool) -> Variant:
         stacks_chunks=fits_tma and work.taps == 1,
         padding_mode=work.spec.padding_mode,
         prologue=fuse(work.prologue, work.operands[:split], work.channels, ()),
-        epilogue=fuse(work.epilogue, work.operands[split:], work.columns, outputs),
-        sums_over_rows=work.is_convolution and None in outputs,
+        epilogue=fuse_epilogue(work),
+        sums_over_rows=work.is_convolution and None in work.outputs,
         is_ragged=work.is_ragged,
         shares_tiles=work.is_step and fits_tma and work.are_items_alike,
         is_unit=work.is_unit,

@@ -47,21 +47,16 @@ def as_records(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def as_chart(rows: Sequence[Row], title: str, file_format: str) -> bytes:
-    """A row may lack a peer that others have."""
     from matplotlib.figure import Figure
 
-    names = list(max(rows, key=lambda row: len(row.figures)).figures)
+    names = list(rows[0].figures)
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(names)
     for index, name in enumerate(names):
-        bars = {
-            place + (list(row.figures).index(name) - (len(row.figures) - 1) / 2) * width: row.figures[name].microseconds
-            for place, row in enumerate(rows)
-            if name in row.figures
-        }
+        places = [place + (index - (len(names) - 1) / 2) * width for place in range(len(rows))]
         color = "#1a7f5a" if name == "snakefuse" else _PEER_COLORS[index % len(_PEER_COLORS)]
-        drawn = axes.bar(list(bars), list(bars.values()), width, label=name, color=color)
+        drawn = axes.bar(places, [row.figures[name].microseconds for row in rows], width, label=name, color=color)
         if name == "snakefuse":
             labels = [f"{row.speedup():.1f}×" for row in rows]
             axes.bar_label(drawn, labels, fontsize=8, padding=2, rotation=90 if len(names) > 3 else 0)

@@ -111,6 +111,16 @@ struct Aligned {
       if (kKnownPitch == 0 && at.width > 0) reinterpret_cast<uint4*>(first)[v] = vectors[v];
     }
   }
+
+  // The octet is two sums for each of four results: see gates.py.
+  template <class Gate>
+  static void store_gated(const Tensors& p, int slot, const Site& at, const Octet& octet) {
+    float results[4];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) Gate::apply(p, octet[e], nullptr, {{octet[4 + e]}}, e, &results[e]);
+    const u64 four = round_pair<T>(results[0], results[1]) | u64{round_pair<T>(results[2], results[3])} << 32;
+    if (at.width > 0) *reinterpret_cast<u64*>(at.in<T>(p, slot) + at.column / 2) = four;
+  }
 };
 
 enum class Padding { kZeros, kReflect, kReplicate, kCircular };

@@ -81,8 +81,8 @@ def _fewest_ahead(epilogue: FusedProgram) -> int:
 def chain_source(variant: Variant, layers: Layers, blocks: int, weights_stay: bool) -> Source:
     warpgroups, columns, epilogue = layers.most_warpgroups(blocks), layers.columns, variant.epilogue
     spare = REGISTERS[warpgroups] - blocks * columns // 2 - layers.registers
-    # Half of the spare registers may hold a skip. More operands than that come with more addresses too.
-    ahead = _fewest_ahead(epilogue) + _gains_ground(epilogue) * max(0, spare) // 8
+    thirds = 2 if variant.measured is None else 1  # of those, that may hold operands without a spill
+    ahead = _fewest_ahead(epilogue) + max(0, spare) * thirds // 3 // max(4, epilogue.operand_registers)
     # The input is loaded in as few turns as the registers allow. A longer halo than usual takes more.
     room = REGISTERS[warpgroups] - variant.activation.registers - _LOOP_REGISTERS - 8
     groups, most = 2 * blocks + (1 if layers.phases else 2), max(1, room // (columns // 32 * variant.x.registers))
