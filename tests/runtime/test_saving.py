@@ -61,12 +61,20 @@ def test_a_file_from_the_cpu_runs_and_streams_on_each_back_end(on, saved):
 
 
 def test_format_1_opens():
-    assert set(re.findall(r"= (\w+)\(", file.read(STORED).graph)) == set(vetting._KEYWORDS.split())
+    graphs = "".join(file.read(each).graph for each in STORED.parent.glob("format_1*.snakefuse"))
+    assert set(re.findall(r"= (\w+)\(", graphs)) == set(vetting._KEYWORDS.split())
     expected = safetensors.torch.load_file(STORED.with_suffix(".expected"))
     result = sf.load(STORED)({"codes": expected["codes"]}, 2.0)
     assert_close(result["audio"], expected["audio"], "fp32")
     assert torch.equal(result["loudest"][0], expected["loudest"])
     assert result["loudest"][1] is None
+
+
+def test_format_1_opens_with_a_phase():
+    """Its last layer passes on the phase of a signal whose parts are the input's two channels."""
+    x = torch.randn(2, 2, 30)
+    fast = sf.load(STORED.with_stem("format_1_phase"))
+    assert_close(fast(x), torch.atan2(x[:, 1:], x[:, :1]), "fp32")
 
 
 def test_a_noisy_codec_draws_as_the_original_and_needs_no_package(tmp_path):

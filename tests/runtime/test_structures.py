@@ -153,7 +153,8 @@ def test_each_item_of_a_ragged_batch_is_as_it_would_be_alone(on, name):
     body, channels, op = STRUCTURES[name]
     model = Around(body, channels)
     fast = accelerate(on, model, torch.randn(1, C, 13), strict=True)
-    assert op in ops_of(fast)[1:]
+    kernels = [node.op.name for node in fast._captured.runner.plan.graph.nodes if node.is_kernel]  # before any claim
+    assert op in kernels[1:]
 
     # Ends at, before and after the edges of tiles, and well short of the capacity.
     lengths = [5, 33, 18] if on.device == "cpu" else [5, 1100, 128, 127, 513, 384]
