@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import accelerate, assert_agrees, no_warnings
+from engines import accelerate, assert_agrees, no_warnings, snr
 from harness import CUDA_BACKENDS
 from runtime.claiming import assert_ragged_agrees
 from runtime.networks import Layer
@@ -32,3 +32,11 @@ def test_around_its_tiles_edges(on, name):
     lengths = [2 * kept + 1, 2, kept - 1, kept, kept + 1]
     assert_ragged_agrees(fast, model, torch.randn(len(lengths), 8, lengths[0], device=on.device), lengths)
     assert_agrees(fast, model, torch.randn(2, 8, 256, device=on.device))
+
+
+@pytest.mark.parametrize("on", CUDA_BACKENDS)
+def test_its_weight_is_not_rounded(on):
+    on, model = on.or_skip(), nn.Conv1d(40, 1, 7, padding=3)
+    x = torch.randn(1, 40, 100, device=on.device).half().float()
+    got = accelerate(on, model, x, precision="fp16")(x)
+    assert snr(got, model.double()(x.double())) > 95

@@ -1,6 +1,7 @@
 """Small models that spell things in their own ways."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -318,3 +319,17 @@ def test_an_argument_may_be_a_multiple_of_the_first_plus_a_constant():
 
     fast = sf.accelerate(model, (torch.randn(1, C, 20), torch.randn(1, C, 121)), strict=True)
     assert_agrees(fast, model, torch.randn(2, C, 7), torch.randn(2, C, 43))
+
+
+@pytest.mark.parametrize(
+    "last", [partial(nn.Conv1d, C, 2, 7), partial(nn.ConvTranspose1d, C, 1, 4, 2)], ids=["plain", "up"]
+)
+def test_the_audios_layers_keep_their_weights_in_fp32_beside_fp16(on, last):
+    model = nn.Sequential(nn.Conv1d(C, C, 3), nn.ELU(), last(), nn.ELU())
+    model.append(nn.Conv1d(model[2].out_channels, 1, 3))
+    (x,) = moved(on, torch.randn(2, C, 40))
+    fast = accelerate(on, model, x, precision="fp16")
+    weights = [each.dtype for key, each in fast._captured.runner.plan.graph.weights.items() if "weight" in key]
+    assert weights == [torch.float16, torch.float32, torch.float32]
+    assert_agrees(fast, model, x)
+    assert_close(torch.cat([(stream := fast.stream()).push(x), stream.flush()], -1), seeded(model, x), "fp16")

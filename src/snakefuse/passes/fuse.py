@@ -27,7 +27,7 @@ from snakefuse.ir.ops.sum import Sum
 from snakefuse.passes.programs import program_of, stretch_of
 
 FP32 = torch.float32
-_MAX_OUTPUTS = 4
+_MAX_OUTPUTS, _AUDIO_CHANNELS = 4, 2
 
 
 class _Stored(NamedTuple):
@@ -128,7 +128,10 @@ class _Fuser:
         program, operands = program_of(stretch, result, outputs)
         op = replace(op, is_exact=True) if anchor in self._exact else op  # type: ignore[type-var]
         dtype, split = FP32 if op.is_exact else self._dtype, op.first_operand
-        inputs = [self._want(each, dtype) for each in anchor.inputs[:split]]
+        # The weights of a layer that makes the audio are few and count the most. A kernel may keep more of their bits.
+        x, *weights = anchor.inputs[:split]
+        is_last = result.channels <= _AUDIO_CHANNELS and result.type.is_timed
+        inputs = [self._want(x, dtype), *(self._want(each, FP32 if is_last else dtype) for each in weights)]
         inputs += [self._want(each, None) for each in (*operands, *anchor.inputs[split:])]
         label = _label(anchor, op.describe(anchor.input_types), program)
         self._drafts.append(_Draft(op.with_program(program), inputs, [_Stored(*each) for each in outputs], label))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from snakefuse.backends.contraction import is_conv, lower
@@ -53,12 +54,13 @@ class NarrowKernel(PlannedKernel):
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         work = lower(problem)
         self._shape = shares, pitch = round_up(work.columns * work.taps, 8), round_up(work.channels, 32)
-        self._dtype, packed = work.x.dtype, TensorInfo((1, pitch, shares), (0, 1, pitch), work.x.dtype)
+        self._dtype, packed = work.x.dtype, TensorInfo((1, pitch, 2 * shares), (0, 1, pitch), work.x.dtype)
         super().__init__(problem._replace(weights=(packed,)), plan_narrow(problem), gpu)
         self.weight_format = "narrow.cu", work.x.dtype
 
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         shares = weights[0].transpose(1, 2).flatten(0, 1)
-        packed = shares.new_zeros(self._shape, dtype=self._dtype)
-        packed[: shares.shape[0], : shares.shape[1]] = shares
-        return packed
+        padded = shares.new_zeros(self._shape, dtype=torch.float32)
+        padded[: shares.shape[0], : shares.shape[1]] = shares
+        rounded = padded.to(self._dtype)
+        return torch.cat([rounded, (padded - rounded).nan_to_num(0, 0, 0).to(self._dtype)])

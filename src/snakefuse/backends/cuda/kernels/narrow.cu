@@ -1,7 +1,10 @@
 // A convolution to one or two channels, as a model's last is. Each input row is read once.
 //
 // Its taps pass for columns: a product gives each row's share of every output that it reaches, and the shares are then
-// added along the diagonals. The weight is [column][tap][channel], with zeros up to whole eights and whole bands of 32.
+// added along the diagonals.
+//
+// The weight is [column][tap][channel], with zeros up to whole eights and whole bands of 32. No later layer averages its
+// rounding away, so it comes twice: rounded, and then what that lost.
 
 #include "mma.cuh"
 #include "programs.cuh"  // generated
@@ -36,9 +39,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) narrow(const __grid_co
       rows[r].load(p, kInput, {item, time, channel, exists});
     }
 #pragma unroll
-    for (int eight = 0; eight < kEights; ++eight) {
+    for (int i = 0; i < 2 * kEights; ++i) {
+      const int eight = i % kEights;
       Aligned<Element> weights;
-      weights.load(p, kWeight, {0, 8 * eight + lane_index() / 4, channel, 8});
+      weights.load(p, kWeight, {0, 8 * i + lane_index() / 4, channel, 8});
       const uint4& w = *weights.vectors;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
