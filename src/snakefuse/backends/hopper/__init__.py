@@ -35,7 +35,7 @@ from snakefuse.backends.protocol import Backend, Kernel
 from snakefuse.backends.torch_device import torch_device
 from snakefuse.ir.problem import Problem
 
-_CHIP = gpu.Chip(90, 132)
+_CHIP = gpu.Chip(architecture=90, processors=132)
 
 
 class HopperBackend(Backend):

@@ -25,7 +25,9 @@ def conv_source(variant: Variant, part: Part) -> Source:
         octets_ahead(variant, part),
         variant.sums_over_rows,
     )
-    return source_of("conv", _config(variant, part), [*programs, *_wgmmas(variant, part)])._replace(backend="hopper")
+    programs += wgmma(variant.dtype, part.columns, transposes_weight=variant.weights is Weights.BY_CHANNEL)
+    programs += wgmma(variant.dtype, slab_columns(variant, part), has_rows_in_registers=True)  # a unit's second product
+    return source_of("conv", _config(variant, part), programs)._replace(backend="hopper")
 
 
 def _config(variant: Variant, part: Part) -> list[str]:
@@ -57,41 +59,24 @@ def _config(variant: Variant, part: Part) -> list[str]:
     ]
 
 
-def _wgmmas(variant: Variant, part: Part) -> list[str]:
-    """One takes its rows from shared memory, and the other, for a unit's second product, from registers."""
-
-    def wgmma(columns: int, parameter: str, rows: Sequence[str], tail: str) -> list[str]:
-        count = columns // 2
-        element = "f16" if variant.dtype == torch.float16 else "bf16"
-        instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element}"
-        *places, b = (f"%{index}" for index in range(count + len(rows) + 1))
-        d, a = _vector(places[:count]), _vector(places[count:])
-        bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
-        return block(
-            f"inline void wgmma(float (&d)[{count}], {parameter}, u64 b)",
-            f'asm volatile("{instruction} {d}, {a}, {b}, 1, 1, 1, {tail};"',
-            f'             : {bindings} : {", ".join(rows)}, "l"(b));',
-        )
-
-    transposes_weight = int(variant.weights is Weights.BY_CHANNEL)
-    return [
-        *wgmma(part.columns, "u64 a", ['"l"(a)'], f"0, {transposes_weight}"),
-        *wgmma(slab_columns(variant, part), "const u32 (&a)[4]", [f'"r"(a[{index}])' for index in range(4)], "0"),
-    ]
+def wgmma(
+    dtype: torch.dtype, columns: int, transposes_weight: bool = False, has_rows_in_registers: bool = False
+) -> list[str]:
+    count, element = columns // 2, "f16" if dtype == torch.float16 else "bf16"
+    if has_rows_in_registers:
+        parameter, rows, transposes = "const u32 (&a)[4]", [f'"r"(a[{index}])' for index in range(4)], "0"
+    else:
+        parameter, rows, transposes = "u64 a", ['"l"(a)'], f"0, {int(transposes_weight)}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element}"
+    *places, b = (f"%{index}" for index in range(count + len(rows) + 1))
+    d, a = _vector(places[:count]), _vector(places[count:])
+    bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
+    return block(
+        f"inline void wgmma(float (&d)[{count}], {parameter}, u64 b)",
+        f'asm volatile("{instruction} {d}, {a}, {b}, 1, 1, 1, {transposes};"',
+        f'             : {bindings} : {", ".join(rows)}, "l"(b));',
+    )
 
 
 def _vector(places: Sequence[str]) -> str:
     return places[0] if len(places) == 1 else f"{{{', '.join(places)}}}"
-
-
-def wgmma(dtype: torch.dtype, columns: int, transposes_weight: bool = False) -> list[str]:
-    """Both operands come from shared memory."""
-    count, element = columns // 2, "f16" if dtype == torch.float16 else "bf16"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element}"
-    *sums, a, b = (f"%{index}" for index in range(count + 2))
-    bindings = ", ".join(f'"+f"(d[{index}])' for index in range(count))
-    return block(
-        f"inline void wgmma(float (&d)[{count}], u64 a, u64 b)",
-        f'asm volatile("{instruction} {{{", ".join(sums)}}}, {a}, {b}, 1, 1, 1, 0, {int(transposes_weight)};"',
-        f'             : {bindings} : "l"(a), "l"(b));',
-    )

@@ -3,8 +3,8 @@
 // Its taps pass for columns: a product gives each row's share of every output that it reaches, and the shares are then
 // added along the diagonals.
 //
-// The weight is [column][tap][channel], with zeros up to whole eights and whole bands of 32. No later layer averages its
-// rounding away, so it comes twice: rounded, and then what that lost.
+// The weight is [column][tap][channel], with zeros up to whole eights and whole bands of 32. No later layer averages
+// its rounding away, so it comes twice: rounded, and then what that lost.
 
 #include "mma.cuh"
 #include "programs.cuh"  // generated
@@ -73,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) narrow(const __grid_co
     Program::hoist(p, item, column, column_values);
     Program::apply(p, sum, column_values, operands, column, result);
 #pragma unroll
-    for (int output = 0; output < Program::kOutputs; ++output) results[output][column] = row < length ? result[output] : 0.0f;
+    for (int output = 0; output < Program::kOutputs; ++output)
+      results[output][column] = row < length ? result[output] : 0.0f;
   }
   Program::write(p, {item, row, 0, kWidth}, {}, results, results);
 }

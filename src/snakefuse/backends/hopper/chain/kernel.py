@@ -40,7 +40,7 @@ def obstacle(op: Chain, problem: Problem) -> str | None:
     if any(not each.is_unrolled or len(each.column_values) > _MAX_COLUMN_VALUES for each in programs):
         return "its programs are too long"
     if any(each.is_sum for each in (*op.prologue.outputs, *op.epilogue.outputs)) or len(op.prologue.outputs) > 1:
-        return "its programs have sums"
+        return "its programs have sums, or its activation several results"
     if op.measured is not None and problem.outputs[op.measured].dtype != torch.float32:
         return "it takes the moments only of what is stored unrounded"
     if batch * (rows + 1024 * spec.dilation) >= 2**30:
@@ -54,19 +54,12 @@ def plan_chain(op: Chain, problem: Problem, processors: int) -> Plan:
     tile = tiles.pick(layers, batch, rows - problem.spare_rows, processors)
     row_tiles = tile.count(rows)
     grid = Grid(min(batch * row_tiles, processors), 128 * tile.warpgroups, tile.shared_bytes)
-    numbers = [
+    numbers = [  # Params in kernels/chain_tile.cuh
         *(channels, tile.rows, tile.phases),
         *(layers.taps[0], op.spec.dilation // tile.phases, op.spec.left),
         *((layers.taps[1], op.second.dilation, op.second.left) if op.second else (1, 0, 0)),
-        *(
-            batch,
-            rows,
-            problem.x.shape[2],
-            tile.warpgroups,
-            layers.stages,
-            tile.ring_stages,
-            tiles.head_start(layers, tile),
-        ),
+        *(batch, rows, problem.x.shape[2], tile.warpgroups),
+        *(layers.stages, tile.ring_stages, tiles.head_start(layers, tile)),
         *(tile.buffers_offset, tile.band_bytes, tile.column_values_offset),
     ]
     ladder = dict.fromkeys(each.form for each in tiles.ladder(layers, processors))

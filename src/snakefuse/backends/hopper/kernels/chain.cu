@@ -13,11 +13,13 @@
 // Named barriers: 0 is __syncthreads, and each Buffer has one.
 constexpr int kStartBarrier = 1 + kMaxWarpgroups;
 
-constexpr int kBetweenValues = kEpilogueValueCount, kInputValues = kBetweenValues + Between::kColumnValues * kHoistedColumns;
+// Where each program's hoisted values start, after the epilogue's.
+constexpr int kBetweenValues = kEpilogueValueCount;
+constexpr int kInputValues = kBetweenValues + Between::kColumnValues * kHoistedColumns;
 constexpr int kColumnValueCount = kInputValues + Activation::kColumnValues * kHoistedColumns;
 
 // One stage's multiplies. A grouped convolution has a slab for each tap, in which a band of columns reads only its own
-// band of channels.
+// band of channels. Descriptors count in 16 bytes.
 template <bool kIsGrouped>
 void multiply_stage(u32 rows, u32 band_step, u32 columns, int first_band, Accumulators& sums) {
   wgmma_fence();
@@ -28,8 +30,10 @@ void multiply_stage(u32 rows, u32 band_step, u32 columns, int first_band, Accumu
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (32 * (first_band + band) + 16 * half >= kChannels) continue;
-        const u64 a = matrix_descriptor<kRowBytes>(rows + (first_band + band) * band_step + 4 * kRowBytes * block + 2 * half);
-        const u64 b = matrix_descriptor<kRowBytes>(columns + band * (kIsGrouped ? 2 * kRowBytes : kSlabBytes / 16) + 2 * half);
+        const u32 own_rows = rows + (first_band + band) * band_step + 64 * block * kRowBytes / 16;
+        const u32 own_columns = columns + band * (kIsGrouped ? 32 * kRowBytes : kSlabBytes) / 16;
+        const u64 a = matrix_descriptor<kRowBytes>(own_rows + 2 * half);
+        const u64 b = matrix_descriptor<kRowBytes>(own_columns + 2 * half);
         if constexpr (kIsGrouped) {
           wgmma(reinterpret_cast<float (&)[16]>(sums[block][16 * band]), a, b);
         } else {
@@ -41,8 +45,8 @@ void multiply_stage(u32 rows, u32 band_step, u32 columns, int first_band, Accumu
 
 // `on_tap(tap)` is called as each begins. `first_stage` is among a tile's.
 template <bool kIsGrouped, class OnTap>
-void multiply(const Params& p, const Convolution& convolution, int first_stage, const Buffer& buffer, WeightRing& weights,
-              int readers, Accumulators& sums, OnTap on_tap) {
+void multiply(const Params& p, const Convolution& convolution, int first_stage, const Buffer& buffer,
+              WeightRing& weights, int readers, Accumulators& sums, OnTap on_tap) {
   constexpr int kStagesOfATap = kIsGrouped ? 1 : kBands / kStageBands;
 #pragma unroll
   for (int i = 0; i < kBlocks * kColumns / 2; ++i) sums[i / (kColumns / 2)][i % (kColumns / 2)] = 0.0f;
@@ -93,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(128 * kMaxWarpgroups, 1) chain(cons
     const bool is_first = leader == blockIdx.x, is_new_item = tile.move_to(p, cursor);
     int at_work = 1;
 #pragma unroll
-    for (int other = 1; other < kMaxWarpgroups; ++other) at_work += other < p.warpgroups && leader + other * gridDim.x < tiles;
+    for (int other = 1; other < kMaxWarpgroups; ++other)
+      at_work += other < p.warpgroups && leader + other * gridDim.x < tiles;
     wait_for_previous_kernel();
 
     // Load

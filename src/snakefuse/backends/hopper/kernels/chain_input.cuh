@@ -78,7 +78,8 @@ class InputLoader {
         Octet octet;
 #pragma unroll
         for (int e = 0; e < 8; ++e) octet[e] = samples[g][band][e];
-        buffer_.octet(row, column, 32 * (first_group + g), band) = activate_octet<Activation>(p, octet, column_values, band);
+        buffer_.octet(row, column, 32 * (first_group + g), band) =
+            activate_octet<Activation>(p, octet, column_values, band);
       }
     }
   }

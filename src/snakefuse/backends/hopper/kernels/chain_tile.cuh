@@ -106,7 +106,9 @@ inline int row_in_tile(int step) {
 }
 
 // Whether a thread's octet in this band holds channels, and not their padding.
-inline bool has_channels(int band) { return 32 * band + 32 <= kChannels || 32 * band + lane_index() % 4 * 8 < kChannels; }
+inline bool has_channels(int band) {
+  return 32 * band + 32 <= kChannels || 32 * band + lane_index() % 4 * 8 < kChannels;
+}
 
 // See TileEpilogue.
 class Patch {
@@ -124,7 +126,10 @@ class Patch {
 
  private:
   int row(int step) const { return row_ + (row_in_tile(step) - row_in_tile(0)) * step_; }
-  Site place(int step, bool exists) const { return {item_, row(step), column_in_part(step), exists ? columns_left(step) : 0}; }
+
+  Site place(int step, bool exists) const {
+    return {item_, row(step), column_in_part(step), exists ? columns_left(step) : 0};
+  }
 
   const int item_, row_, step_, end_, live_end_;
 };

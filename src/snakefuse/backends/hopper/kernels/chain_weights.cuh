@@ -11,9 +11,10 @@ constexpr u32 kRingOffset = 1024;  // before it, each stage has a barrier and a 
 
 class WeightRing {
  public:
-  WeightRing(const Params& p, int rounds) : p(p), refills_(rounds * p.stages - p.ring_stages), next_stage_(p.ring_stages) {}
+  WeightRing(const Params& p, int rounds)
+      : p(p), refills_(rounds * p.stages - p.ring_stages), next_stage_(p.ring_stages) {}
 
-  // Called by a whole warp, one lane to a stage. The weights are settled, so this need not wait for the previous kernel.
+  // Called by a whole warp, one lane to a stage. Settled weights need not wait for the previous kernel.
   void fill() const {
     if (lane_index() >= p.ring_stages) return;
     mbarrier_init(barrier(lane_index()), 1);

@@ -108,14 +108,14 @@ inline void consume(const Params& p, const Tiles& tiles, Ring& inputs, Ring& wei
     if (!is_ours) return skip_tile(p, tile, inputs, weights);
 
     // Work out what depends only on the item and the column while the first stages are on their way
-    const int column = tile.group * p.columns + tile.column;
+    const int column = tile.group * p.columns + tile.column, columns = p.columns - tile.column;
     const bool has_moved = (!kSharesTiles && tile.batch != hoisted_batch) || column != hoisted_column;
     const bool hoists = (kColumnValueCount > 0 || kIsRagged) && has_moved;
     if (hoists) {
       if (kIsRagged && !kSharesTiles) length = min(p.lengths[1 + tile.batch], p.output_rows);
       barrier_sync(kWarpgroupBarrier + warpgroup, 128);
-      hoist_column_values<Epilogue>(p, tile.batch, column, p.columns - tile.column, column_values);
-      if (kIsUnit) hoist_column_values<Prologue>(p, tile.batch, column, p.columns - tile.column, column_values + kEpilogueValueCount);
+      hoist_column_values<Epilogue>(p, tile.batch, column, columns, column_values);
+      if (kIsUnit) hoist_column_values<Prologue>(p, tile.batch, column, columns, column_values + kEpilogueValueCount);
       hoisted_batch = tile.batch, hoisted_column = column;
     }
 
