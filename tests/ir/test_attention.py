@@ -3,13 +3,15 @@
 import math
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from engines import accelerate, assert_agrees, assert_close, moved, no_warnings, ops_of, poison, seeded
-from harness import INTERPRETER, REFERENCE
+from harness import CPU, INTERPRETER, REFERENCE
 from torch import nn
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 pytestmark = no_warnings
 C = 16
@@ -72,6 +74,23 @@ def skips_its_mask(q, k, v, short_scale=None):
     if q.shape[2] <= 40:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=short_scale)
     return windowed(q, k, v, past=39)
+
+
+def mapped_mask(q, k, v, is_seen):
+    """As transformers 4 makes it: by `vmap`, over a function that closes over a tensor for each item."""
+    rows = torch.arange(q.shape[2], device=q.device)
+    sequences = rows[None] * 0
+    if q.shape[0] != sequences.shape[0]:
+        sequences = sequences.expand(q.shape[0], -1)
+
+    def function(item, query, key):
+        return is_seen(query, key) & (sequences[item, query] == sequences[item, key])
+
+    for axes in [(None, None, 0), (None, 0, None), (0, None, None)]:
+        function = torch.vmap(function, axes)
+    with TransformGetItemToIndex():
+        mask = function(torch.arange(q.shape[0], device=q.device), rows, rows)
+    return F.scaled_dot_product_attention(q, k, v, mask[:, None])
 
 
 class Attending(nn.Module):
@@ -156,6 +175,16 @@ def test_paths_that_compute_the_same_are_one(example):
         assert_agrees(fast, model, torch.randn(2, 8, frames))
 
 
+def test_a_mask_from_vmap_shows_its_window(on):
+    """Which is wider than the masks that are read unless a constant hints at it."""
+    on.or_skip(is_heavy=on.device == "cpu" and on != CPU)
+    model = Model(partial(mapped_mask, is_seen=lambda query, key: (key <= query) & (key > query - 130)))
+    fast = accelerate(on, model, torch.randn(1, 8, 20), strict=True)
+    assert line_of(fast) == "4x8, 129 back and 0 ahead"
+    for batch, frames in [(1, 1), (3, 300)]:
+        assert_agrees(fast, model, torch.randn(batch, 8, frames, device=on.device))
+
+
 def test_a_change_that_only_another_path_reads_is_followed():
     class Window(nn.Module):
         past = 39
@@ -173,6 +202,12 @@ def for_one_item(q, k, v):
     return windowed(q, k, v, past=4 if q.shape[0] == 1 and q.shape[2] > 200 else 5)
 
 
+def half_of_the_length(q, k, v, is_hidden=False):
+    half = q.shape[2] // 2
+    box = SimpleNamespace(half=half)
+    return mapped_mask(q, k, v, (lambda i, j: j >= i - box.half) if is_hidden else (lambda i, j: j >= i - half))
+
+
 def with_mask(mask_of):
     return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask_of(distances(q)))
 
@@ -181,6 +216,8 @@ LEFT_TO_TORCH = {
     "another scale when short": partial(Model, partial(skips_its_mask, short_scale=0.36)),
     "another window for one long item": partial(Model, for_one_item),
     "a hole in the mask, far out": partial(Model, with_mask(lambda ahead: (ahead <= 0) & (ahead != -290))),
+    "a mapped mask that closes over the length": partial(Model, half_of_the_length),
+    "a mapped mask that has the length in an object": partial(Model, partial(half_of_the_length, is_hidden=True)),
     "the first key is always seen": partial(Model, with_mask(lambda ahead: (ahead.abs() < 4) | (ahead[:1] == 0))),
     "a bias that is not linear": partial(Model, with_mask(lambda ahead: -ahead.abs().float().sqrt())),
     "queries that are clamped": partial(Model, windowed, lambda x: x.clamp(-60, 60)),

@@ -6,6 +6,7 @@ capture     the model  ->  a trace that holds at other sizes, by recording
 recording   one call: recorder notes its torch calls, with storages, symbols, replayable and trace
             interception and reads note all else that it uses, in places and generators
             memos and bytecode follow sizes into dicts, `int` and `len`; results takes apart what it returns
+            closures lets it take `vmap` as one call
             aten and script spell exported programs and TorchScript as torch's calls; uncompiled keeps dynamo out
             sandbox keeps it from the rest of the process
 snapshot    whether the model is still as it was recorded; watching tells if a real call changes it

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snakefuse.frontends.torch.closures import Lifted, numbers_in
 from snakefuse.frontends.torch.sizes import Items, size_at
 from snakefuse.frontends.torch.trace import NO_AUTOCAST, Call, leaves, mapped
 from snakefuse.ir.length import Length, Size
@@ -75,11 +76,8 @@ class Excerpt:
         calls, and not of the tensor that they work on."""
         found: list[float] = []
         for call in (each for each in self.calls.values() if names is None or each.name in names):
-            for leaf in leaves((call.args[names is not None :], call.kwargs)):
-                if isinstance(leaf, Tensor):
-                    found += [leaf.item()] if leaf.numel() == 1 else leaf.shape
-                elif isinstance(leaf, (int, float)):
-                    found.append(leaf)
+            found += numbers_in(leaves((call.args[names is not None :], call.kwargs)))
+            found += call.function.numbers or () if isinstance(call.function, Lifted) else ()
         # A larger float stands for a masked score.
         return [int(abs(each)) for each in found if isinstance(each, int) or (abs(each) < 1e4 and each % 1 == 0)]
 

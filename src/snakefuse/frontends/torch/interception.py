@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch._functorch import apis as functorch
 
 from snakefuse.forks import new_lock
 from snakefuse.frontends.torch.reads import Reads, is_library
@@ -30,6 +31,8 @@ _NOTABLE = {"print", "write", *_DRAWING, *_RESEEDING}
 
 class Listener(Protocol):
     def call_module(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+    def call_vmap(self, call: Callable[..., Any], function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
     def note_hidden_generator(self, what: str) -> None: ...
 
@@ -46,7 +49,7 @@ _here = _Here()
 _lock = new_lock()
 _threads: dict[Reads, int] = {}  # that are intercepting
 _after_unpatching: list[Callable[[], None]] = []
-_unpatched: dict[tuple[type, str], Any] = {}
+_unpatched: dict[tuple[Any, str], Any] = {}
 
 
 def is_recording() -> bool:
@@ -158,12 +161,18 @@ def _call_script(script: Any, *args: Any, **kwargs: Any) -> Any:
     return run_script(script.inlined_graph, [*args, *others], _here.reads.read_scripted)
 
 
-_PATCHES: dict[tuple[type, str], Callable[..., Any]] = {
+def _vmap(function: Any, *args: Any, **kwargs: Any) -> Any:
+    call = _unpatched[functorch, "vmap_impl"]
+    return _here.listener.call_vmap(call, function, args, kwargs) if _here.listener else call(function, *args, **kwargs)
+
+
+_PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     (nn.Module, "__getattribute__"): _get_attribute,
     (nn.Module, "__setattr__"): _set_attribute,
     (nn.Module, "__call__"): _call_module,
     (torch.jit.ScriptFunction, "__call__"): _call_script,
     (torch.ScriptMethod, "__call__"): _call_script,
+    (functorch, "vmap_impl"): _vmap,
 }
 
 

@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from snakefuse.frontends.torch.aten import spelling_of
 from snakefuse.frontends.torch.bytecode import guards_a_raise
+from snakefuse.frontends.torch.closures import Lifted, closed_over
 from snakefuse.frontends.torch.memos import Hashing, containers_in_sight, is_memo
 from snakefuse.frontends.torch.reads import Reads
 from snakefuse.frontends.torch.replayable import is_replayable
@@ -193,6 +194,15 @@ class Recorder(TorchFunctionMode):
             self._refuse(f"it raised {type(error).__name__} when recorded: {error}")
         finally:
             self._stack = outer
+
+    def call_vmap(self, call: Callable[..., Any], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """As one call, since the tensors inside it cannot be replayed. transformers 4 makes its masks so."""
+        if self._is_busy:
+            return call(function, *args, **kwargs)
+        captured = [*closed_over(function)]
+        modes = torch.overrides._get_current_function_mode_stack()
+        lifted = Lifted(call, function, captured, modes[modes.index(self) + 1 :], fills_batch=bool(self._answers))
+        return self._call(lifted, "vmap", (*captured, *args), kwargs)
 
     def note_hidden_generator(self, what: str) -> None:
         if not self._is_busy:
