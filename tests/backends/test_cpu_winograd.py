@@ -50,9 +50,10 @@ def test_the_worst_sample(taps, channels, dilation):
     assert (got - exact).abs().max() <= WORST_ERROR * exact.abs().max()
 
 
+@pytest.mark.parametrize("channels", [192, 768])  # a wide layer takes a smaller tile
 @pytest.mark.parametrize(("taps", "stride", "padding"), [(4, 2, 1), (10, 5, 3), (16, 8, 4), (7, 3, 0), (7, 1, 2)])
-def test_transposed(taps, stride, padding):
-    x, weight = torch.randn(2, 192, 211), torch.randn(192, 96, taps)
+def test_transposed(taps, stride, padding, channels):
+    x, weight = torch.randn(2, channels, 211), torch.randn(channels, channels // 2, taps)
     got = with_winograd(lambda: sf.conv_transpose1d(x, sf.pack(weight), None, stride, padding))
     exact = F.conv_transpose1d(x.double(), weight.double(), None, stride, padding)
     assert (got - exact).abs().max() <= WORST_ERROR * exact.abs().max()
