@@ -4,7 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from engines import assert_close
 from harness import WEBGPU
+from onnx_models.exports import C, Model, assert_runs_alike, exported, feed_of
+from whole_codecs import DECODERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,13 +25,20 @@ def test_snippets_run(code):
     exec(code, {})
 
 
-def test_the_readmes_sketch_runs():
-    """It leaves the model and the data to the reader."""
+def test_the_readmes_sketch_runs(tmp_path, monkeypatch):
+    """It leaves the models and the data to the reader."""
     (code,) = re.findall(r"```py\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
-    model, latents, played = SimpleNamespace(decoder=torch.nn.ConvTranspose1d(8, 1, 4, 2)), torch.randn(1, 8, 50), []
-    names = {"model": model, "example": latents, "latents": latents, "chunks": latents.split(7, -1)}
-    exec(code, names | {"play": played.append, "batch": latents[..., :2], "index": [0], "is_new": [True]})
-    torch.testing.assert_close(torch.cat(played, -1), model.decoder(latents))
+    decode, draw = DECODERS["mimi"].build(), DECODERS["mimi"].draw
+    (codes,), (other_codes,), latents = draw(1, 20), draw(2, 31), torch.randn(1, C, 50)
+    monkeypatch.chdir(tmp_path)
+    Path("voice.onnx").write_bytes(voice := exported(Model(), latents))
+    names = {"codec": SimpleNamespace(decode=decode), "codes": codes, "other_codes": other_codes}
+    names |= {"frames": codes[..., :2], "index": [7], "is_new": [True], "voice": SimpleNamespace()}
+    exec(code, names)
+    with torch.no_grad():
+        assert_close(names["decode"](other_codes).audio_values, decode(other_codes).audio_values, "fp32")
+        assert_close(names["audio"][..., : names["samples"][0]], decode(codes[..., :2]).audio_values, "fp32")
+    assert_runs_alike(names["voice"].session, voice, feed_of(latents))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

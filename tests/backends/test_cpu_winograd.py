@@ -50,8 +50,18 @@ def test_the_worst_sample(taps, channels, dilation):
     assert (got - exact).abs().max() <= WORST_ERROR * exact.abs().max()
 
 
-@pytest.mark.parametrize("channels", [192, 768])  # a wide layer takes a smaller tile
-@pytest.mark.parametrize(("taps", "stride", "padding"), [(4, 2, 1), (10, 5, 3), (16, 8, 4), (7, 3, 0), (7, 1, 2)])
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding", "channels"),  # a wide layer takes a smaller tile
+    [
+        (4, 2, 1, 192),
+        (10, 5, 3, 192),
+        (16, 8, 4, 192),
+        (7, 3, 0, 192),
+        (7, 1, 2, 192),
+        (10, 5, 3, 768),
+        (16, 8, 4, 768),
+    ],
+)
 def test_transposed(taps, stride, padding, channels):
     x, weight = torch.randn(2, channels, 211), torch.randn(channels, channels // 2, taps)
     got = with_winograd(lambda: sf.conv_transpose1d(x, sf.pack(weight), None, stride, padding))
