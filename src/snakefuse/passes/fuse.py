@@ -130,8 +130,8 @@ class _Fuser:
         dtype, split = FP32 if op.is_exact else self._dtype, op.first_operand
         # The weights of a layer that makes the audio are few and count the most. A kernel may keep more of their bits.
         x, *weights = anchor.inputs[:split]
-        is_last = result.channels <= _AUDIO_CHANNELS and result.type.is_timed
-        inputs = [self._want(x, dtype), *(self._want(each, FP32 if is_last else dtype) for each in weights)]
+        is_narrow = result.channels <= _AUDIO_CHANNELS and result.type.is_timed
+        inputs = [self._want(x, dtype), *(self._want(each, FP32 if is_narrow else dtype) for each in weights)]
         inputs += [self._want(each, None) for each in (*operands, *anchor.inputs[split:])]
         label = _label(anchor, op.describe(anchor.input_types), program)
         self._drafts.append(_Draft(op.with_program(program), inputs, [_Stored(*each) for each in outputs], label))

@@ -11,21 +11,19 @@ from torch import Tensor
 
 from snakefuse.backends.contraction import HALVES, lower
 from snakefuse.expr.evaluate import evaluate
-from snakefuse.expr.program import IDENTITY, Program, parse
+from snakefuse.expr.program import Program
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.graph import Node
-from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.ops.conv import UNCHANGED, Conv
 from snakefuse.ir.problem import Problem
 from snakefuse.passes.claims import Claim
-
-_NOTHING = parse(IDENTITY)
 
 
 @dataclass(frozen=True)
 class GatedProduct(Conv):
     """Its inputs are x and two weights. The input of `gate` is the first product, and its one operand the second."""
 
-    gate: Program = _NOTHING
+    gate: Program = UNCHANGED
     weight_count = 2
 
     def compose(self, x: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -72,7 +70,7 @@ def interleaved(first: Tensor, second: Tensor) -> Tensor:
 def _is_product(node: Node, inputs: int) -> bool:
     return (
         type(op := node.op) is Conv
-        and replace(op, epilogue=_NOTHING) == Conv("conv1d", ConvSpec())
+        and replace(op, epilogue=UNCHANGED) == Conv("conv1d", ConvSpec())
         and (len(node.inputs), len(node.types), node.inputs[1].type.shape[2]) == (inputs, 1, 1)
     )
 

@@ -19,7 +19,7 @@ from snakefuse.ir.ops.pointwise import output_types
 from snakefuse.ir.problem import Problem
 from snakefuse.ir.types import Type, broadcast, require
 
-_NOTHING, _ONE_TO_ONE = parse(IDENTITY), ConvSpec()
+UNCHANGED, _ONE_TO_ONE = parse(IDENTITY), ConvSpec()
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Conv(Programmed, Resizing):
 
     name: str  # "conv1d", "conv_transpose1d", or only in a call, "matmul" or "linear"
     spec: ConvSpec = _ONE_TO_ONE
-    prologue: Program = _NOTHING
-    epilogue: Program = _NOTHING
+    prologue: Program = UNCHANGED
+    epilogue: Program = UNCHANGED
     has_bias: bool = False
     is_exact: bool = False  # fp32 at any precision
     extra_rows: Length = ZERO

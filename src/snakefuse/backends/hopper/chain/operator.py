@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snakefuse.expr.program import IDENTITY, Program, parse
+from snakefuse.expr.program import Program
 from snakefuse.geometry import ConvSpec
 from snakefuse.ir.composition import zero_tails
-from snakefuse.ir.ops.conv import Conv
+from snakefuse.ir.ops.conv import UNCHANGED, Conv
 from snakefuse.ir.ops.moments import Moments
 from snakefuse.ir.ops.pointwise import Pointwise
 from snakefuse.ir.types import Type
-
-_NOTHING = parse(IDENTITY)
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Chain(Conv):
     is rounded to its weight's dtype.
     """
 
-    between: Program = _NOTHING
+    between: Program = UNCHANGED
     second: ConvSpec | None = None  # it keeps the length
     measured: int | None = None  # the output whose moments follow the epilogue's outputs
 
